@@ -1,0 +1,1 @@
+"""See what meaningless tokens do inside a language model."""

@@ -1,0 +1,1 @@
+"""The measurements. Each takes a model and returns an xarray Dataset."""

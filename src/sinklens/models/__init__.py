@@ -1,0 +1,1 @@
+"""Model families, checkpoints, and the block-by-block pass."""

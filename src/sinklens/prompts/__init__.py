@@ -1,0 +1,1 @@
+"""Reading prompts, and splicing fillers into them as token ids."""

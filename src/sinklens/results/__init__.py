@@ -1,0 +1,1 @@
+"""Storing results, their provenance, and statistics over prompts."""

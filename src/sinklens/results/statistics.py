@@ -1,0 +1,93 @@
+"""Means over prompts, with percentile bootstrap intervals."""
+
+import warnings
+
+import numpy as np
+import xarray as xr
+from jaxtyping import Float
+
+from sinklens.errors import SinklensError
+
+N_RESAMPLES = 2000
+_CELLS_AT_ONCE = 2048
+
+
+def resampled_means(
+    values: Float[np.ndarray, "prompt cell"],
+    weights: Float[np.ndarray, "prompt cell"] | None = None,
+    n_resamples: int = N_RESAMPLES,
+    seed: int = 0,
+) -> Float[np.ndarray, "resample cell"]:
+    """Each cell's mean in each resample of the prompts. One seed gives all cells the same draws."""
+    n_prompts = len(values)
+    # Counting the draws makes resampling one matrix product; scipy.stats.bootstrap would copy the
+    # data once per resample.
+    counts = np.random.default_rng(seed).multinomial(
+        n_prompts, np.full(n_prompts, 1 / n_prompts), size=n_resamples
+    )
+    return _weighted_means(counts.astype(float), values, weights)
+
+
+def mean_interval(
+    values: xr.DataArray,
+    weights: xr.DataArray | None = None,
+    *,
+    confidence: float = 0.95,
+    n_resamples: int = N_RESAMPLES,
+    seed: int = 0,
+) -> xr.Dataset:
+    """`mean`, `ci_low`, `ci_high` and `n_prompts` over the prompt dimension, leaving out NaN.
+
+    With a ratio's denominators as `weights`, the mean is the ratio of sums. A single prompt has no
+    interval (NaN).
+    """
+    if not 0 < confidence < 1:
+        raise SinklensError(f"confidence must lie between 0 and 1, such as 0.95; got {confidence}.")
+    values = values.transpose("prompt", ...)
+    table = _as_table(values)
+    weight = np.ones_like(table)
+    if weights is not None:
+        weight = _as_table(weights.broadcast_like(values).transpose(*values.dims))
+
+    n_prompts = (~np.isnan(table)).sum(0)
+    bounds = np.full((2, table.shape[1]), np.nan)
+    usable = np.flatnonzero(n_prompts > 1)
+    for start in range(0, len(usable), _CELLS_AT_ONCE):
+        cells = usable[start : start + _CELLS_AT_ONCE]
+        means = resampled_means(table[:, cells], weight[:, cells], n_resamples, seed)
+        quantile = np.nanquantile if np.isnan(means).any() else np.quantile
+        with warnings.catch_warnings(action="ignore", category=RuntimeWarning):
+            bounds[:, cells] = quantile(means, [(1 - confidence) / 2, (1 + confidence) / 2], axis=0)
+
+    columns = {
+        "mean": _weighted_means(np.ones((1, len(table))), table, weight)[0],
+        "ci_low": bounds[0],
+        "ci_high": bounds[1],
+        "n_prompts": n_prompts,
+    }
+    cell = values.isel(prompt=0, drop=True)
+    return xr.Dataset(
+        {name: (cell.dims, column.reshape(cell.shape)) for name, column in columns.items()},
+        coords=cell.coords,
+    )
+
+
+def pooled(result: xr.Dataset, variable: str, **options: float) -> xr.Dataset:
+    """`mean_interval` of one variable, as a ratio of sums where its `pooled_by` attribute asks."""
+    weights = result[variable].attrs.get("pooled_by")
+    return mean_interval(result[variable], result[weights] if weights else None, **options)  # type: ignore[arg-type]
+
+
+def _as_table(values: xr.DataArray) -> Float[np.ndarray, "prompt cell"]:
+    return values.to_numpy().astype(float).reshape(values.sizes["prompt"], -1)
+
+
+def _weighted_means(
+    counts: Float[np.ndarray, "resample prompt"],
+    values: Float[np.ndarray, "prompt cell"],
+    weights: Float[np.ndarray, "prompt cell"] | None,
+) -> Float[np.ndarray, "resample cell"]:
+    measured = ~np.isnan(values)
+    weights = np.where(measured, 1.0 if weights is None else weights, 0.0)
+    with np.errstate(invalid="ignore", divide="ignore"):
+        return (counts @ (np.where(measured, values, 0.0) * weights)) / (counts @ weights)
