@@ -1,0 +1,1 @@
+"""Where attention goes, with and without the filler."""

@@ -1,0 +1,65 @@
+"""What a section of a report is made of."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+
+import plotly.graph_objects as go
+import xarray as xr
+from markupsafe import Markup
+
+Results = Mapping[str, xr.Dataset]
+"""Each analysis's name and its Dataset."""
+
+Heads = Sequence[Sequence[int]]
+"""(layer, head) pairs, counted from 0."""
+
+
+@dataclass(frozen=True)
+class Options:
+    heads: Heads | None = None
+    skip_first_token: bool = False
+
+
+@dataclass(frozen=True)
+class Chart:
+    """A figure, with a caption that says how to read it. Half-width charts stand in pairs."""
+
+    title: str
+    caption: str
+    figure: go.Figure
+    half_width: bool = False
+
+
+@dataclass(frozen=True)
+class Table:
+    """Cells are shown as text, escaped: format numbers first."""
+
+    title: str
+    caption: str
+    columns: Sequence[str]
+    rows: Sequence[Sequence[object]]
+
+
+@dataclass(frozen=True)
+class Html:
+    """Markup from an autoescaped template (see `rendering.render`)."""
+
+    title: str
+    caption: str
+    markup: Markup
+
+
+Block = Chart | Table | Html
+
+
+@dataclass(frozen=True)
+class Section:
+    """One topic, shown when every analysis in `needs` is given and `blocks` returns any.
+
+    Findings are apart from blocks so that the landing page can quote them without drawing.
+    """
+
+    title: str
+    needs: tuple[str, ...]
+    blocks: Callable[[Results, Options], Sequence[Block]]
+    findings: Callable[[Results], list[str]] = lambda results: []

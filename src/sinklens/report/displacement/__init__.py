@@ -1,0 +1,1 @@
+"""How the filler moves the outputs of heads."""

@@ -1,0 +1,117 @@
+"""The report's section on displacement."""
+
+import xarray as xr
+
+from sinklens.report.blocks import Chart, Options, Results, Section
+from sinklens.report.displacement.decomposition import (
+    BASELINE_LABELS,
+    affine_error,
+    errors_by_baseline,
+    terms,
+)
+from sinklens.report.displacement.plane import displacement_plane
+from sinklens.report.estimates import overall, percent, quote, quote_controls
+from sinklens.report.heads import has_examples, head_batches, ranked_heads
+from sinklens.report.lines import READING_BANDS, by_layer
+from sinklens.report.maps import head_map
+
+
+def _findings(results: Results) -> list[str]:
+    displacement = results["displacement"]
+    layer, head = ranked_heads(displacement, "relative_norm")[0]
+    largest = overall(displacement.sel(layer=layer, head=head), "relative_norm")
+    return [
+        f"The filler moves a head's output by {quote(overall(displacement, 'relative_norm'), percent)} "
+        f"of its size in {BASELINE_LABELS[displacement.attrs['baseline']]} on average, and most in "
+        f"layer {layer}, head {head}: {quote(largest, percent)}."
+        f"{quote_controls(displacement, 'relative_norm', percent)}",
+        _affine_finding(displacement),
+    ]
+
+
+def _affine_finding(displacement: xr.Dataset) -> str:
+    first, *later = sorted(displacement["layer"].values.tolist())
+
+    def errors_in(layers: list[int]) -> str:
+        return " and ".join(
+            f"{quote(overall(errors.sel(layer=layers), 'affine_error'), percent)} against "
+            f"{BASELINE_LABELS[baseline]}"
+            for baseline, errors in errors_by_baseline(displacement).items()
+        )
+
+    finding = (
+        "If the filler only scaled each output and added a bias, as Shi et al. claim of the first "
+        f"layer, the affine error would be 0% of the displacement. In layer {first} it is "
+        f"{errors_in([first])}."
+    )
+    return f"{finding} In the later layers it averages {errors_in(later)}." if later else finding
+
+
+def _blocks(results: Results, options: Options) -> list[Chart]:
+    displacement = results["displacement"]
+    baseline, space = BASELINE_LABELS[displacement.attrs["baseline"]], displacement.attrs["space"]
+    batches = head_batches(displacement, "relative_norm", options.heads)
+    which = "" if options.heads else " These are the most displaced heads."
+    planes = [
+        Chart(
+            "Displacement of head outputs",
+            f"Each cross is the head's output ({space}) at one question token of an example "
+            "prompt, on a PCA plane fitted to both runs. An arrow leads from a token in "
+            f"{baseline} (blue) to the same token with the filler (red), and an outline encloses "
+            "each set. An affine change would shrink and move the outline but keep its shape. "
+            f"What lies outside the plane is not shown. Hover to read a token.{which}",
+            displacement_plane(displacement, heads),
+        )
+        for heads in batches
+        if has_examples(displacement, "plane")
+    ]
+    return [
+        *planes,
+        Chart(
+            "Displacement by head",
+            f"How far the filler moves the head's output, over that output's size in {baseline}, "
+            "averaged over prompts. At 1 the change is as large as the output itself.",
+            head_map(displacement, "relative_norm"),
+            half_width=True,
+        ),
+        Chart(
+            "Affine error by head",
+            "What scaling the output and adding a bias leaves unexplained, over the size of the "
+            f"displacement from {baseline}. The affine claim holds in heads near 0.",
+            head_map(displacement, "affine_error"),
+            half_width=True,
+        ),
+        Chart(
+            "Displacement by layer",
+            f"How far head outputs move, over their size in {baseline}.{_controls(displacement)} "
+            f"{READING_BANDS}",
+            by_layer(displacement, "relative_norm"),
+            half_width=True,
+        ),
+        Chart(
+            "Affine error by layer",
+            "0 means that scale and bias explain the whole displacement, and 1 that their error is "
+            "as large as the displacement. The position control hides the filler but keeps its "
+            f"positions; against it, layer 0 is affine by construction. {READING_BANDS}",
+            affine_error(displacement),
+            half_width=True,
+        ),
+        Chart(
+            "The four terms of the displacement",
+            "Scale: the output shrinks as attention leaves for the filler. Bias: the filler's own "
+            "values are added. Reweighting: attention shifts among the other tokens. Value: those "
+            "tokens' values change. The affine claim keeps the first two. A share is the term's "
+            f"projection on the displacement from {baseline}, at {space}: it can be negative, and "
+            f"the four sum to 1. {READING_BANDS}",
+            terms(displacement),
+        ),
+    ]
+
+
+def _controls(displacement: xr.Dataset) -> str:
+    if "control_relative_norm" not in displacement:
+        return ""
+    return " A control near the red line moves them as far as the filler does; effects do not add."
+
+
+DISPLACEMENT = Section("Displacement", ("displacement",), _blocks, _findings)

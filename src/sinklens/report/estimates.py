@@ -1,0 +1,65 @@
+"""The means that figures and findings quote, and their wording."""
+
+from collections.abc import Callable
+
+import numpy as np
+import xarray as xr
+
+from sinklens.errors import check_choice
+from sinklens.results.statistics import mean_interval
+
+CONTROL_LABELS = {"position": "position shift", "other_filler": "other filler", "prose": "prose"}
+
+
+def estimate(result: xr.Dataset, variable: str, over: tuple[str, ...] = ()) -> xr.Dataset:
+    """`mean`, `ci_low` and `ci_high` over prompts, of each prompt's average `over` some dimensions.
+
+    Heads of one prompt are not independent, so they are averaged before prompts are resampled.
+    """
+    check_choice("variable", variable, [str(name) for name in result.data_vars])
+    values = result[variable]
+    weights = result[values.attrs["pooled_by"]] if "pooled_by" in values.attrs else None
+    if averaged := [dimension for dimension in over if dimension in values.dims]:
+        values = values.mean(averaged)
+    if "prompt" not in values.dims:
+        values = values.expand_dims("prompt")
+    return mean_interval(values, weights)
+
+
+def overall(result: xr.Dataset, variable: str) -> xr.Dataset:
+    return estimate(result, variable, over=("layer", "head"))
+
+
+def number(value: float) -> str:
+    """Two significant digits, or more where the number is 10 or above."""
+    if abs(value) >= 10:
+        return f"{value:,.0f}"
+    return f"{value:#.2g}".rstrip(".") if value else "0"
+
+
+def percent(value: float) -> str:
+    return f"{number(100 * value)}%"
+
+
+def count(n: int, noun: str) -> str:
+    return f"{n:,} {noun}{'' if n == 1 else 's'}"
+
+
+def quote(cell: xr.Dataset, form: Callable[[float], str] = number) -> str:
+    """One estimate in words, such as "0.42 [0.40, 0.45]"."""
+    mean, low, high = (float(cell[name]) for name in ("mean", "ci_low", "ci_high"))
+    if np.isnan(mean):
+        return "an undefined amount"
+    return form(mean) if np.isnan(low) else f"{form(mean)} [{form(low)}, {form(high)}]"
+
+
+def quote_controls(result: xr.Dataset, variable: str, form: Callable[[float], str] = number) -> str:
+    """A sentence, led by a space, with the same average under each control; or nothing."""
+    if f"control_{variable}" not in result:
+        return ""
+    controls = overall(result, f"control_{variable}")
+    quoted = [
+        f"{CONTROL_LABELS.get(name, name)} {quote(controls.sel(control=name), form)}"
+        for name in controls["control"].values.tolist()
+    ]
+    return f" Controls: {'; '.join(quoted)}."

@@ -1,0 +1,146 @@
+"""Means by layer, with 95% intervals over prompts."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import cycle
+
+import numpy as np
+import plotly.graph_objects as go
+import xarray as xr
+
+from sinklens.errors import SinklensError
+from sinklens.report import style
+from sinklens.report.estimates import CONTROL_LABELS, estimate
+from sinklens.report.maps import axis_label
+
+READING_BANDS = (
+    "Heads are averaged within each prompt; bands or bars are 95% intervals over prompts."
+)
+
+# Dashes tell the lines apart in greyscale.
+_DASHES = ("solid", "dash", "dot", "dashdot")
+_CONTROL_LOOKS = {
+    "position": (style.GREEN, "dash"),
+    "other_filler": (style.ORANGE, "dot"),
+    "prose": (style.PINK, "dashdot"),
+}
+
+
+@dataclass(frozen=True)
+class Line:
+    label: str
+    estimate: xr.Dataset
+    """`mean`, `ci_low` and `ci_high` along `layer`."""
+    colour: str
+    dash: str = "solid"
+
+
+def by_layer(result: xr.Dataset, variable: str) -> go.Figure:
+    """`variable` by layer, averaged over heads, beside its controls where the result has them.
+
+    A variable with a further dimension, such as condition or term, gets a line for each label.
+    """
+    lines = variable_lines(result, variable)
+    if f"control_{variable}" in result:
+        lines += variable_lines(result, f"control_{variable}")
+    if f"uniform_{variable}" in result:
+        uniform = estimate(result, f"uniform_{variable}")
+        lines.append(Line("uniform attention", uniform, style.GREY, "longdash"))
+    return layer_lines(lines, axis_label(result, variable))
+
+
+def variable_lines(result: xr.Dataset, variable: str) -> list[Line]:
+    means = estimate(result, variable, over=("head",))
+    further = [str(dimension) for dimension in means.dims if dimension != "layer"]
+    if "layer" not in means.dims or len(further) > 1:
+        raise SinklensError(
+            f"{variable!r} cannot be drawn by layer: its dimensions are "
+            f"{', '.join(map(str, result[variable].dims))}. Choose a variable with a layer "
+            "dimension and at most one more besides prompt and head."
+        )
+    if not further:
+        return [Line("filler", means, style.RED)]
+    lines, dimension = [], further[0]
+    names = means[dimension].values.tolist()
+    for name, colour, dash in zip(names, cycle(style.PALETTE), cycle(_DASHES)):
+        label = str(name)
+        if dimension == "control" and name in CONTROL_LABELS:
+            label, (colour, dash) = CONTROL_LABELS[name], _CONTROL_LOOKS[name]
+        elif dimension == "condition" and name in style.CONDITION_COLOURS:
+            label = "filler" if name == "filled" else "no filler"
+            colour, dash = style.CONDITION_COLOURS[name], "solid"
+        lines.append(Line(label, means.sel({dimension: name}), colour, dash))
+    return lines
+
+
+def layer_lines(lines: Sequence[Line], label: str) -> go.Figure:
+    """Lines with bands; or, where layers are skipped or only one is measured, points with bars."""
+    layers = np.sort(lines[0].estimate["layer"].values)
+    consecutive = len(layers) > 1 and bool((np.diff(layers) == 1).all())
+    if consecutive:
+        traces = [*map(_band, lines), *map(_means, lines)]
+    else:
+        offsets = 0.08 * (np.arange(len(lines)) - (len(lines) - 1) / 2)
+        traces = [_points(line, offset) for line, offset in zip(lines, offsets, strict=True)]
+    return style.styled(
+        go.Figure(traces),
+        height=360,
+        showlegend=len(lines) > 1,
+        legend={"traceorder": "normal"},
+        hovermode="x unified" if consecutive else "closest",
+        xaxis={
+            "title": "Layer",
+            "tickvals": layers[:: 1 + (len(layers) - 1) // 16].tolist(),
+            "range": [layers[0] - 0.5, layers[-1] + 0.5],
+        },
+        yaxis={"title": label, "rangemode": "tozero", "zeroline": True, "zerolinecolor": "#C9CDD3"},
+    )
+
+
+def _means(line: Line) -> go.Scatter:
+    means = line.estimate.sortby("layer")
+    return go.Scatter(
+        name=style.as_text(line.label),
+        legendgroup=line.label,
+        x=means["layer"].values,
+        y=means["mean"].values,
+        mode="lines+markers" if line.dash == "solid" else "lines",
+        line={"color": line.colour, "dash": line.dash, "width": 2},
+        marker={"size": 5},
+        hovertemplate="%{y:.3g}",
+    )
+
+
+def _band(line: Line) -> go.Scatter:
+    known = line.estimate.sortby("layer").dropna("layer")
+    return go.Scatter(
+        name=f"{style.as_text(line.label)}, 95% interval",
+        legendgroup=line.label,
+        x=np.concatenate([known["layer"].values, known["layer"].values[::-1]]),
+        y=np.concatenate([known["ci_low"].values, known["ci_high"].values[::-1]]),
+        mode="none",
+        fill="toself",
+        fillcolor=style.translucent(line.colour, 0.18),
+        hoverinfo="skip",
+        showlegend=False,
+    )
+
+
+def _points(line: Line, offset: float) -> go.Scatter:
+    means = line.estimate.sortby("layer")
+    return _means(line).update(
+        x=means["layer"].values + offset,
+        mode="markers",
+        marker={"size": 8, "symbol": _symbol(line.dash)},
+        error_y={
+            "array": (means["ci_high"] - means["mean"]).values,
+            "arrayminus": (means["mean"] - means["ci_low"]).values,
+            "thickness": 1.5,
+            "width": 3,
+        },
+    )
+
+
+def _symbol(dash: str) -> str:
+    symbols = {"solid": "circle", "dash": "square", "dot": "diamond", "dashdot": "triangle-up"}
+    return symbols.get(dash, "circle-open")

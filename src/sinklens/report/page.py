@@ -1,0 +1,49 @@
+"""One model's report: a single HTML file that works offline."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+
+import xarray as xr
+
+from sinklens.errors import SinklensError
+from sinklens.report.blocks import Heads, Options
+from sinklens.report.rendering import render
+from sinklens.report.sections import by_analysis, findings, sections_for
+from sinklens.report.settings import settings_rows
+from sinklens.results.files import write_atomically
+
+
+def write_report(
+    path: str | os.PathLike[str],
+    *results: xr.Dataset,
+    title: str | None = None,
+    heads: Heads | None = None,
+    skip_first_token: bool = False,
+    settings: Mapping[str, object] | None = None,
+) -> Path:
+    """Write the findings, settings and figures of one model's results, given in any order.
+
+    `heads` are the (layer, head) pairs to draw one by one; by default, the most affected.
+    `skip_first_token` leaves the first token, which often dwarfs the rest, out of the profiles.
+    `settings` are further rows for the settings table.
+    """
+    if not isinstance(path, str | os.PathLike):
+        raise SinklensError('Give the file to write first: write_report("report.html", attention).')
+    named = by_analysis(results)
+    options = Options(heads, skip_first_token)
+    sections = [
+        (section.title, blocks)
+        for section in sections_for(named)
+        if (blocks := section.blocks(named, options))
+    ]
+    page = render(
+        "report.html",
+        title=title or f"Meaningless tokens in {results[0].attrs['model']}",
+        findings=findings(*results),
+        settings=settings_rows(named, settings or {}),
+        has_controls=any("control" in result.dims for result in results),
+        sections=sections,
+    )
+    write_atomically(Path(path), page)
+    return Path(path)

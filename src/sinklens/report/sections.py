@@ -1,0 +1,56 @@
+"""The sections of a report, in page order. To add a topic, list its `Section` here."""
+
+from collections.abc import Sequence
+
+import xarray as xr
+
+from sinklens.errors import SinklensError, check_choice
+from sinklens.report.attention.section import ATTENTION
+from sinklens.report.blocks import Results, Section
+from sinklens.report.displacement.section import DISPLACEMENT
+from sinklens.report.viewer.section import VIEWER
+
+SECTIONS = (
+    ATTENTION,
+    DISPLACEMENT,
+    VIEWER,
+)
+
+
+def findings(*results: xr.Dataset) -> list[str]:
+    """The sentences that open the report on these results."""
+    named = by_analysis(results)
+    return [sentence for section in sections_for(named) for sentence in section.findings(named)]
+
+
+def sections_for(results: Results) -> list[Section]:
+    return [section for section in SECTIONS if all(name in results for name in section.needs)]
+
+
+def by_analysis(results: Sequence[object]) -> Results:
+    """The results by name, in page order, once checked to belong on one page."""
+    if not results:
+        raise SinklensError(
+            'There are no results to report. Pass one or more: write_report("report.html", attention).'
+        )
+    known = list(dict.fromkeys(name for section in SECTIONS for name in section.needs))
+    named: dict[str, xr.Dataset] = {}
+    for result in results:
+        if not isinstance(result, xr.Dataset) or "analysis" not in result.attrs:
+            raise SinklensError(
+                f"Got a {type(result).__name__} that is not the result of an analysis. Pass each "
+                "Dataset as its own argument, with the attributes it was returned with."
+            )
+        name = result.attrs["analysis"]
+        check_choice("analysis", name, known)
+        if name in named:
+            raise SinklensError(f"Got two {name} results. Write a report for each.")
+        named[name] = result
+    for attribute in ("model", "revision"):
+        values = sorted({str(r.attrs[attribute]) for r in named.values() if attribute in r.attrs})
+        if len(values) > 1:
+            raise SinklensError(
+                f"The results come from different {attribute}s ({', '.join(values)}). Write a "
+                "report for each."
+            )
+    return {name: named[name] for name in known if name in named}

@@ -1,0 +1,64 @@
+"""The rows of a report's settings table."""
+
+from collections.abc import Mapping
+
+import xarray as xr
+
+from sinklens.report.blocks import Results
+from sinklens.report.estimates import CONTROL_LABELS
+from sinklens.report.heads import list_numbers
+
+_LABELS = {
+    "n_layers": "Layers",
+    "n_heads": "Heads per layer",
+    "space": "Displacement space",
+    "baseline": "Displacement baseline",
+    "place": "Filler's place",
+}
+
+
+def settings_rows(results: Results, extra: Mapping[str, object]) -> list[tuple[str, str]]:
+    """Every result's provenance, then `extra`. Where results differ, each one's value is given."""
+    by_label: dict[str, dict[str, str]] = {}
+    for analysis, result in results.items():
+        for label, value in _describe(result).items():
+            by_label.setdefault(label, {})[analysis] = value
+    rows = {label: _merge(values) for label, values in by_label.items()}
+    rows |= {_label(name): _text(value) for name, value in extra.items()}
+    return list(rows.items())
+
+
+def _describe(result: xr.Dataset) -> dict[str, str]:
+    rows, versions = {}, []
+    for name, value in result.attrs.items():
+        if name.endswith("_version"):
+            versions.append(f"{name.removesuffix('_version')} {value}")
+        elif name != "analysis":
+            rows[_label(name)] = _text(value)
+    if "prompt" in result.dims:
+        rows["Prompts"] = f"{result.sizes['prompt']:,}"
+    if "layer" in result.dims:
+        rows["Layers measured"] = list_numbers(result["layer"].values.tolist())
+    if "control" in result.dims:
+        rows["Controls"] = _text(
+            [CONTROL_LABELS.get(n, n) for n in result["control"].values.tolist()]
+        )
+    if versions:
+        rows["Versions"] = _text(versions)
+    return rows
+
+
+def _merge(values: dict[str, str]) -> str:
+    if len(set(values.values())) == 1:
+        return next(iter(values.values()))
+    return "\n".join(f"{analysis}: {value}" for analysis, value in values.items())
+
+
+def _label(name: str) -> str:
+    return _LABELS.get(name, name[:1].upper() + name[1:].replace("_", " "))
+
+
+def _text(value: object) -> str:
+    if isinstance(value, list | tuple):
+        value = ", ".join(map(str, value))
+    return "none" if value is None or str(value) == "" else str(value)

@@ -1,0 +1,1 @@
+"""One head's pattern, plain beside filled, drawn by circuitsvis."""
