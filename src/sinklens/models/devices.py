@@ -1,0 +1,41 @@
+"""Choosing a device and a precision."""
+
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from sinklens.errors import SinklensError, check_choice
+
+_DTYPES = ("float32", "float64", "bfloat16", "float16")
+
+
+def choose_device(device: str | torch.device | None) -> torch.device:
+    # Apple's MPS has to be asked for: TransformerLens warns that it can give wrong results.
+    if device is None:
+        device = "cuda" if torch.cuda.is_available() else "cpu"
+    try:
+        return torch.empty(0, device=device).device
+    except (RuntimeError, AssertionError, ImportError) as error:
+        raise SinklensError(
+            f"The device {str(device)!r} is not available here. Use 'cpu', or leave the device out "
+            "to take a GPU when there is one."
+        ) from error
+
+
+def choose_dtype(dtype: str | torch.dtype) -> torch.dtype:
+    name = dtype_name(dtype)
+    check_choice("dtype", name, _DTYPES)
+    return getattr(torch, name)
+
+
+def dtype_name(dtype: str | torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def at_least_single(values: Float[Tensor, "*shape"]) -> Float[Tensor, "*shape"]:
+    """Half-precision activations are widened before any statistic is taken of them."""
+    return values.to(torch.promote_types(values.dtype, torch.float32))
+
+
+def double(values: Float[Tensor, "*shape"]) -> Float[Tensor, "*shape"]:
+    return (values.cpu() if values.is_mps else values).double()

@@ -1,0 +1,91 @@
+"""Where a checkpoint's files come from: a local folder, or one commit of a hub repository."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+import huggingface_hub as hub
+from huggingface_hub import errors as hub_errors
+
+from sinklens.errors import SinklensError
+
+_SMALL_FILES = ["*.json", "*.jinja", "merges.txt", "tokenizer.model"]
+
+
+@dataclass(frozen=True)
+class Source:
+    name: str
+    folder: Path
+    commit: str | None
+    """The hub commit that every file is taken from; None for a local folder."""
+
+    @classmethod
+    def resolve(cls, name: str | os.PathLike[str], revision: str | None = None) -> "Source":
+        """Find a model and fetch its config and tokenizer. Weights wait until `file` asks."""
+        name, folder = os.fspath(name), Path(name).expanduser()
+        if name and folder.is_dir():
+            if revision is not None:
+                raise SinklensError(
+                    f"{name} is a local folder, which has no revision {revision!r}. "
+                    "Leave the revision out, or give a hub id."
+                )
+            return cls(name, folder, None)
+        with _explained(name, revision):
+            snapshot = hub.snapshot_download(
+                name, revision=revision, allow_patterns=_SMALL_FILES, ignore_patterns=["*/*"]
+            )
+        return cls(name, Path(snapshot), Path(snapshot).name)
+
+    def file(self, filename: str) -> Path | None:
+        """A file's local path, downloaded if need be. None if the checkpoint has no such file."""
+        if (self.folder / filename).is_file():
+            return self.folder / filename
+        if self.commit is None:
+            return None
+        with _explained(self.name, self.commit):
+            try:
+                return Path(hub.hf_hub_download(self.name, filename, revision=self.commit))
+            except hub_errors.RemoteEntryNotFoundError:
+                return None
+
+
+@contextmanager
+def _explained(name: str, revision: str | None) -> Iterator[None]:
+    try:
+        yield
+    # The hub client's network errors share no base class across its versions.
+    except Exception as error:
+        raise SinklensError(_explain(error, name, revision)) from error
+
+
+def _explain(error: BaseException, name: str, revision: str | None) -> str:
+    causes = [cause for cause in (error, error.__cause__) if cause is not None]
+    statuses = {getattr(getattr(cause, "response", None), "status_code", None) for cause in causes}
+
+    def caused_by(kind: type[BaseException]) -> bool:
+        return any(isinstance(cause, kind) for cause in causes)
+
+    if caused_by(hub_errors.HFValidationError):
+        return f"Unknown model {name!r}: it is neither a folder nor a hub id such as 'owner/model'."
+    if caused_by(hub_errors.GatedRepoError):
+        return (
+            f"{name} is gated. Accept its licence at https://huggingface.co/{name}, then log in "
+            "with `hf auth login` or set HF_TOKEN."
+        )
+    if caused_by(hub_errors.RevisionNotFoundError):
+        return f"{name} has no revision {revision!r}. Pythia's are named like 'step1000'."
+    if caused_by(hub_errors.RepositoryNotFoundError) or statuses & {401, 403, 404}:
+        at = f" at revision {revision!r}" if revision else ""
+        return (
+            f"Unknown or refused model {name!r}{at}: there is no such folder, and the hub does not "
+            "serve it to you. Check the spelling; for a private or gated model, log in with "
+            "`hf auth login`; or give a local folder."
+        )
+    if isinstance(error, OSError) and error.errno and error.filename:
+        return f"Could not store {name}: {error.strerror}. Free some space, or set HF_HOME."
+    return (
+        f"Could not reach the hub for {name}, and the files needed are not in the cache. Check the "
+        "network connection and HF_HUB_OFFLINE, or give a local folder."
+    )
