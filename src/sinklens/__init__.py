@@ -1,1 +1,40 @@
-"""See what meaningless tokens do inside a language model."""
+"""See what meaningless tokens do inside a language model.
+
+Names are imported on first use, so `import sinklens` loads no torch.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from sinklens.analysis.attention import measure_attention as measure_attention
+
+_HOMES = {
+    "analysis.attention": ["measure_attention"],
+    "analysis.displacement": ["measure_displacement"],
+    "errors": ["SinklensError", "SinklensWarning"],
+    "models.loading": ["load_model"],
+    "prompts.fillers": ["Filler"],
+    "prompts.pairs": ["CONTROLS", "Pair", "make_pairs"],
+    "prompts.prompt": ["Prompt"],
+    "prompts.reading": ["read_prompts"],
+    "report": ["figures"],
+    "report.page": ["write_report"],
+    "results.runs": ["load_run"],
+    "results.summary": ["summarize"],
+}
+_HOME_OF = {name: home for home, names in _HOMES.items() for name in names}
+
+__all__ = sorted(_HOME_OF)
+
+
+def __getattr__(name: str) -> Any:
+    if name == "figures":
+        return import_module("sinklens.report.figures")
+    if name in _HOME_OF:
+        return getattr(import_module(f"sinklens.{_HOME_OF[name]}"), name)
+    raise AttributeError(f"module 'sinklens' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__
