@@ -31,7 +31,7 @@ def by_analysis(results: Sequence[object]) -> Results:
     """The results by name, in page order, once checked to belong on one page."""
     if not results:
         raise SinklensError(
-            'There are no results to report. Pass one or more: write_report("report.html", attention).'
+            'No results to report. Pass one or more: write_report("report.html", attention).'
         )
     known = list(dict.fromkeys(name for section in SECTIONS for name in section.needs))
     named: dict[str, xr.Dataset] = {}

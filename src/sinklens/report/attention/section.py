@@ -55,7 +55,7 @@ def _blocks(results: Results, options: Options) -> list[Chart]:
         if has_examples(attention, "profile")
     ]
     controls = (
-        " Each control takes the filler's place; the position shift hides it, so there it gets none."
+        " Each control takes the filler's place; the position shift hides it, so it gets none."
         if "control_filler_mass" in attention
         else ""
     )

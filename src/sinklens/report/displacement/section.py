@@ -20,8 +20,9 @@ def _findings(results: Results) -> list[str]:
     displacement = results["displacement"]
     layer, head = ranked_heads(displacement, "relative_norm")[0]
     largest = overall(displacement.sel(layer=layer, head=head), "relative_norm")
+    average = overall(displacement, "relative_norm")
     return [
-        f"The filler moves a head's output by {quote(overall(displacement, 'relative_norm'), percent)} "
+        f"The filler moves a head's output by {quote(average, percent)} "
         f"of its size in {BASELINE_LABELS[displacement.attrs['baseline']]} on average, and most in "
         f"layer {layer}, head {head}: {quote(largest, percent)}."
         f"{quote_controls(displacement, 'relative_norm', percent)}",

@@ -1,0 +1,144 @@
+"""What reports and the landing page say, read without a browser."""
+
+import json
+import re
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+from sinklens.errors import SinklensError
+from sinklens.report import sections
+from sinklens.report.blocks import Options, Section, Table
+from sinklens.report.estimates import number
+from sinklens.report.index import Entry, findings, write_index
+from sinklens.report.page import write_report
+from sinklens.report.settings import settings_rows
+from sinklens.report.viewer import section as viewer
+from tests.report.results import attention_result, displacement_result
+
+
+def test_attention_findings_quote_the_data():
+    attention = attention_result(layers=(3, 4, 8))
+    mass = attention["filler_mass"].values.mean(0)
+    row, head = np.unravel_index(mass.argmax(), mass.shape)
+    plain, filled = attention["first_token_mass"].values.mean((0, 2, 3))
+    overall, strongest, first_token, divergence = findings(attention)
+
+    assert f"give the filler {mass.mean():.0%} [" in overall and "would give 60%" in overall
+    assert f"prose {attention['control_filler_mass'].values[:, 2].mean():.0%} [" in overall
+    assert f"Of 12 heads measured, {(mass > 0.6).sum()} give " in strongest
+    assert f"Layer {(3, 4, 8)[row]}, head {head} gives it the most: {mass.max():.0%} [" in strongest
+    assert f"gets {plain:.0%} [" in first_token and f"and {filled:.0%} [" in first_token
+    assert f"{attention['js_divergence'].values.mean():.2f} [" in divergence
+
+
+def test_displacement_findings_quote_the_data():
+    shift = displacement_result(n_prompts=1)
+    norms, errors = shift["relative_norm"].values[0], shift["affine_error"].values[0]
+    layer, head = np.unravel_index(norms.argmax(), norms.shape)
+    size, affine = findings(shift)
+
+    assert f"by {norms.mean():.0%} of its size" in size
+    assert f"layer {layer}, head {head}: {norms.max():.0%}." in size
+    assert f"In layer 0 it is {errors[0].mean():.0%} against the plain run" in affine
+    assert f"{errors[1:].mean() / 4:.0%} against the position control." in affine
+
+
+def test_findings_hold_when_the_filler_does_nothing():
+    attention, shift = attention_result(controls=False), displacement_result(controls=False)
+    attention["filler_mass"][:] = 0
+    shift["affine_error"][:] = np.nan
+    text = " ".join(findings(attention, shift))
+    assert "none gives the filler more" in text
+    assert "nan" not in text and "Controls" not in text
+
+
+@pytest.mark.parametrize(
+    ("value", "text"), [(0, "0"), (0.5, "0.50"), (9.99, "10"), (1234.5, "1,234"), (3e-8, "3.0e-08")]
+)
+def test_numbers_keep_two_digits(value, text):
+    assert number(float(value)) == text
+
+
+def test_the_order_of_results_does_not_matter(tmp_path):
+    results = [attention_result(), displacement_result()]
+    forwards = write_report(tmp_path / "new" / "a.html", *results)
+    assert forwards.read_bytes() == write_report(tmp_path / "b.html", *results[::-1]).read_bytes()
+
+
+def test_a_report_needs_no_examples_controls_or_second_prompt(tmp_path):
+    sizes = {"n_prompts": 1, "layers": (4,), "controls": False}
+    attention = attention_result(**sizes).drop_dims(["example", "view_key"])
+    shift = displacement_result(**sizes).drop_dims("example")
+    page = write_report(tmp_path / "report.html", attention, shift).read_text("utf-8")
+    assert "Filler mass by layer" in page and "Head viewer" not in page
+
+
+def test_settings_show_where_results_differ():
+    results = {"attention": attention_result(), "displacement": displacement_result(n_prompts=2)}
+    rows = dict(settings_rows(results, {"max_memory": "6GB"}))
+    assert rows["Prompts"] == "attention: 6\ndisplacement: 2"
+    assert (rows["Model"], rows["User hooks"], rows["Max memory"]) == ("lab/tiny", "none", "6GB")
+
+
+def test_a_further_section_joins_the_page_with_its_table_escaped(tmp_path, monkeypatch):
+    table = Table("Types", "How to read it.", ["<i>"], [["<script>x"]])
+    census = Section("Head census", ("census",), lambda *_: [table], lambda _: ["All are <b>."])
+    monkeypatch.setattr(sections, "SECTIONS", (census,))
+    result = attention_result().assign_attrs(analysis="census")
+    page = write_report(tmp_path / "report.html", result).read_text("utf-8")
+    for expected in ('href="#head-census"', "<td>&lt;script&gt;x</td>", "All are &lt;b&gt;."):
+        assert expected in page
+
+
+def test_the_viewer_keeps_named_heads_when_capped(monkeypatch):
+    monkeypatch.setattr(viewer, "BYTE_BUDGET", 1200)
+    attention = attention_result()
+    attention["filler_mass"][:, 2, 1] = 0
+    (block,) = viewer.VIEWER.blocks({"attention": attention}, Options(heads=[(2, 1)]))
+    packed = json.loads(re.search('id="viewer-data">(.*?)</script>', block.markup)[1])["patterns"]
+    assert "2.1" in packed and sum(map(len, packed.values())) <= 1200
+    assert f"holds {len(packed)} of the 12 measured heads" in block.caption
+
+
+@pytest.mark.parametrize(
+    ("changes", "heads", "message"),
+    [
+        ([], None, "No results"),
+        ([{"analysis": "atention"}], None, "Did you mean 'attention'"),
+        ([{}, {}], None, "two attention results"),
+        ([{}, {"analysis": "displacement", "model": "other"}], None, "different models"),
+        ([{}, {"analysis": "displacement", "revision": "step1"}], None, "different revisions"),
+        ([{}], [(3, 0)], "Layer 3, head 0 was not measured.*layers 0 to 2"),
+        ([{}], [(0, 1, 2)], r"\(layer, head\) pairs"),
+    ],
+)
+def test_bad_input_is_explained_and_writes_nothing(tmp_path, changes, heads, message):
+    results = [attention_result().assign_attrs(attrs) for attrs in changes]
+    with pytest.raises(SinklensError, match=message):
+        write_report(tmp_path / "report.html", *results, heads=heads)
+    assert not list(tmp_path.iterdir())
+
+
+def test_the_index_says_when_a_run_is_partial(tmp_path):
+    done = Entry("Tiny", "lab/tiny", "tiny model/report.html", ["It <b>works</b>."])
+    failed = Entry("Gated", "lab/gated", failure="Accept the licence, then run again.")
+    whole = write_index(tmp_path / "index.html", [done], "All").read_text("utf-8")
+    partial = write_index(tmp_path / "index.html", [done, failed], "All").read_text("utf-8")
+    assert 'href="tiny%20model/report.html"' in whole and "It &lt;b&gt;works" in whole
+    assert "partial" not in whole
+    assert "This run is partial: 1 of 2" in partial and failed.failure in partial
+    with pytest.raises(SinklensError, match="either a link or a failure"):
+        Entry("Neither", "lab/tiny")
+
+
+def test_writing_a_report_loads_no_torch(tmp_path, pytestconfig):
+    script = (
+        "import sys; from sinklens.report import figures, index, page;"
+        "from tests.report.results import attention_result;"
+        "page.write_report(sys.argv[1], attention_result()); assert 'torch' not in sys.modules"
+    )
+    command = [sys.executable, "-c", script, tmp_path / "report.html"]
+    subprocess.run(command, check=True, cwd=pytestconfig.rootpath)
