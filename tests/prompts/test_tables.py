@@ -1,0 +1,232 @@
+import csv
+import datetime
+import io
+import json
+
+import openpyxl
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from sinklens.errors import SinklensError, SinklensWarning
+from sinklens.prompts.tables import Column, limits, read_table
+
+pytestmark = pytest.mark.filterwarnings("error::sinklens.errors.SinklensWarning")
+
+PAIR = [Column("subject"), Column("object")]
+CLEAN = {"subject": ["café, noir", "NA"], "object": ["007", "0.50"]}
+CSV = 'subject,object\n"café, noir",007\nNA,0.50\n'
+RECORDS = ['{"subject": "café, noir", "object": "007"}', '{"subject": "NA", "object": 0.50}']
+LIST = f"[{', '.join(RECORDS)}]"
+
+
+def read(folder, name, content, columns=PAIR, **options):
+    (folder / name).write_bytes(content.encode() if isinstance(content, str) else content)
+    return read_table(folder / name, columns, **options)
+
+
+def workbook(number_format="General", **sheets):
+    book = openpyxl.Workbook()
+    for name, rows in sheets.items():
+        sheet = book.create_sheet(name)
+        for row in rows:
+            sheet.append(row)
+        sheet["B2"].number_format = sheet["B2"].number_format.replace("General", number_format)
+    book.save(file := io.BytesIO())
+    return file.getvalue()
+
+
+def parquet(columns):
+    pq.write_table(pa.table(columns), file := io.BytesIO())
+    return file.getvalue()
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        *[("a.csv", CSV.encode(each)) for each in ("utf-8-sig", "utf-16", "utf-16-be", "utf-32")],
+        *[("a.csv", CSV.replace("\n", each)) for each in ("\r\n", "\r", "\r\r\n", "\n\n,\n")],
+        ("my [1] file.CSV", CSV),
+        ("a.csv", f"```csv\n{CSV}```\n"),
+        ("a.csv", "subject;object\ncafé, noir;007\nNA;0.50"),
+        ("a.csv", "sep=:\nsubject:object\ncafé, noir:007\nNA:0.50"),
+        ("a.csv", ', OBJECT ,Subject\n0,007,"café, noir"\n1,0.50,NA'),
+        ("a.csv", '"subject", "object"\n"café, noir", "007"\nNA, 0.50'),
+        ("a.csv", 'subject,object\n"café, noir",007,\nNA,0.50,'),
+        ("a.txt", "subject\tobject\r\ncafé, noir\t007\r\nNA\t0.50".encode("utf-16")),
+        ("a.json", LIST),
+        ("a.json", "\n\ufeff".join(RECORDS)),
+        ("a.txt", "\n".join(RECORDS)),
+        ("a.jsonl", LIST),
+        ("a.json", f'{{"templates": ["{{}} is"], "properties": {{}}, "samples": {LIST}}}'),
+        ("a.json", f'{{"result": {{"pairs": {LIST}}}}}'),
+        ("a.json", json.dumps(CLEAN)),
+        ("a.json", json.dumps({key: dict(enumerate(CLEAN[key])) for key in CLEAN})),
+        ("a.parquet", parquet(CLEAN)),
+        ("a.xlsx", workbook(one=[list(CLEAN), ["café, noir", "007"], [], ["NA", "0.50"]])),
+    ],
+    ids=lambda value: ascii(value[:12]),
+)
+def test_every_form_reads_as_the_clean_one(tmp_path, name, content):
+    assert read(tmp_path, name, content).columns == CLEAN
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "warning"),
+    [
+        ("a.csv", CSV.encode("cp1252"), "Windows-1252"),
+        ("a.csv", "Subject\nMy pairs, version 2\n" + CSV, "row 3 .*title: 'Subject'"),
+        ("a.json", LIST.replace("[", "[null, {}, "), "2 empty record"),
+        ("a.json", f'{{"a": {LIST}, "b": [{{"x": 1}}]}}', "Ignored.*'b'"),
+    ],
+)
+def test_what_is_guessed_or_skipped_is_said(tmp_path, name, content, warning):
+    with pytest.warns(SinklensWarning, match=warning):
+        assert read(tmp_path, name, content).columns == CLEAN
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("a.csv", CSV),
+        ("a.csv", CSV.partition("\n")[2]),
+        ("a.csv", "café, noir;007\nNA;0.50"),
+        ("a.json", '[["café, noir", "007"], ["NA", 0.50]]'),
+    ],
+)
+def test_a_header_can_be_optional(tmp_path, name, content):
+    assert read(tmp_path, name, content, header_optional=True).columns == CLEAN
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("a,b;c\nd,e;f", "both ',' and ';'.*--delimiter"),
+        ("a,b\nc,d,e", "more than 2 values in row 2"),
+        ("subject,target\na,b", "No column named 'object'"),
+    ],
+)
+def test_a_file_without_a_header_must_be_unambiguous(tmp_path, content, message):
+    with pytest.raises(SinklensError, match=message):
+        read(tmp_path, "a.csv", content, header_optional=True)
+
+
+def test_rows_are_numbered_by_the_line_they_start_on(tmp_path):
+    table = read(tmp_path, "a.csv", 'sep=,\nsubject,object\n"a\r\nb",c\n\nd,e')
+    assert table.columns["subject"] == ["a\nb", "d"]
+    assert table.row_numbers == [3, 6]
+    assert read(tmp_path, "a.jsonl", "\n\n".join(RECORDS)).origin(1) == "row 3 of a.jsonl"
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.csv", "subject,object\na,b\nc, d,e", "3 values in row 3.*--delimiter"),
+        ("a.csv", "subject,object\na,b\nc, d,", "3 values in row 3"),
+        ("a.csv", 'subject,object\na,"b\nc,d', "quote in row 2"),
+        ("a.csv", CSV + CSV, "second header in row 4"),
+        ("a.csv", "subject,object,Object\na,b,c", "More than one column"),
+        ("a.csv", CSV.encode() + "é,b".encode("cp1252"), "row 4 .*--encoding"),
+        ("a.csv", "subject,object\nслово,b".encode("cp1251"), "row 2 .*--encoding"),
+        ("a.csv", CSV + "a\0,b", "zero byte in row 4"),
+        ("a.jsonl", RECORDS[0] + '\n{"subject": }', "Invalid JSON in row 2"),
+        ("a.json", '[{"subject": "a", "subject": "b", "object": "c"}]', "row 1 .*twice"),
+        ("a.json", f'{{"data": {LIST}, "data": {LIST}}}', "twice"),
+        ("a.json", f'[{RECORDS[0]}, "a"]', "bare value in row 2"),
+        ("a.json", '{"subject": {"id": "a"}, "object": {"id": "b"}}', "not text"),
+        ("a.json", '{"subject": ["a", "b"], "object": ["c"]}', "same rows"),
+        ("a.json", f'{{"train": {LIST}, "test": {LIST}}}', "--split.*'train', 'test'"),
+        ("a.json", f'{{"subject": "a", "object": "b", "steps": {LIST}}}', "--split"),
+        ("a.json", "[" * 101 + "]" * 101, "nested deeper"),
+        ("a.json", "[" * 100_000, "nested deeper"),
+        ("a.csv", CSV + "a," + "b" * 1_000_001, "row 4 .*longer than the limit"),
+        ("a.jsonl", json.dumps({"subject": "a" * 1_000_001, "object": "b"}), "longer than"),
+        ("a.csv", "a," * 20_000, "limit of 16,384 values in row 1"),
+        ("a.xlsx", CSV, "Excel workbook"),
+        ("a.parquet", CSV, "as Parquet"),
+        ("a.xls", CSV, "not a known format"),
+    ],
+    ids=lambda value: ascii(value[:20]),
+)
+def test_refusals_name_the_cause(tmp_path, name, content, message):
+    with pytest.raises(SinklensError, match=message):
+        read(tmp_path, name, content)
+
+
+@pytest.mark.parametrize("limit", ["MAX_FILE_BYTES", "MAX_ROWS"])
+def test_size_limits(tmp_path, monkeypatch, limit):
+    monkeypatch.setattr(limits, limit, 1)
+    for name, content in {"a.csv": CSV, "a.json": LIST, "a.parquet": parquet(CLEAN)}.items():
+        with pytest.raises(SinklensError, match="more than the limit"):
+            read(tmp_path, name, content)
+
+
+@pytest.mark.parametrize(
+    ("value", "number_format", "text"),
+    [
+        (18, "General", "18"),
+        (0.1 + 0.2, "General", "0.3"),
+        (7, "000", "007"),
+        (0.5, "0.00", "0.50"),
+        (-0.456, "0.0", "-0.456"),
+        (0.5, "0%", "50%"),
+    ],
+)
+def test_a_number_in_a_sheet_reads_as_typed(tmp_path, value, number_format, text):
+    content = workbook(number_format, one=[list(CLEAN), ["a", value]])
+    assert read(tmp_path, "a.xlsx", content).columns["object"] == [text]
+
+
+@pytest.mark.parametrize(
+    ("value", "cause"),
+    [(datetime.date(2024, 1, 2), "date"), ("=1+1", "formula"), ("#N/A", "error")],
+)
+def test_a_cell_that_lost_its_text_is_refused_only_if_wanted(tmp_path, value, cause):
+    content = workbook(one=[list(CLEAN), ["a", value]])
+    assert read(tmp_path, "a.xlsx", content, PAIR[:1]).columns == {"subject": ["a"]}
+    with pytest.raises(SinklensError, match=f"object in row 2 .*{cause}"):
+        read(tmp_path, "a.xlsx", content)
+
+
+def test_sheets_are_chosen_by_split(tmp_path):
+    content = workbook(one=[list(CLEAN), ["a", "b"]], two=[list(CLEAN), ["c", "d"]])
+    assert read(tmp_path, "a.xlsx", content, split="two").columns["subject"] == ["c"]
+    with pytest.raises(SinklensError, match=r"--split.*'one', 'two'"):
+        read(tmp_path, "a.xlsx", content)
+
+
+def test_parquet_numbers_gain_no_digits(tmp_path):
+    content = parquet({"subject": [18], "object": pa.array([0.1], pa.float32()), "other": [[1]]})
+    assert read(tmp_path, "a.parquet", content).columns == {"subject": ["18"], "object": ["0.1"]}
+
+
+def pairs_of(characters):
+    text = st.text(characters, min_size=1).filter(str.strip)
+    return st.lists(st.tuples(text, text), min_size=1, max_size=4)
+
+
+@settings(derandomize=True, max_examples=60, deadline=None)
+@given(
+    pairs_of(st.characters(codec="utf-8", exclude_characters="\0\r") | st.sampled_from(',;\t"\n')),
+    st.sampled_from(",;\t"),
+    st.sampled_from(["utf-8", "utf-8-sig", "utf-16"]),
+)
+def test_any_text_survives_csv(tmp_path_factory, pairs, delimiter, encoding):
+    csv.writer(text := io.StringIO(), delimiter=delimiter).writerows([list(CLEAN), *pairs])
+    table = read(tmp_path_factory.getbasetemp(), "a.csv", text.getvalue().encode(encoding))
+    assert list(zip(*table.columns.values(), strict=True)) == pairs
+
+
+@settings(derandomize=True, max_examples=40, deadline=None)
+@given(pairs_of(st.characters(codec="utf-8")), st.booleans())
+def test_any_text_survives_json_and_parquet(tmp_path_factory, pairs, escaped):
+    records = [dict(zip(CLEAN, pair, strict=True)) for pair in pairs]
+    for name, content in {
+        "a.json": json.dumps(records, ensure_ascii=escaped),
+        "a.jsonl": "\n".join(json.dumps(record, ensure_ascii=escaped) for record in records),
+        "a.parquet": parquet(pa.Table.from_pylist(records)),
+    }.items():
+        table = read(tmp_path_factory.getbasetemp(), name, content)
+        assert list(zip(*table.columns.values(), strict=True)) == pairs
