@@ -7,7 +7,7 @@ import pytest
 from playwright.sync_api import expect
 
 from sinklens.report import figures
-from sinklens.report.index import Chart, Entry, write_index
+from sinklens.report.index import Chart, Entry, findings, write_index
 from sinklens.report.page import write_report
 from tests.report.results import HOSTILE, attention_result, displacement_result
 
@@ -55,6 +55,8 @@ def test_every_figure_draws_when_scrolled_to_and_exports(report, open_page):
 def test_markup_in_prompts_stays_text(report, open_page):
     page = open_page(report)
     expect(page.locator("h1")).to_have_text(HOSTILE[0])
+    expected = findings(attention_result(layers=(0, 1, 5)), displacement_result())
+    expect(page.locator(".findings li")).to_have_text(expected)
     expect(page.locator(".settings")).to_contain_text(" ".join(HOSTILE))
     profile = drawn(page.locator(".chart").first)
     for position, token in enumerate(HOSTILE):

@@ -110,8 +110,8 @@ def test_terms_and_affine_error():
     shares = np.stack([trace(figures.terms(shift), term).y for term in TERMS], axis=-1)
     np.testing.assert_allclose(shares, shift["share"].values.mean((0, 2)))
     figure, errors = figures.affine_error(shift), shift["affine_error"].values.mean((0, 2))
-    np.testing.assert_allclose(trace(figure, "filler, against the plain run").y, errors)
-    np.testing.assert_allclose(trace(figure, "filler, against the position control").y, errors / 4)
+    np.testing.assert_allclose(trace(figure, "filler vs plain").y, errors)
+    np.testing.assert_allclose(trace(figure, "filler vs position").y, errors / 4)
 
 
 def test_arrows_lead_from_each_plain_point_to_its_partner():

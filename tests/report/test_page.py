@@ -41,7 +41,7 @@ def test_displacement_findings_quote_the_data():
     size, affine = findings(shift)
 
     assert f"by {norms.mean():.0%} of its size" in size
-    assert f"layer {layer}, head {head}: {norms.max():.0%}." in size
+    assert f"layer {layer}, head {head} the most: {norms.max():.0%}." in size
     assert f"In layer 0 it is {errors[0].mean():.0%} against the plain run" in affine
     assert f"{errors[1:].mean() / 4:.0%} against the position control." in affine
 

@@ -50,7 +50,9 @@ def quote(cell: xr.Dataset, form: Callable[[float], str] = number) -> str:
     mean, low, high = (float(cell[name]) for name in ("mean", "ci_low", "ci_high"))
     if np.isnan(mean):
         return "an undefined amount"
-    return form(mean) if np.isnan(low) else f"{form(mean)} [{form(low)}, {form(high)}]"
+    return (
+        form(mean) if np.isnan(low) or low == high else f"{form(mean)} [{form(low)}, {form(high)}]"
+    )
 
 
 def quote_controls(result: xr.Dataset, variable: str, form: Callable[[float], str] = number) -> str:

@@ -9,6 +9,7 @@ from sinklens.errors import SinklensError
 from sinklens.report.blocks import Heads
 
 HEADS_PER_FIGURE = 4
+NUMBERING = "Heads count from 0 here, and from 1 in the paper (Shi et al. 2025)."
 
 
 def ranked_heads(result: xr.Dataset, variable: str) -> list[tuple[int, int]]:

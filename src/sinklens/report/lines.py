@@ -78,7 +78,8 @@ def layer_lines(lines: Sequence[Line], label: str) -> go.Figure:
     layers = np.sort(lines[0].estimate["layer"].values)
     consecutive = len(layers) > 1 and bool((np.diff(layers) == 1).all())
     if consecutive:
-        traces = [*map(_band, lines), *map(_means, lines)]
+        # Reversed, so that the first line, the effect, lies on top of its controls.
+        traces = [*map(_band, lines[::-1]), *map(_means, lines[::-1])]
     else:
         offsets = 0.08 * (np.arange(len(lines)) - (len(lines) - 1) / 2)
         traces = [_points(line, offset) for line, offset in zip(lines, offsets, strict=True)]
@@ -86,7 +87,7 @@ def layer_lines(lines: Sequence[Line], label: str) -> go.Figure:
         go.Figure(traces),
         height=360,
         showlegend=len(lines) > 1,
-        legend={"traceorder": "normal"},
+        legend={"traceorder": "reversed" if consecutive else "normal"},
         hovermode="x unified" if consecutive else "closest",
         xaxis={
             "title": "Layer",
@@ -107,6 +108,7 @@ def _means(line: Line) -> go.Scatter:
         mode="lines+markers" if line.dash == "solid" else "lines",
         line={"color": line.colour, "dash": line.dash, "width": 2},
         marker={"size": 5},
+        cliponaxis=False,
         hovertemplate="%{y:.3g}",
     )
 

@@ -47,7 +47,11 @@ def layer_head_map(values: xr.DataArray, label: str, **heatmap: Any) -> go.Figur
         colorscale="RdBu_r" if signed else "Viridis",
         zmin=-largest if signed else 0,
         zmax=largest,
-        colorbar={"title": {"text": label, "side": "right"}, "thickness": 12, "outlinewidth": 0},
+        colorbar={
+            "title": {"text": label, "side": "right", "font": {"size": 13}},
+            "thickness": 12,
+            "outlinewidth": 0,
+        },
         hoverongaps=False,
         hovertemplate="Layer %{y}, head %{x}: %{z:.3g}<extra></extra>",
     ).update(**heatmap)

@@ -10,7 +10,7 @@ from typing import Any
 
 import jinja2
 import plotly.graph_objects as go
-from markupsafe import Markup
+from markupsafe import Markup, escape
 from plotly.offline import get_plotlyjs
 
 from sinklens.report.blocks import Chart, Table
@@ -37,7 +37,9 @@ def _environment() -> jinja2.Environment:
     )
     environment.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
     environment.globals.update(asset=_asset, plotly_js=_plotly_js, circuitsvis_js=_circuitsvis_js)
-    environment.filters.update(figure_spec=figure_spec, slug=_slug)
+    environment.filters.update(
+        figure_spec=figure_spec, slug=_slug, quiet_intervals=_quiet_intervals
+    )
     environment.tests["chart"] = lambda block: isinstance(block, Chart)
     environment.tests["table"] = lambda block: isinstance(block, Table)
     return environment
@@ -45,6 +47,13 @@ def _environment() -> jinja2.Environment:
 
 def _slug(title: str) -> str:
     return re.sub(r"\W+", "-", title.lower()).strip("-")
+
+
+def _quiet_intervals(sentence: str) -> Markup:
+    """The sentence, escaped, with its intervals set back so that it reads as prose."""
+    interval = r"\[[-\d][^\[\]]*, [^\[\]]*\]"
+    text = str(escape(sentence))
+    return Markup(re.sub(interval, r'<span class="interval">\g<0></span>', text))
 
 
 def _asset(name: str) -> Markup:

@@ -1,7 +1,7 @@
 // Mounts one head's circuitsvis views on demand. Defines window.openHead(layer, head).
 (() => {
   const viewer = document.getElementById("viewer");
-  const { runs, steps, first, patterns, export: figure } = JSON.parse(
+  const { runs, colour, steps, first, patterns, export: figure } = JSON.parse(
     document.getElementById("viewer-data").textContent,
   );
   const [layerPicker, headPicker, darkestPicker] = viewer.querySelectorAll("select");
@@ -50,12 +50,13 @@
     const weights = await unpack(packed);
     if (request !== latestRequest) return;
     loadCircuitsVis();
-    runs.forEach(({ tokens, colour }, run) => {
+    runs.forEach(({ tokens }, run) => {
       // circuitsvis makes a new React root on each call, so each needs a new element.
       const mount = slots[run].appendChild(document.createElement("div"));
       mount.id = `pattern-${request}-${run}`;
       CircuitsVis.render(mount.id, CircuitsVis.AttentionPattern, {
-        tokens,
+        // circuitsvis strips white space from its labels.
+        tokens: tokens.map((token) => token.replaceAll(" ", "·").replaceAll("\n", "↵")),
         attention: weights[run].map(withoutZeros),
         maxValue: Number(darkestPicker.value),
         positiveColor: colour,
@@ -73,6 +74,7 @@
       layout.annotations[run].text = `Layer ${layer}, head ${head}, ${label}`;
     });
     layout.coloraxis.cmax = Number(darkestPicker.value);
+    if (layout.coloraxis.cmax < 1) layout.coloraxis.colorbar.title.text += " (clipped at the top)";
     await Plotly.downloadImage(
       { data, layout },
       { format: "svg", filename: `layer-${layer}-head-${head}`, width: 1200, height: layout.height },

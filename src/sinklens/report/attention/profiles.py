@@ -16,10 +16,10 @@ from sinklens.report.heads import choose_heads, head_title, require_examples, se
 
 READING_PROFILES = (
     "A token's weight is the attention it gets, averaged over all later tokens of one example "
-    "prompt, so the last tokens' weights rest on few queries. Top: the plain run (blue) and the "
-    "filled run (red) with the filler's positions cut out, so that equal tokens align; red below "
-    "blue is attention lost. Bottom: the whole filled run, with the filler shaded. Each panel has "
-    "its own scale. Hover to read a token."
+    "prompt, the filler's included; the last weights rest on few tokens. "
+    "Top: the plain run (blue) and the filled run (red) with the filler's positions cut out, so "
+    "that equal tokens align. Bottom: the whole filled run, with the filler shaded. "
+    "Each panel has its own scale. Hover to read a token."
 )
 
 
@@ -86,10 +86,11 @@ def _columns(
 
 
 def _draw(columns: list[_Column]) -> go.Figure:
+    breaks = max(column.title.count("<br>") for column in columns)
     figure = make_subplots(
         rows=2,
         cols=len(columns),
-        subplot_titles=[column.title for column in columns],
+        subplot_titles=[c.title + "<br> " * (breaks - c.title.count("<br>")) for c in columns],
         horizontal_spacing=0.2 / len(columns),
         vertical_spacing=0.2,
     )
@@ -101,7 +102,7 @@ def _draw(columns: list[_Column]) -> go.Figure:
     figure.update_xaxes(title="Token position", row=2)
     figure.update_yaxes(rangemode="tozero")
     figure.update_yaxes(title="Average attention weight", col=1)
-    top = 58 + 17 * max(column.title.count("<br>") for column in columns)
+    top = 58 + 17 * breaks
     return style.styled(
         figure,
         height=500 + top,
@@ -133,9 +134,13 @@ def _draw_column(figure: go.Figure, column: _Column, number: int) -> None:
     figure.add_vrect(*edges, fillcolor=style.GREY, opacity=0.13, line_width=0, **bottom)
     for edge in edges:
         figure.add_vline(edge, line={"color": style.GREY, "dash": "dash", "width": 1}, **bottom)
+    # A fixed range, or Plotly would stretch the axis to negative positions to fit the label.
+    figure.update_xaxes(range=[first - 0.5, len(filled) - 0.5], **bottom)
+    middle = sum(edges) / 2
     figure.add_annotation(
         text="meaningless tokens",
-        x=sum(edges) / 2,
+        x=middle,
+        xanchor="right" if middle > 0.85 * len(filled) else "center",
         y=1,
         yref="y domain",
         yanchor="bottom",
@@ -160,7 +165,7 @@ def _curve(
         y=run["profile"].values[positions],
         text=[style.token_text(token) for token in run["token"].values[positions]],
         mode="lines",
-        line={"color": colour, "width": 1.3},
+        line={"color": colour, "width": 1.3 if len(positions) < 400 else 0.5},
         fill="tozeroy",
         fillcolor=style.translucent(colour, 0.2),
         hovertemplate=f"%{{text}}: %{{y:.3g}}<extra>{condition}</extra>",

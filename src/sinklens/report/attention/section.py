@@ -5,7 +5,7 @@ import xarray as xr
 from sinklens.report.attention.profiles import READING_PROFILES, profile
 from sinklens.report.blocks import Chart, Options, Results, Section
 from sinklens.report.estimates import count, overall, percent, quote, quote_controls
-from sinklens.report.heads import has_examples, head_batches, ranked_heads
+from sinklens.report.heads import NUMBERING, has_examples, head_batches, ranked_heads
 from sinklens.report.lines import READING_BANDS, by_layer
 from sinklens.report.maps import head_map
 
@@ -44,7 +44,7 @@ def _strongest_head(attention: xr.Dataset) -> str:
 def _blocks(results: Results, options: Options) -> list[Chart]:
     attention = results["attention"]
     batches = head_batches(attention, "filler_mass", options.heads)
-    which = "" if options.heads else " These heads give the filler the most attention."
+    which = f" {NUMBERING}" if options.heads else " These heads give the filler the most attention."
     profiles = [
         Chart(
             "Attention profiles",
@@ -64,7 +64,8 @@ def _blocks(results: Results, options: Options) -> list[Chart]:
         Chart(
             "Filler mass by head",
             "The share of a question token's attention that lands on the filler, averaged over "
-            "question tokens and prompts. Brighter heads attend more to the filler.",
+            "question tokens and prompts. Brighter heads attend more to the filler."
+            + (" Click a cell to see its pattern." if "view_pattern" in attention else ""),
             head_map(attention, "filler_mass"),
             half_width=True,
         ),

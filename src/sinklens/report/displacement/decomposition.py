@@ -19,7 +19,7 @@ def affine_error(displacement: xr.Dataset) -> go.Figure:
     """The affine map's error by layer, against each baseline and under each control measured."""
     lines = [
         Line(
-            f"filler, against {BASELINE_LABELS[baseline]}",
+            f"filler vs {baseline}",
             estimate(errors, "affine_error", over=("head",)),
             style.RED if baseline == "plain" else style.INK,
         )

@@ -96,7 +96,9 @@ def _arrows(
 ) -> go.Scatter:
     """All arrows in one trace, parted by gaps: an annotation each would be far slower to draw."""
     path = np.stack([tails, tips, np.full_like(tails, np.nan)], axis=1).reshape(-1, tails.shape[1])
-    moved = (tails != tips).any(axis=1)
+    # An arrowhead longer than its shaft would overstate the move.
+    extent = np.nanmax(np.ptp(np.concatenate([tails, tips]), axis=0))
+    moved = np.linalg.norm(tips - tails, axis=1) > 0.025 * extent
     colour = style.translucent(style.GREY, 0.55)
     return go.Scatter(
         name="displacement",
@@ -108,7 +110,8 @@ def _arrows(
             "symbol": "arrow",
             "angleref": "previous",
             "size": np.outer(moved, [0, 8, 0]).ravel(),
-            "color": colour,
+            "standoff": 3,
+            "color": style.GREY,
             "opacity": 1,
             "line": {"width": 0},
         },

@@ -11,7 +11,7 @@ from sinklens.report.displacement.decomposition import (
 )
 from sinklens.report.displacement.plane import displacement_plane
 from sinklens.report.estimates import overall, percent, quote, quote_controls
-from sinklens.report.heads import has_examples, head_batches, ranked_heads
+from sinklens.report.heads import NUMBERING, has_examples, head_batches, ranked_heads
 from sinklens.report.lines import READING_BANDS, by_layer
 from sinklens.report.maps import head_map
 
@@ -23,9 +23,9 @@ def _findings(results: Results) -> list[str]:
     average = overall(displacement, "relative_norm")
     return [
         f"The filler moves a head's output by {quote(average, percent)} "
-        f"of its size in {BASELINE_LABELS[displacement.attrs['baseline']]} on average, and most in "
-        f"layer {layer}, head {head}: {quote(largest, percent)}."
-        f"{quote_controls(displacement, 'relative_norm', percent)}",
+        f"of its size in {BASELINE_LABELS[displacement.attrs['baseline']]} on average."
+        f"{quote_controls(displacement, 'relative_norm', percent)} "
+        f"It moves layer {layer}, head {head} the most: {quote(largest, percent)}.",
         _affine_finding(displacement),
     ]
 
@@ -52,14 +52,18 @@ def _blocks(results: Results, options: Options) -> list[Chart]:
     displacement = results["displacement"]
     baseline, space = BASELINE_LABELS[displacement.attrs["baseline"]], displacement.attrs["space"]
     batches = head_batches(displacement, "relative_norm", options.heads)
-    which = "" if options.heads else " These are the most displaced heads."
+    which = f" {NUMBERING}" if options.heads else " These are the most displaced heads."
+    controls = hidden = ""
+    if "control" in displacement.dims:
+        controls = " A control near the red line moves them just as far; effects do not add."
+        hidden = " A shift in position alone brings no scale or bias, so they explain none of it."
     planes = [
         Chart(
             "Displacement of head outputs",
             f"Each cross is the head's output ({space}) at one question token of an example "
             "prompt, on a PCA plane fitted to both runs. An arrow leads from a token in "
             f"{baseline} (blue) to the same token with the filler (red), and an outline encloses "
-            "each set. An affine change would shrink and move the outline but keep its shape. "
+            "each set. Both axes have one scale, so arrows compare in length within a panel. "
             f"What lies outside the plane is not shown. Hover to read a token.{which}",
             displacement_plane(displacement, heads),
         )
@@ -84,8 +88,7 @@ def _blocks(results: Results, options: Options) -> list[Chart]:
         ),
         Chart(
             "Displacement by layer",
-            f"How far head outputs move, over their size in {baseline}.{_controls(displacement)} "
-            f"{READING_BANDS}",
+            f"How far head outputs move, over their size in {baseline}.{controls} {READING_BANDS}",
             by_layer(displacement, "relative_norm"),
             half_width=True,
         ),
@@ -93,7 +96,7 @@ def _blocks(results: Results, options: Options) -> list[Chart]:
             "Affine error by layer",
             "0 means that scale and bias explain the whole displacement, and 1 that their error is "
             "as large as the displacement. The position control hides the filler but keeps its "
-            f"positions; against it, layer 0 is affine by construction. {READING_BANDS}",
+            f"positions; against it, layer 0 is affine by construction.{hidden} {READING_BANDS}",
             affine_error(displacement),
             half_width=True,
         ),
@@ -107,12 +110,6 @@ def _blocks(results: Results, options: Options) -> list[Chart]:
             terms(displacement),
         ),
     ]
-
-
-def _controls(displacement: xr.Dataset) -> str:
-    if "control_relative_norm" not in displacement:
-        return ""
-    return " A control near the red line moves them as far as the filler does; effects do not add."
 
 
 DISPLACEMENT = Section("Displacement", ("displacement",), _blocks, _findings)

@@ -19,8 +19,9 @@ _CAPTION = (
     "One head's attention on the first example prompt. A row is a query (destination) token and a "
     "column a key (source) token; each row sums to 1, and hovering reads a cell. The filler, and "
     "the middle of a very long prompt, are folded into a few cells: their columns are summed and "
-    f"their rows averaged. Weights are rounded to {1 / STEPS}, and those that round to 0 are "
-    "blank. A click on any layer-by-head map opens that head here."
+    "their rows averaged. Labels number the cells, and show a space as · and a new line as ↵. "
+    f"Weights are rounded to {1 / STEPS}, and those that round to 0 are blank. A click on any "
+    "layer-by-head map opens that head here."
 )
 
 
@@ -79,15 +80,12 @@ def _viewer(
     attention: xr.Dataset, packed: dict[tuple[int, int], str], export: dict[str, Any] | None = None
 ) -> Markup:
     runs = [
-        {
-            "label": style.CONDITION_LABELS[condition],
-            "colour": style.CONDITION_COLOURS[condition],
-            "tokens": tokens,
-        }
+        {"label": style.CONDITION_LABELS[condition], "tokens": tokens}
         for condition, tokens in view_tokens(attention).items()
     ]
     data = {
         "runs": runs,
+        "colour": style.BLUE,  # one for both runs, so that equal weights look equal
         "steps": STEPS,
         "first": next(iter(packed)),
         "patterns": {f"{layer}.{head}": text for (layer, head), text in packed.items()},
