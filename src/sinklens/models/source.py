@@ -32,7 +32,7 @@ class Source:
                     "Leave the revision out, or give a hub id."
                 )
             return cls(name, folder, None)
-        with _explained(name, revision):
+        with _explained(name, revision), _without_progress_bars():
             snapshot = hub.snapshot_download(
                 name, revision=revision, allow_patterns=_SMALL_FILES, ignore_patterns=["*/*"]
             )
@@ -49,6 +49,18 @@ class Source:
                 return Path(hub.hf_hub_download(self.name, filename, revision=self.commit))
             except hub_errors.RemoteEntryNotFoundError:
                 return None
+
+
+@contextmanager
+def _without_progress_bars() -> Iterator[None]:
+    if hub.utils.are_progress_bars_disabled():
+        yield
+        return
+    hub.utils.disable_progress_bars()
+    try:
+        yield
+    finally:
+        hub.utils.enable_progress_bars()
 
 
 @contextmanager

@@ -1,0 +1,51 @@
+"""Turning errors and warnings into one line each."""
+
+import os
+import sys
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, NoReturn
+
+import typer
+
+from sinklens.errors import SinklensError, SinklensWarning
+
+PARTIAL = 3
+_INTERRUPTED = 130
+
+
+def fail(message: str, code: int = 1) -> NoReturn:
+    typer.echo(message, err=True)
+    raise typer.Exit(code)
+
+
+@contextmanager
+def plain_messages() -> Iterator[None]:
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    os.environ.setdefault("HF_HUB_VERBOSITY", "error")
+    with warnings.catch_warnings():
+        for category in (DeprecationWarning, FutureWarning):
+            warnings.simplefilter("ignore", category)
+        warnings.showwarning = _show_warning
+        try:
+            yield
+        except SinklensError as error:
+            fail(f"Error: {error}")
+        except KeyboardInterrupt:
+            fail("Interrupted. The same command resumes from what was finished.", _INTERRUPTED)
+        except (MemoryError, RuntimeError) as error:
+            if not _is_out_of_memory(error):
+                raise
+            fail("Error: Out of memory. Give a lower --max-memory; the same command then resumes.")
+
+
+def _is_out_of_memory(error: BaseException) -> bool:
+    return isinstance(error, MemoryError) or any(
+        words in str(error) for words in ("out of memory", "can't allocate memory")
+    )
+
+
+def _show_warning(message: Warning | str, category: type[Warning], *_: Any, **__: Any) -> None:
+    label = "Warning" if issubclass(category, SinklensWarning) else category.__name__
+    print(f"{label}: {message}", file=sys.stderr)

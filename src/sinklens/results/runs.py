@@ -1,0 +1,60 @@
+"""Opening a run's folder. Its format is described in docs/run-format.md."""
+
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+import xarray as xr
+
+from sinklens.errors import SinklensError
+from sinklens.results.storage import from_bytes
+
+FORMAT_VERSION = 1
+MANIFEST = "manifest.json"
+
+Manifest = dict[str, Any]
+
+
+def load_run(folder: str | os.PathLike[str]) -> dict[str, xr.Dataset]:
+    """Each analysis's name and Dataset. Needs no model, and holds no file open."""
+    folder = Path(folder)
+    manifest = read_manifest(folder)
+    if not manifest.get("results"):
+        raise SinklensError(
+            f"The run in {folder} is not finished. Repeat its command to resume it, or run "
+            "`sinklens merge` once all its shards are done."
+        )
+    return {name: _read_result(folder / f"{name}.nc") for name in manifest["results"]}
+
+
+def read_manifest(folder: Path) -> Manifest:
+    path = folder / MANIFEST
+    if not path.is_file():
+        raise SinklensError(
+            f"{folder} holds no run: it has no {MANIFEST}. Give the --out of `sinklens run`."
+        )
+    try:
+        manifest = json.loads(path.read_bytes())
+        newer = manifest["format_version"] > FORMAT_VERSION
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise SinklensError(
+            f"{path} is damaged, or is not a sinklens manifest. Restore it, or run the study again "
+            "in another folder."
+        ) from error
+    if newer:
+        raise SinklensError(
+            f"The run in {folder} has format {manifest['format_version']}, which is newer than "
+            f"format {FORMAT_VERSION} of this sinklens. Upgrade sinklens to open it."
+        )
+    return manifest
+
+
+def _read_result(path: Path) -> xr.Dataset:
+    try:
+        return from_bytes(path.read_bytes())
+    except (OSError, ValueError, KeyError, RuntimeError) as error:
+        raise SinklensError(
+            f"{path} is missing or damaged. Repeat the run's command, or run `sinklens merge` on "
+            "its folder, to write it again from the stored chunks."
+        ) from error

@@ -1,0 +1,43 @@
+"""Datasets as netCDF bytes, and back."""
+
+import io
+from collections.abc import Sequence
+
+import xarray as xr
+
+from sinklens.errors import SinklensError
+
+_COMPRESS_FROM = 4096
+
+
+def to_bytes(result: xr.Dataset) -> bytes:
+    result = result.drop_encoding()
+    encoding = {
+        name: {"zlib": True, "complevel": 1}
+        for name, variable in result.data_vars.items()
+        if variable.dtype.kind == "f" and variable.size >= _COMPRESS_FROM
+    }
+    return bytes(result.to_netcdf(engine="h5netcdf", encoding=encoding))
+
+
+def from_bytes(content: bytes) -> xr.Dataset:
+    return xr.load_dataset(io.BytesIO(content), engine="h5netcdf").drop_encoding()
+
+
+def join_prompts(parts: Sequence[xr.Dataset]) -> xr.Dataset:
+    """Join results on different prompts. What is not per prompt is taken from the first."""
+    first = parts[0]
+    for part in parts[1:]:
+        # xarray would keep the first part's attributes without a word.
+        for key in ("analysis", "model", "revision", "dtype", "filler", "place", "instruction"):
+            if part.attrs.get(key) != first.attrs.get(key):
+                raise SinklensError(
+                    f"These results differ in their {key}: {first.attrs.get(key)!r} and "
+                    f"{part.attrs.get(key)!r}. Compute them again with the same settings."
+                )
+    names = [name for name, variable in first.data_vars.items() if "prompt" in variable.dims]
+    if not names:
+        return first
+    joined = xr.concat([part[names] for part in parts], "prompt", join="exact")
+    result = joined.assign(first.drop_dims("prompt").data_vars)
+    return result.assign_attrs(first.attrs)

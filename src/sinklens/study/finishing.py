@@ -1,0 +1,53 @@
+"""From a run's chunks to its results, its summary and its report. No model is needed."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+from pathlib import Path
+
+import xarray as xr
+
+from sinklens.report.page import write_report
+from sinklens.results.csv import write_csv
+from sinklens.results.files import write_atomically
+from sinklens.results.runs import Manifest, load_run, read_manifest
+from sinklens.results.storage import join_prompts, to_bytes
+from sinklens.results.summary import summarize
+from sinklens.study.chunks import ChunkStore
+from sinklens.study.folder import REPORT, SUMMARY, write_manifest
+
+
+def finish(out: Path, manifest: Manifest, stores: Mapping[str, ChunkStore]) -> Path:
+    """`stores` says where each of the manifest's chunks lies."""
+    parts = defaultdict(list)
+    for name in manifest["chunks"]:
+        for analysis, part in stores[name].read(name).items():
+            parts[analysis].append(part)
+    results = {analysis: join_prompts(each) for analysis, each in parts.items()}
+    for analysis, result in results.items():
+        write_atomically(out / f"{analysis}.nc", to_bytes(result))
+    write_csv(summarize(*results.values()), out / SUMMARY)
+    write_manifest(out, manifest | {"results": list(results)})
+    return _write_report(out, manifest, results)
+
+
+def rebuild_report(folder: Path) -> Path:
+    return _write_report(folder, read_manifest(folder), load_run(folder))
+
+
+def _write_report(folder: Path, manifest: Manifest, results: Mapping[str, xr.Dataset]) -> Path:
+    settings = manifest["settings"]
+    return write_report(
+        folder / REPORT,
+        *results.values(),
+        title=settings["title"],
+        heads=[tuple(head) for head in settings["heads"] or ()] or None,
+        skip_first_token=settings["skip_first_token"],
+        settings={"Prompt set": _prompt_set(settings["prompts"])},
+    )
+
+
+def _prompt_set(source: str | None) -> str:
+    if source is None:
+        return "sinklens's model-written maths problems"
+    # A report is sent to others, who have no use for the folders of this machine.
+    return Path(source).name if Path(source).suffix else source

@@ -1,0 +1,91 @@
+"""A study's settings: the keys of its TOML file. The command line's flags set the same keys."""
+
+from typing import Annotated, Any
+
+from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveInt, field_validator
+
+from sinklens.errors import SinklensError, check_choice
+from sinklens.prompts.fillers import Filler
+from sinklens.prompts.pairs import CONTROLS, PLACES, check_controls
+from sinklens.prompts.templates import DEFAULT_INSTRUCTION
+
+ANALYSES = ("attention", "displacement")
+DEFAULT_ANALYSES = ("attention", "displacement")
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+
+class FillerSettings(Section):
+    text: str = " /"
+    n_tokens: NonNegativeInt = 55
+    kind: str = "repeat"
+    seed: NonNegativeInt = 0
+
+    def make(self) -> Filler:
+        return Filler(self.text, self.n_tokens, self.kind, self.seed)
+
+
+class Study(Section):
+    model: Annotated[str, Field(min_length=1)]
+    revision: str | None = None
+    dtype: str = "float32"
+    device: str | None = None
+
+    prompts: str | None = None
+    column: str | None = None
+    answer_column: str | None = None
+    split: str | None = None
+    subset: str | None = None
+    encoding: str | None = None
+    delimiter: str | None = None
+    limit: PositiveInt | None = None
+
+    filler: FillerSettings = FillerSettings()
+    place: str = "between"
+    instruction: str = DEFAULT_INSTRUCTION
+    chat_template: bool | None = None
+    controls: tuple[str, ...] = CONTROLS
+
+    analyses: tuple[str, ...] = DEFAULT_ANALYSES
+    layers: tuple[int, ...] | None = None
+    baseline: str = "plain"
+    chunk_size: PositiveInt = 32
+
+    title: str | None = None
+    heads: tuple[tuple[int, int], ...] | None = None
+    skip_first_token: bool = False
+
+    @field_validator("analyses")
+    @classmethod
+    def _known_analyses(cls, names: tuple[str, ...]) -> tuple[str, ...]:
+        if not names:
+            raise SinklensError(f"No analysis was chosen. Choose from: {', '.join(ANALYSES)}.")
+        for name in names:
+            check_choice("analysis", name, ANALYSES)
+        return tuple(name for name in ANALYSES if name in names)
+
+    @field_validator("controls")
+    @classmethod
+    def _known_controls(cls, names: tuple[str, ...]) -> tuple[str, ...]:
+        return check_controls(names)
+
+    def model_post_init(self, context: Any) -> None:
+        check_choice("place", self.place, PLACES)
+        check_choice("baseline", self.baseline, ("plain", "position"))
+        self.filler.make()
+
+    @property
+    def reading(self) -> dict[str, Any]:
+        """The options of `read_prompts`."""
+        return self.model_dump(include=_READING)
+
+    @property
+    def deciding(self) -> dict[str, Any]:
+        """The settings that decide the numbers. Prompts and weights are compared by content."""
+        looks = {"title", "heads", "skip_first_token"}
+        return self.model_dump(mode="json", exclude=looks | _READING | {"prompts", "device"})
+
+
+_READING = {"column", "answer_column", "split", "subset", "encoding", "delimiter"}
