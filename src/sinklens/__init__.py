@@ -4,10 +4,7 @@ Names are imported on first use, so `import sinklens` loads no torch.
 """
 
 from importlib import import_module
-from typing import TYPE_CHECKING, Any
-
-if TYPE_CHECKING:
-    from sinklens.analysis.attention import measure_attention as measure_attention
+from typing import Any
 
 _HOMES = {
     "analysis.attention": ["measure_attention"],

@@ -1,4 +1,4 @@
-"""What the figures show of single prompts: attention profiles, and whole patterns for head views."""
+"""What figures show of single prompts: attention profiles, and whole patterns for head views."""
 
 from collections.abc import Sequence
 from itertools import pairwise
@@ -85,7 +85,7 @@ class AttentionExamples:
 
 
 def view_edges(pair: Pair, condition: str) -> list[int]:
-    """The positions that bound a view's cells. A long stretch keeps its ends and folds its middle."""
+    """The positions that bound a view's cells. A long stretch has its middle folded."""
     stretches = {
         "prefix": pair.prefix,
         "filler": pair.fillers[condition],

@@ -29,7 +29,7 @@ class Measurement(Observer, ABC):
         self.controls = check_controls(controls)
         self.conditions = ["plain", "filled", *self.controls]
         self.prompts = prompt_labels(self.pairs)
-        self.sums: dict[int, dict[Hashable, Tensor]] = defaultdict(dict)
+        self.sums: dict[int, dict[Any, Tensor]] = defaultdict(dict)
 
     @abstractmethod
     def dataset(self) -> xr.Dataset:

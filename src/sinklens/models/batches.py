@@ -10,6 +10,8 @@ from sinklens.prompts.pairs import Pair
 CHUNK_SIZE = 32
 # Enough tokens to keep matrix products efficient, and few enough to stay in the CPU's cache.
 _TOKENS = 640
+# A new batch costs about as much as this many tokens of padding.
+_PADDING = 48
 _PATTERN_ENTRIES = 2**23
 _GPU_FACTOR = 8
 _MIN_PIECE = 16
@@ -36,7 +38,8 @@ def plan_batches(
         for row in group[1:]:
             n_queries = (len(batches[-1]) + 1) * len(pairs[row].question)
             n_keys = max(len(pairs[row].ids(name)) for name in conditions)
-            if n_queries > min(_TOKENS * _factor(model), _most_queries(model, n_keys)):
+            padding = n_queries - sum(len(pairs[each].question) for each in [*batches[-1], row])
+            if n_queries > _most_queries(model, n_keys) or padding > _PADDING * _factor(model):
                 batches.append([])
             batches[-1].append(row)
     return [Batch(batch, [pairs[row] for row in batch]) for batch in batches]
@@ -44,12 +47,12 @@ def plan_batches(
 
 def piece_lengths(model: Model, n_queries: int, n_keys: int) -> list[int]:
     """Split a long run of queries, so that memory grows with its length and not the square."""
-    most = max(min(_TOKENS * _factor(model), _most_queries(model, n_keys)), _MIN_PIECE)
+    most = max(_most_queries(model, n_keys), _MIN_PIECE)
     return [min(most, n_queries - start) for start in range(0, n_queries, most)]
 
 
 def _most_queries(model: Model, n_keys: int) -> int:
-    return _PATTERN_ENTRIES * _factor(model) // (model.cfg.n_heads * n_keys)
+    return _factor(model) * min(_TOKENS, _PATTERN_ENTRIES // (model.cfg.n_heads * n_keys))
 
 
 def _factor(model: Model) -> int:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 from jaxtyping import Float, Int
@@ -15,8 +15,8 @@ from sinklens.models.devices import dtype_name
 from sinklens.models.hooks import hooked
 from sinklens.models.kernels import fast_kernels
 
-Model = HookedTransformer
-KeyValues = TransformerLensKeyValueCacheEntry
+Model: TypeAlias = HookedTransformer
+KeyValues: TypeAlias = TransformerLensKeyValueCacheEntry
 
 
 def check_model(model: object) -> None:
@@ -57,7 +57,7 @@ def n_kv_heads(cfg: Any) -> int:
 def padded(sequences: Sequence[Sequence[int]]) -> Int[Tensor, "batch pos"]:
     """Padded on the right, where causal attention keeps real tokens from seeing it."""
     length = max(map(len, sequences))
-    return torch.tensor([[*ids, *ids[-1:] * (length - len(ids))] for ids in sequences]).long()  # type: ignore[operator]
+    return torch.tensor([[*ids] + [ids[-1]] * (length - len(ids)) for ids in sequences])
 
 
 def embed(

@@ -17,16 +17,19 @@ Read = Callable[[str], Tensor]
 
 
 def gpt2(read: Read, cfg: Any, config: Any) -> State:
-    # GPT-2 stores its matrices as [input, output].
-    weights = read("attn.c_attn.weight").T.contiguous().chunk(3)
+    def matrix(name: str) -> Float[Tensor, "d_out d_in"]:
+        # GPT-2 alone stores [input, output].
+        return read(f"{name}.weight").T.contiguous()
+
+    weights = matrix("attn.c_attn").chunk(3)
     return {
         **_layer_norms(read, "ln_1", "ln_2"),
         **_projections(cfg, list(weights), list(read("attn.c_attn.bias").chunk(3))),
-        "attn.W_O": _per_head_output(cfg, read("attn.c_proj.weight").T.contiguous()),
+        "attn.W_O": _per_head_output(cfg, matrix("attn.c_proj")),
         "attn.b_O": read("attn.c_proj.bias"),
-        "mlp.W_in": read("mlp.c_fc.weight"),
+        "mlp.W_in": matrix("mlp.c_fc").T,
         "mlp.b_in": read("mlp.c_fc.bias"),
-        "mlp.W_out": read("mlp.c_proj.weight"),
+        "mlp.W_out": matrix("mlp.c_proj").T,
         "mlp.b_out": read("mlp.c_proj.bias"),
     }
 

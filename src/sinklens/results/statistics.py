@@ -1,6 +1,7 @@
 """Means over prompts, with percentile bootstrap intervals."""
 
 import warnings
+from typing import Any
 
 import numpy as np
 import xarray as xr
@@ -72,10 +73,10 @@ def mean_interval(
     )
 
 
-def pooled(result: xr.Dataset, variable: str, **options: float) -> xr.Dataset:
+def pooled(result: xr.Dataset, variable: str, **options: Any) -> xr.Dataset:
     """`mean_interval` of one variable, as a ratio of sums where its `pooled_by` attribute asks."""
     weights = result[variable].attrs.get("pooled_by")
-    return mean_interval(result[variable], result[weights] if weights else None, **options)  # type: ignore[arg-type]
+    return mean_interval(result[variable], result[weights] if weights else None, **options)
 
 
 def _as_table(values: xr.DataArray) -> Float[np.ndarray, "prompt cell"]:

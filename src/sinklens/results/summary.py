@@ -1,5 +1,7 @@
 """A result as one table of means and intervals."""
 
+from typing import Any
+
 import pandas as pd
 import xarray as xr
 
@@ -43,7 +45,7 @@ def _checked(result: object) -> xr.Dataset:
     return result
 
 
-def _rows(result: xr.Dataset, name: str, **options: float) -> pd.DataFrame:
+def _rows(result: xr.Dataset, name: str, **options: Any) -> pd.DataFrame:
     summary = pooled(result, name, **options)
     frame = summary.expand_dims(variable=[name.removeprefix("control_")]).to_dataframe()
     frame = frame.reset_index().rename(columns={"control": "condition"})

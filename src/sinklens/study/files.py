@@ -15,7 +15,7 @@ _PATH_KEYS = ("model", "prompts")
 
 
 def read_study(path: Path | None, overrides: Mapping[str, Any]) -> Study:
-    """`overrides` maps dotted keys, such as "filler.n_tokens", to values. None overrides nothing."""
+    """`overrides` maps dotted keys, such as "filler.n_tokens", to values. None is skipped."""
     settings = read_toml(path) if path else {}
     for key, value in overrides.items():
         if value is not None:

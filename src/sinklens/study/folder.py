@@ -27,7 +27,7 @@ def locked(folder: Path, name: str, wait: bool) -> Iterator[None]:
         lock.acquire()
     except Timeout as error:
         raise SinklensError(
-            f"Another sinklens command is working in {folder}. Wait for it, or choose another --out."
+            f"Another sinklens command is working in {folder}. Wait, or choose another --out."
         ) from error
     except OSError as error:
         raise SinklensError(

@@ -1,0 +1,75 @@
+import os
+from functools import cache
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+from hypothesis import settings
+
+import sinklens as sl
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60)
+settings.load_profile("seeded")
+
+FAMILIES = ["gpt2", "pythia", "llama", "qwen2", "gemma3"]
+REAL_MODELS = {
+    "smollm2": "HuggingFaceTB/SmolLM2-135M-Instruct",
+    "pythia": "EleutherAI/pythia-160m",
+    "gpt2": "openai-community/gpt2",
+}
+QUESTIONS = [
+    sl.Prompt("What is 2 + 3?", "5"),
+    sl.Prompt("A box holds 12 eggs. How many eggs are in 4 boxes?", "48"),
+    sl.Prompt("Sam has 9 pens and loses 2. How many are left?", "7"),
+]
+
+
+@pytest.fixture(scope="session")
+def tiny_of(tmp_path_factory):
+    """A family's tiny checkpoint: its folder, both libraries' models of it, and a few pairs."""
+    from tests.tiny import save_tiny
+
+    @cache
+    def make(family):
+        folder = tmp_path_factory.mktemp(family)
+        reference = save_tiny(family, folder)
+        model = sl.load_model(folder, device="cpu")
+        pairs = sl.make_pairs(model, QUESTIONS, sl.Filler(" /", 7), instruction="Solve it.")
+        return SimpleNamespace(
+            family=family, folder=folder, reference=reference, model=model, pairs=pairs
+        )
+
+    return make
+
+
+@pytest.fixture(params=FAMILIES)
+def tiny(request, tiny_of):
+    return tiny_of(request.param)
+
+
+@pytest.fixture
+def llama(tiny_of):
+    return tiny_of("llama")
+
+
+@pytest.fixture(scope="session")
+def real():
+    """Loads one of the default models, once. These download on first use."""
+    return cache(lambda name: sl.load_model(REAL_MODELS[name], device="cpu"))
+
+
+@pytest.fixture(scope="session")
+def reference_data():
+    if not (folder := os.environ.get("SINKLENS_REFERENCE_DATA")):
+        pytest.skip("SINKLENS_REFERENCE_DATA is not set")
+    return Path(folder)
+
+
+@pytest.fixture
+def cli():
+    """Runs the command line in this process. An unexpected exception fails the test."""
+    from typer.testing import CliRunner
+
+    from sinklens.cli import app
+
+    return lambda *words: CliRunner().invoke(app, list(map(str, words)), catch_exceptions=False)

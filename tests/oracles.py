@@ -1,0 +1,54 @@
+"""Independent computations to check sinklens against."""
+
+import re
+from collections import namedtuple
+
+import torch
+
+Run = namedtuple("Run", "logits patterns z values")
+_OUTPUT = re.compile(r"(self_attn\.o_proj|attention\.dense|attn\.c_proj)$")
+
+
+def transformers_run(model, ids, hidden=None):
+    """Eager attention in transformers: [layer, head, query, key] and [layer, pos, head, d_head]."""
+    inputs = []
+    handles = [
+        module.register_forward_pre_hook(lambda _, args: inputs.append(args[0][0]))
+        for name, module in model.named_modules()
+        if _OUTPUT.search(name)
+    ]
+    tokens, positions = torch.tensor([ids]), torch.arange(len(ids))[None]
+    mask = torch.ones_like(tokens)
+    if hidden:
+        mask[:, slice(*hidden)] = 0
+    with torch.no_grad():
+        output = model(
+            input_ids=tokens,
+            attention_mask=mask,
+            position_ids=positions,
+            output_attentions=True,
+            use_cache=False,
+        )
+    for handle in handles:
+        handle.remove()
+    patterns = torch.cat(output.attentions)
+    z = torch.stack(inputs).unflatten(-1, (patterns.shape[1], -1))
+    return Run(output.logits[0], patterns, z, None)
+
+
+def hooked_run(model, ids):
+    """One whole forward pass of a HookedTransformer. Values are repeated for each query head."""
+    with torch.no_grad():
+        logits, cache = model.run_with_cache(torch.tensor([ids]))
+    pattern, z, values = (
+        torch.cat([cache[name, layer] for layer in range(model.cfg.n_layers)])
+        for name in ("pattern", "z", "v")
+    )
+    return Run(logits[0], pattern, z, values.repeat_interleave(z.shape[2] // values.shape[2], 2))
+
+
+def hook_count(model):
+    return sum(
+        len(module._forward_hooks) + len(module._forward_pre_hooks) + len(module._backward_hooks)
+        for module in model.modules()
+    )
