@@ -1,0 +1,75 @@
+"""Clocks, memory gauges and shared inputs."""
+
+import multiprocessing
+import os
+import resource
+import sys
+import time
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import sinklens as sl
+
+GPT2 = "openai-community/gpt2"
+PYTHIA = "EleutherAI/pythia-160m"
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+GB = 1e9
+
+
+@dataclass(frozen=True)
+class Figure:
+    name: str
+    value: float
+    detail: str
+    at_least: float = 0
+    at_most: float = float("inf")
+
+    @property
+    def met(self) -> bool:
+        return self.at_least <= self.value <= self.at_most
+
+    def __str__(self) -> str:
+        target = f">= {self.at_least}" if self.at_least else f"<= {self.at_most}"
+        verdict = "met" if self.met else "MISSED"
+        return f"{self.name}: {self.value:.2f} ({target}, {verdict}); {self.detail}"
+
+
+def seconds(work: Callable[[], object], repeats: int = 1) -> float:
+    """The shortest of a few runs."""
+    times = []
+    for _ in range(repeats):
+        start = time.perf_counter()
+        work()
+        times.append(time.perf_counter() - start)
+    return min(times)
+
+
+def speed_up(name: str, baseline: float, ours: float, at_least: float) -> Figure:
+    return Figure(name, baseline / ours, f"{ours:.2f} s against {baseline:.2f} s", at_least)
+
+
+def peak_bytes() -> int:
+    """This process's peak resident memory."""
+    status = Path("/proc/self/status")
+    if status.exists():
+        # getrusage would start from the peak of the process that launched this one.
+        return int(status.read_text().split("VmHWM:")[1].split()[0]) * 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+
+
+def in_fresh_process(work: Callable[..., Any], *arguments: object) -> Any:
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(work, *arguments).result()
+
+
+def gsm8k(n_prompts: int) -> list[sl.Prompt]:
+    """From SINKLENS_REFERENCE_DATA if that is set, else from the hub."""
+    if folder := os.environ.get("SINKLENS_REFERENCE_DATA"):
+        return sl.read_prompts(Path(folder) / "gsm8k-test.jsonl")[:n_prompts]
+    try:
+        return sl.read_prompts("openai/gsm8k", subset="main", split="test")[:n_prompts]
+    except sl.SinklensError as error:
+        sys.exit(f"{error} Or set SINKLENS_REFERENCE_DATA to a folder with gsm8k-test.jsonl.")
