@@ -50,3 +50,16 @@ def hide_keys(
     first_query = scores.shape[-1] - scores.shape[-2]
     scores[..., max(hidden.stop - first_query, 0) :, hidden] = -torch.inf
     return scores
+
+
+@contextmanager
+def without_hooks(model: nn.Module) -> Iterator[None]:
+    """Set the user's hooks aside, for what is read from the weights alone."""
+    held = {module: module._forward_hooks for module in model.modules() if module._forward_hooks}
+    try:
+        for module, hooks in held.items():
+            module._forward_hooks = type(hooks)()
+        yield
+    finally:
+        for module, hooks in held.items():
+            module._forward_hooks = hooks
