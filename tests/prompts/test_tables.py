@@ -91,13 +91,17 @@ def test_what_is_guessed_or_skipped_is_said(tmp_path, name, content, warning):
     ("name", "content"),
     [
         ("a.csv", CSV),
-        ("a.csv", CSV.partition("\n")[2]),
-        ("a.csv", "café, noir;007\nNA;0.50"),
         ("a.json", '[["café, noir", "007"], ["NA", 0.50]]'),
     ],
 )
 def test_a_header_can_be_optional(tmp_path, name, content):
     assert read(tmp_path, name, content, header_optional=True).columns == CLEAN
+
+
+@pytest.mark.parametrize("content", [CSV.partition("\n")[2], "café, noir;007\nNA;0.50"])
+def test_a_first_row_that_is_read_as_values_is_said(tmp_path, content):
+    with pytest.warns(SinklensWarning, match="row 1 of a.csv was read as values"):
+        assert read(tmp_path, "a.csv", content, header_optional=True).columns == CLEAN
 
 
 @pytest.mark.parametrize(

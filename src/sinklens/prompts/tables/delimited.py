@@ -37,9 +37,9 @@ def read_delimited(
         delimiter = found[0]
     else:
         delimiter = _delimiter_without_header(text, source, usual, header_optional)
-    header = _header(text, delimiter, columns)
-    # A space after the delimiter is layout if the header has it too, and otherwise text.
-    spaced = header is not None and _is_spaced(header)
+    top = _header(text, delimiter, columns) or next(iter(_first_rows(text, delimiter)), None)
+    # A space after the delimiter is layout if the header or first row has it too, or else text.
+    spaced = top is not None and _is_spaced(top)
     rows = list(_rows(text, delimiter, source, spaced))
     if (at := find_header(rows, columns)) is not None:
         _check_widths(rows[at], rows[at + 1 :], delimiter, source)

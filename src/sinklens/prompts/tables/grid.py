@@ -44,7 +44,14 @@ def read_grid(
         raise no_rows(source)
     at = find_header(rows, columns)
     if at is None and header_optional:
-        return _read_in_order(rows, columns, source)
+        table = read_in_order(rows, columns, source)
+        warn(
+            f"Found no header, so {table.origin(0)} was read as values: {listing(rows[0].names)}. "
+            f"If that is a header, replace it with {_names(columns)}; if not, add those above it."
+        )
+        return table
+    if at and header_optional:
+        _check_title(rows[:at], rows[at], columns, source)
     if at is None:
         # `locate` will fail; let its message show the row that is most like a header.
         at = rows.index(max(rows[: MAX_TITLE_ROWS + 1], key=lambda row: row.n_filled))
@@ -58,8 +65,8 @@ def read_grid(
     return table
 
 
-def _read_in_order(rows: Sequence[Row], columns: Sequence[Column], source: str) -> Table:
-    names = [column.name for column in columns]
+def read_in_order(rows: Sequence[Row], columns: Sequence[Column], source: str) -> Table:
+    """Read `rows` as values, which lie in the order of `columns`."""
     if any(at in column.positions(rows[0].names) for at, column in enumerate(columns)):
         # A header that names only some of the columns must not pass for a row of values.
         locate(columns, rows[0].names, row_of(rows[0].number, source))
@@ -67,9 +74,23 @@ def _read_in_order(rows: Sequence[Row], columns: Sequence[Column], source: str) 
         if not all(map(is_blank, row.cells[len(columns) :])):
             raise SinklensError(
                 f"There are more than {len(columns)} values in {row_of(row.number, source)}, and "
-                f"no header says which to read. Add a header that names {listing(names)}."
+                f"no header says which to read. Add a header that names {_names(columns)}."
             )
-    return collect(_by_position(rows), {name: at for at, name in enumerate(names)}, columns, source)
+    positions = {column.name: at for at, column in enumerate(columns)}
+    return collect(_by_position(rows), positions, columns, source)
+
+
+def _names(columns: Sequence[Column]) -> str:
+    return listing(column.name for column in columns)
+
+
+def _check_title(title: Sequence[Row], header: Row, columns: Sequence[Column], source: str) -> None:
+    """In a list of opposites, "input,output" is a pair, and the rows above it are no title."""
+    if all(row.n_filled == header.n_filled for row in title):
+        raise SinklensError(
+            f"Either {row_of(header.number, source)} is the header, or it and the rows above are "
+            f"values. Delete the rows above it, or add a first row that names {_names(columns)}."
+        )
 
 
 def _check_one_header(

@@ -6,7 +6,7 @@ from typing import Any
 from sinklens.errors import SinklensError
 from sinklens.prompts.tables import limits
 from sinklens.prompts.tables.columns import Column, count_named, listing, locate, option
-from sinklens.prompts.tables.grid import Row, read_grid
+from sinklens.prompts.tables.grid import Row, read_grid, read_in_order
 from sinklens.prompts.tables.json_text import REPEATED_KEY, parse_values
 from sinklens.prompts.tables.splits import choose_split, refuse_split
 from sinklens.prompts.tables.table import Table, collect, is_blank, no_rows, row_of, warn
@@ -114,7 +114,7 @@ def _read_items(
             )
     if isinstance(first, list):
         rows = [Row(number, item) for number, item in items if not is_blank(item)]
-        return read_grid([row for row in rows if row.n_filled], columns, source, header_optional)
+        return _read_lists([row for row in rows if row.n_filled], columns, source, header_optional)
     if isinstance(first, dict):
         records = [(number, {} if is_blank(item) else item) for number, item in items]
     else:
@@ -123,6 +123,20 @@ def _read_items(
     keys = list(dict.fromkeys(key for _, record in records for key in record))
     located = {name: keys[at] for name, at in locate(columns, keys, source).items()}
     return collect(records, located, columns, source)
+
+
+def _read_lists(
+    rows: list[Row], columns: Sequence[Column], source: str, header_optional: bool
+) -> Table:
+    if rows and header_optional:
+        # JSON has no titles and seldom a header, so here it is a header that needs saying.
+        if not count_named(columns, rows[0].names):
+            return read_in_order(rows, columns, source)
+        warn(
+            f"Read {row_of(rows[0].number, source)} as a header: {listing(rows[0].names)}. If "
+            "those are values, move them further down."
+        )
+    return read_grid(rows, columns, source, header_optional)
 
 
 def _kind(item: object) -> str:
