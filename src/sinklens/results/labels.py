@@ -1,0 +1,184 @@
+"""A researcher's own labels for the census: the sheet to fill in, and how ours agree with them."""
+
+import math
+import os
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+from numpy.typing import ArrayLike
+
+from sinklens.errors import SinklensError, unknown
+from sinklens.prompts.tables import Column, Table, read_table
+from sinklens.prompts.tables.columns import listing
+from sinklens.results.csv import write_csv
+
+FUNCTION_TYPES = ("general", "language", "semantic", "unnatural", "none")
+COLUMNS = (
+    Column("layer"),
+    Column("head"),
+    Column("type", fallbacks=("function type", "head type", "label"), required=False),
+    Column("model", fallbacks=("model name", "model id"), required=False),
+)
+# pandas writes 3.0 for 3 in a column that has a gap.
+WHOLE_NUMBER = re.compile(r"([0-9]{1,9})(?:[.,]00?)?")
+
+
+@dataclass(frozen=True, eq=False)
+class Agreement:
+    """The classifier against a file's labels, over the heads that the file labels."""
+
+    n_heads: int
+    share: float
+    """The share of those heads on which the two agree."""
+    kappa: float
+    recall: dict[str, float]
+    """Of the file's heads of each type, the share that the classifier found; NaN if it has none."""
+    confusion: pd.DataFrame
+    """Counts of heads, with the file's types as rows and the classifier's as columns."""
+
+
+def write_label_sheet(path: str | Path, census: xr.Dataset) -> None:
+    """Write a CSV with each head's mappings and an empty type. Our label would sway the reader."""
+    _check_census(census)
+    path = Path(os.path.expanduser(path))  # noqa: PTH111 (Path's raises on an unknown ~name)
+    if os.path.lexists(path):
+        raise SinklensError(f"{path} exists, and may hold someone's labels. Choose another name.")
+    if path.suffix.lower() != ".csv":
+        raise SinklensError(f"The sheet is a CSV file. Give {path.name} the ending .csv.")
+    sources = census.salient_source.transpose("layer", "head", "mapping").values
+    targets = census.salient_target.transpose("layer", "head", "mapping", "rank").values
+    layers, heads = census["layer"].values, census["head"].values
+    # The model is named so that the sheet cannot be applied to another one of the same shape.
+    rows = [
+        [layers[i], heads[j], "", *map(_mapping, sources[i, j], targets[i, j]), census.model]
+        for i, j in np.ndindex(len(layers), len(heads))
+    ]
+    mappings = [f"mapping {number + 1}" for number in range(census.sizes["mapping"])]
+    # Without a byte-order mark, Excel garbles every token outside ASCII.
+    write_csv(pd.DataFrame(rows, columns=["\ufefflayer", "head", "type", *mappings, "model"]), path)
+
+
+def apply_labels(
+    census: xr.Dataset,
+    path: str | Path,
+    *,
+    encoding: str | None = None,
+    delimiter: str | None = None,
+) -> xr.Dataset:
+    """A copy whose `function_type` is the file's, or "" for a head that the file does not label.
+
+    The classifier's labels are kept as `classifier_type`.
+    """
+    _check_census(census)
+    table = read_table(path, COLUMNS, encoding=encoding, delimiter=delimiter)
+    ours = census.get("classifier_type", census.function_type).transpose("layer", "head")
+    labels = np.full(ours.shape, "", dtype=object)
+    origins: dict[tuple[int, int], str] = {}
+    for row in _rows_of_model(table, census.model):
+        at = _position(census, "layer", table, row), _position(census, "head", table, row)
+        if (text := table.columns["type"][row]) is None:
+            continue
+        label, where = text.strip().casefold(), table.origin(row)
+        if label not in FUNCTION_TYPES:
+            raise SinklensError(f"In {where}: {unknown('type', label, FUNCTION_TYPES)}")
+        if labels[at] not in ("", label):
+            raise SinklensError(
+                f"The same head is {labels[at]} in {origins[at]} and {label} in {where}. "
+                "Delete one of the rows."
+            )
+        labels[at], origins[at] = label, where
+    if not origins:
+        raise SinklensError(
+            f"{table.source} has no labels for {census.model}. In a column named 'type', write "
+            f"one of: {', '.join(FUNCTION_TYPES)}."
+        )
+    theirs = (ours.dims, labels, {"long_name": "function type, from a label file"})
+    copy = census.assign(classifier_type=ours, function_type=theirs).copy(deep=True)
+    return copy.assign_attrs(labelled_by=Path(path).name)
+
+
+def label_agreement(census: xr.Dataset) -> Agreement:
+    """Compare the two sets of labels in a census from `apply_labels`."""
+    if "classifier_type" not in census:
+        raise SinklensError("There are no labels to compare. Pass the result of apply_labels.")
+    theirs, ours = (
+        census[name].transpose("layer", "head").values
+        for name in ("function_type", "classifier_type")
+    )
+    theirs, ours = theirs[theirs != ""], ours[theirs != ""]
+    kappa = cohens_kappa(theirs, ours)
+    confusion = pd.DataFrame(
+        [[np.sum((theirs == a) & (ours == b)) for b in FUNCTION_TYPES] for a in FUNCTION_TYPES],
+        index=pd.Index(FUNCTION_TYPES, name="label"),
+        columns=pd.Index(FUNCTION_TYPES, name="classifier"),
+    )
+    recall = {
+        name: float(np.mean(ours[theirs == name] == name)) if name in theirs else math.nan
+        for name in FUNCTION_TYPES
+    }
+    return Agreement(len(theirs), float(np.mean(theirs == ours)), kappa, recall, confusion)
+
+
+def cohens_kappa(first: ArrayLike, second: ArrayLike) -> float:
+    """Agreement beyond chance. NaN where both give one and the same label to everything."""
+    a, b = np.asarray(first, dtype=object), np.asarray(second, dtype=object)
+    if a.shape != b.shape or not a.size or not a.ndim:
+        raise SinklensError(
+            f"Kappa needs two labels for each of one or more items, got {a.shape} and {b.shape}."
+        )
+    chance = sum(np.mean(a == label) * np.mean(b == label) for label in dict.fromkeys(a.flat))
+    return float((np.mean(a == b) - chance) / (1 - chance)) if chance < 1 else math.nan
+
+
+def _check_census(census: xr.Dataset) -> None:
+    if census.attrs.get("analysis") != "census":
+        raise SinklensError("Labels belong to a census. Pass the result of classify_heads.")
+
+
+def _mapping(source: str, targets: np.ndarray) -> str:
+    # With the bracket, a source such as "=" needs no apostrophe to keep it from being a formula.
+    return f"[{_visible(source)}] → {' '.join(map(_visible, targets))}"
+
+
+def _visible(token: str) -> str:
+    escaped = (c if c.isprintable() and c != "\\" else ascii(c)[1:-1] for c in token)
+    return "".join(escaped).replace(" ", "␣")
+
+
+def _last_part(model: str) -> str:
+    return re.split(r"[/\\]", model.strip().rstrip("/\\"))[-1].casefold()
+
+
+def _rows_of_model(table: Table, model: str) -> list[int]:
+    models = table.columns["model"]
+    named = dict.fromkeys(name for name in models if name is not None)
+    matching = {name for name in named if _last_part(name) == _last_part(model)}
+    if named and not matching:
+        raise SinklensError(
+            f"{table.source} has no labels for {model}, only rows for {listing(named)}. If one of "
+            "those is the same model, rename it or delete the model column."
+        )
+    if len({name.strip().casefold() for name in matching if "/" in name}) > 1:
+        raise SinklensError(
+            f"In {table.source}, {model} could be any of {listing(sorted(matching))}. Keep one."
+        )
+    if None in models and len(matching) < len(named):
+        raise SinklensError(
+            f"The model in {table.origin(models.index(None))} is empty, and the file has several. "
+            "Fill it in or delete the row."
+        )
+    return [row for row, name in enumerate(models) if name is None or name in matching]
+
+
+def _position(census: xr.Dataset, dim: str, table: Table, row: int) -> int:
+    known, text = census[dim].values.tolist(), str(table.columns[dim][row]).strip()
+    if not (number := WHOLE_NUMBER.fullmatch(text)) or int(number[1]) not in known:
+        raise SinklensError(
+            f"The census of {census.model} has no {dim} {text!r}, which is in {table.origin(row)}. "
+            f"Its {dim}s are numbered from {min(known)} to {max(known)}."
+        )
+    return known.index(int(number[1]))
