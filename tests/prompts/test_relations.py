@@ -53,6 +53,7 @@ def test_the_battery_can_be_scored_in_the_default_models(model):
         ("mine.csv", "subject,object,source\nNew Zealand,NA,atlas\n007,café,film"),
         ("mine.tsv", f"source,target\n{ROWS}".replace(",", "\t")),
         ("mine.json", json.dumps(PAIRS)),
+        ("mine.json", json.dumps({"columns": ["to", "from"], "data": [p[::-1] for p in PAIRS]})),
         ("mine.json", json.dumps({"name": "x", "prompt_templates": ["{} is"], "samples": SAMPLES})),
     ],
 )
@@ -107,6 +108,19 @@ def test_two_relations_cannot_share_a_name(tmp_path):
     read(tmp_path, "a.csv", f"from,to\n{ROWS}")
     with pytest.raises(SinklensError, match="Two relations are named 'a'"):
         read_relations([tmp_path / "a.json", tmp_path / "a.csv"])
+
+
+@pytest.mark.parametrize("word", ["cafe\u0301", "\u200bcafe", "New\u00a0York"])
+def test_a_word_that_is_not_as_it_looks_is_kept_and_said(tmp_path, word):
+    with pytest.warns(SinklensWarning, match="changes the tokens.*row 3"):
+        assert read(tmp_path, "a.csv", f"from,to\na,b\nc,{word}").pairs[1] == ("c", word)
+
+
+def test_a_title_needs_a_header_under_it(tmp_path):
+    with pytest.raises(SinklensError, match=r"row 1 .*if it is a title"):
+        read(tmp_path, "a.csv", f"My pairs\n{ROWS}")
+    with pytest.warns(SinklensWarning, match="Skipped as a title"):
+        assert read(tmp_path, "a.csv", f"My pairs\nfrom,to\n{ROWS}").pairs == PAIRS
 
 
 def test_half_a_pair_is_refused(tmp_path):

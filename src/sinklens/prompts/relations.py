@@ -1,11 +1,13 @@
 """Relations to score heads on: the model-written battery that ships, or a user's own files."""
 
+import unicodedata
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
 from sinklens.errors import SinklensError
 from sinklens.prompts.tables import Column, read_table
+from sinklens.prompts.tables.table import warn
 
 BATTERY = Path(__file__).parent / "data" / "relations"
 # Fallbacks, so that a column of citations named "source" does not compete with "subject".
@@ -63,4 +65,15 @@ def _read(
 ) -> Relation:
     table = read_table(path, COLUMNS, header_optional=True, encoding=encoding, delimiter=delimiter)
     sources, targets = ([str(word).strip() for word in words] for words in table.columns.values())
-    return Relation(path.stem, tuple(zip(sources, targets, strict=True)), category)
+    pairs = tuple(zip(sources, targets, strict=True))
+    if odd := [row for row, pair in enumerate(pairs) if not all(map(_is_as_it_looks, pair))]:
+        warn(
+            f"{len(odd)} pair(s) hold an invisible character or a separate accent, which is kept "
+            f"and changes the tokens. Retype them. The first is {table.origin(odd[0])}: "
+            f"{pairs[odd[0]]!a}."
+        )
+    return Relation(path.stem, pairs, category)
+
+
+def _is_as_it_looks(word: str) -> bool:
+    return word.isprintable() and unicodedata.is_normalized("NFC", word)

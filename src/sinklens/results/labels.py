@@ -24,7 +24,7 @@ COLUMNS = (
     Column("model", fallbacks=("model name", "model id"), required=False),
 )
 # pandas writes 3.0 for 3 in a column that has a gap.
-WHOLE_NUMBER = re.compile(r"([0-9]{1,9})(?:[.,]00?)?")
+WHOLE_NUMBER = re.compile(r"(\d{1,9})(?:[.,]00?)?")
 
 
 @dataclass(frozen=True, eq=False)

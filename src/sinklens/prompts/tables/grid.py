@@ -70,6 +70,11 @@ def read_in_order(rows: Sequence[Row], columns: Sequence[Column], source: str) -
     if any(at in column.positions(rows[0].names) for at, column in enumerate(columns)):
         # A header that names only some of the columns must not pass for a row of values.
         locate(columns, rows[0].names, row_of(rows[0].number, source))
+    if rows[0].n_filled < len(columns):
+        raise SinklensError(
+            f"There are fewer than {len(columns)} values in {row_of(rows[0].number, source)}. Fill "
+            f"it in or, if it is a title, add a header under it that names {_names(columns)}."
+        )
     for row in rows:
         if not all(map(is_blank, row.cells[len(columns) :])):
             raise SinklensError(

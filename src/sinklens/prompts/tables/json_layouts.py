@@ -20,6 +20,8 @@ def read_json(
 ) -> Table:
     items = list(parse_values(text, source))
     document = items[0][1] if len(items) == 1 else None
+    if header_optional and isinstance(document, dict):
+        document = _with_named_rows(document)
     if isinstance(document, dict) and (tables := _tables(document, columns, source, split)):
         document = tables[choose_split(list(tables), split, source)]
     else:
@@ -30,6 +32,16 @@ def read_json(
         limits.check_rows(len(document), source)
         items = list(enumerate(document, 1))
     return _read_items(items, columns, source, header_optional)
+
+
+def _with_named_rows(document: dict[str, Any]) -> dict[str, Any]:
+    """pandas's "split" layout has its header apart from the rows, and in any order."""
+    names, rows = document.get("columns"), document.get("data")
+    if not isinstance(names, list) or not isinstance(rows, list):
+        return document
+    if not all(isinstance(row, list) and len(row) == len(names) for row in rows):
+        return document
+    return {**document, "data": [dict(zip(map(str, names), row, strict=True)) for row in rows]}
 
 
 def _is_record(value: object, columns: Sequence[Column]) -> bool:
