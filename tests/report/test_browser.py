@@ -9,6 +9,11 @@ from playwright.sync_api import expect
 from sinklens.report import figures
 from sinklens.report.index import Chart, Entry, findings, write_index
 from sinklens.report.page import write_report
+from tests.report.census_results import (
+    census_result,
+    relations_result,
+    responses_result,
+)
 from tests.report.results import HOSTILE, attention_result, displacement_result
 
 expect.set_options(timeout=30_000)
@@ -33,6 +38,12 @@ def drawn(chart):
     chart.scroll_into_view_if_needed()
     expect(chart).to_have_attribute("data-drawn", "")
     return chart
+
+
+def click_cell(chart, across, down):
+    cells = drawn(chart).locator(".nsewdrag")
+    box = cells.bounding_box()
+    cells.click(position={"x": box["width"] * across, "y": box["height"] * down}, force=True)
 
 
 def downloaded_text(page, button):
@@ -79,9 +90,7 @@ def test_a_click_on_a_map_opens_that_head_with_its_weights(report, open_page):
           window.CircuitsVis = { ...library, render };
         }"""
     )
-    cells = drawn(page.locator("[data-name=filler-mass-by-head]")).locator(".nsewdrag")
-    box = cells.bounding_box()
-    cells.click(position={"x": box["width"] * 3 / 8, "y": box["height"] * 5 / 6}, force=True)
+    click_cell(page.locator("[data-name=filler-mass-by-head]"), 3 / 8, 5 / 6)
     expect(page.locator("#viewer")).to_have_attribute("data-shown", "5.1")
     expect(page.locator("#viewer")).to_be_in_viewport()
     page.wait_for_function(BOTH_PATTERNS_PAINTED)
@@ -99,6 +108,33 @@ def test_a_click_on_a_map_opens_that_head_with_its_weights(report, open_page):
     expect(page.locator("#viewer")).to_have_attribute("data-shown", "5.3")
     page.evaluate("openHead(2, 0)")
     expect(page.get_by_role("status")).to_have_text("Layer 2, head 0 is not included in this page.")
+
+
+def test_a_click_on_the_type_map_opens_that_heads_evidence_as_text(tmp_path, open_page):
+    census, attention = census_result(), attention_result(layers=(0, 1))
+    results = [census, relations_result(), responses_result(), attention, displacement_result()]
+    page = open_page(write_report(tmp_path / "report.html", *results))
+    card = page.locator("#card")
+    expect(card.locator(".mappings tbody tr")).to_have_count(30)
+
+    click_cell(page.locator("[data-name=type-of-each-head]"), 5 / 8, 1 / 2)
+    expect(card).to_have_attribute("data-shown", "1.2")
+    expect(card.locator(".verdict")).to_have_text("Type: none")
+    cells = card.locator(".mappings td").all_text_contents()
+    assert [cell.replace("·", " ") for cell in cells[:4]] == HOSTILE
+    assert cells[-2].replace("·", " ") == census["salient_target"][1, 2, -1, -1]
+    score = card.locator(".scores td").nth(1).text_content()
+    assert float(score) == pytest.approx(census["type_score"][1, 2, 0].item(), abs=0.006)
+    expect(card.locator(".relations td")).to_have_text([HOSTILE[2], "0.90", "0.00"])
+
+    card.get_by_role("link").click()
+    expect(page.locator("#viewer")).to_have_attribute("data-shown", "1.2")
+    page.select_option("[name=card-layer]", "2")
+    expect(card.locator("a")).to_be_hidden()
+
+    relations = page.locator("figure:has([data-name=relation-scores]) .export")
+    exported = downloaded_text(page, relations)
+    assert HOSTILE[2] in exported and "not scored" in exported
 
 
 def test_two_notebook_views_draw_side_by_side(tmp_path, open_page):

@@ -13,11 +13,15 @@ Results = Mapping[str, xr.Dataset]
 Heads = Sequence[Sequence[int]]
 """(layer, head) pairs, counted from 0."""
 
+LayerRanges = int | Sequence[int]
+"""A number of ranges, or their edges, such as [0, 2, 6, 12]."""
+
 
 @dataclass(frozen=True)
 class Options:
     heads: Heads | None = None
     skip_first_token: bool = False
+    layer_ranges: LayerRanges = 4
 
 
 @dataclass(frozen=True)
@@ -47,6 +51,8 @@ class Html:
     title: str
     caption: str
     markup: Markup
+    tabular: bool = False
+    """Whether it is numbered among the tables rather than the figures."""
 
 
 Block = Chart | Table | Html

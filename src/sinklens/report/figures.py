@@ -1,6 +1,11 @@
 """Every figure of a report, for a notebook. All but `head_view` return a Plotly figure."""
 
 from sinklens.report.attention.profiles import compare_profiles, profile
+from sinklens.report.census.bars import type_bars
+from sinklens.report.census.crossings import displacement_by_type, type_by_response
+from sinklens.report.census.relations import relation_map, relation_scores
+from sinklens.report.census.responses import response_map, stability_map
+from sinklens.report.census.types import type_map
 from sinklens.report.displacement.decomposition import affine_error, terms
 from sinklens.report.displacement.plane import displacement_plane
 from sinklens.report.lines import by_layer
@@ -13,9 +18,17 @@ __all__ = [
     "attention_pattern",
     "by_layer",
     "compare_profiles",
+    "displacement_by_type",
     "displacement_plane",
     "head_map",
     "head_view",
     "profile",
+    "relation_map",
+    "relation_scores",
+    "response_map",
+    "stability_map",
     "terms",
+    "type_bars",
+    "type_by_response",
+    "type_map",
 ]

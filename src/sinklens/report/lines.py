@@ -1,12 +1,13 @@
 """Means by layer, with 95% intervals over prompts."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import cycle
 
 import numpy as np
 import plotly.graph_objects as go
 import xarray as xr
+from jaxtyping import Float, Real
 
 from sinklens.errors import SinklensError
 from sinklens.report import style
@@ -30,7 +31,7 @@ _CONTROL_LOOKS = {
 class Line:
     label: str
     estimate: xr.Dataset
-    """`mean`, `ci_low` and `ci_high` along `layer`."""
+    """`mean`, `ci_low` and `ci_high` along one dimension, usually `layer`."""
     colour: str
     dash: str = "solid"
 
@@ -62,27 +63,38 @@ def variable_lines(result: xr.Dataset, variable: str) -> list[Line]:
         return [Line("filler", means, style.RED)]
     lines, dimension = [], further[0]
     names = means[dimension].values.tolist()
+    if dimension == "control":
+        return [control_line(name, means.sel(control=name)) for name in names]
     for name, colour, dash in zip(names, cycle(style.PALETTE), cycle(_DASHES)):
         label = str(name)
-        if dimension == "control" and name in CONTROL_LABELS:
-            label, (colour, dash) = CONTROL_LABELS[name], _CONTROL_LOOKS[name]
-        elif dimension == "condition" and name in style.CONDITION_COLOURS:
+        if dimension == "condition" and name in style.CONDITION_COLOURS:
             label = "filler" if name == "filled" else "no filler"
             colour, dash = style.CONDITION_COLOURS[name], "solid"
         lines.append(Line(label, means.sel({dimension: name}), colour, dash))
     return lines
 
 
+def control_line(name: str, means: xr.Dataset) -> Line:
+    colour, dash = _CONTROL_LOOKS.get(name, (style.GREY, "dash"))
+    return Line(CONTROL_LABELS.get(name, name), means, colour, dash)
+
+
+def side_by_side(n_lines: int, gap: float) -> Float[np.ndarray, " line"]:
+    """Offsets that keep the points of several lines from hiding each other."""
+    return gap * (np.arange(n_lines) - (n_lines - 1) / 2)
+
+
 def layer_lines(lines: Sequence[Line], label: str) -> go.Figure:
     """Lines with bands; or, where layers are skipped or only one is measured, points with bars."""
-    layers = np.sort(lines[0].estimate["layer"].values)
+    lines = [replace(line, estimate=line.estimate.sortby("layer")) for line in lines]
+    layers = lines[0].estimate["layer"].values
     consecutive = len(layers) > 1 and bool((np.diff(layers) == 1).all())
     if consecutive:
         # Reversed, so that the first line, the effect, lies on top of its controls.
-        traces = [*map(_band, lines[::-1]), *map(_means, lines[::-1])]
+        traces = [*map(_band, lines[::-1]), *(_means(line, layers) for line in lines[::-1])]
     else:
-        offsets = 0.08 * (np.arange(len(lines)) - (len(lines) - 1) / 2)
-        traces = [_points(line, offset) for line, offset in zip(lines, offsets, strict=True)]
+        offsets = zip(lines, side_by_side(len(lines), 0.08), strict=True)
+        traces = [interval_points(line, layers + offset) for line, offset in offsets]
     return style.styled(
         go.Figure(traces),
         height=360,
@@ -98,13 +110,12 @@ def layer_lines(lines: Sequence[Line], label: str) -> go.Figure:
     )
 
 
-def _means(line: Line) -> go.Scatter:
-    means = line.estimate.sortby("layer")
+def _means(line: Line, x: Real[np.ndarray, " point"]) -> go.Scatter:
     return go.Scatter(
         name=style.as_text(line.label),
         legendgroup=line.label,
-        x=means["layer"].values,
-        y=means["mean"].values,
+        x=x,
+        y=line.estimate["mean"].values,
         mode="lines+markers" if line.dash == "solid" else "lines",
         line={"color": line.colour, "dash": line.dash, "width": 2},
         marker={"size": 5},
@@ -114,7 +125,7 @@ def _means(line: Line) -> go.Scatter:
 
 
 def _band(line: Line) -> go.Scatter:
-    known = line.estimate.sortby("layer").dropna("layer")
+    known = line.estimate.dropna("layer")
     return go.Scatter(
         name=f"{style.as_text(line.label)}, 95% interval",
         legendgroup=line.label,
@@ -128,10 +139,9 @@ def _band(line: Line) -> go.Scatter:
     )
 
 
-def _points(line: Line, offset: float) -> go.Scatter:
-    means = line.estimate.sortby("layer")
-    return _means(line).update(
-        x=means["layer"].values + offset,
+def interval_points(line: Line, x: Float[np.ndarray, " point"]) -> go.Scatter:
+    means = line.estimate
+    return _means(line, x).update(
         mode="markers",
         marker={"size": 8, "symbol": _symbol(line.dash)},
         error_y={

@@ -1,4 +1,4 @@
-"""Layer-by-head maps. On a page, a click on a cell opens that head in the viewer."""
+"""Layer-by-head maps. On a page, a click on a cell opens that head."""
 
 import textwrap
 from typing import Any
@@ -9,9 +9,10 @@ import xarray as xr
 
 from sinklens.errors import SinklensError, check_choice
 from sinklens.report.estimates import estimate
-from sinklens.report.style import as_text, styled
+from sinklens.report.style import as_text, colour_bar, styled
 
-HEAD_MAP = "layer-by-head"  # the trace name by which charts.js knows a map
+# The trace names by which charts.js knows what a click opens: the viewer, or the census's card.
+HEAD_MAP, CARD_MAP = "layer-by-head", "census-by-head"
 
 
 def head_map(result: xr.Dataset, variable: str, **selection: str) -> go.Figure:
@@ -47,11 +48,7 @@ def layer_head_map(values: xr.DataArray, label: str, **heatmap: Any) -> go.Figur
         colorscale="RdBu_r" if signed else "Viridis",
         zmin=-largest if signed else 0,
         zmax=largest,
-        colorbar={
-            "title": {"text": label, "side": "right", "font": {"size": 13}},
-            "thickness": 12,
-            "outlinewidth": 0,
-        },
+        colorbar=colour_bar(label),
         hoverongaps=False,
         hovertemplate="Layer %{y}, head %{x}: %{z:.3g}<extra></extra>",
     ).update(**heatmap)

@@ -7,11 +7,13 @@ from pathlib import Path
 import xarray as xr
 
 from sinklens.errors import SinklensError
-from sinklens.report.blocks import Heads, Options
+from sinklens.report.blocks import Heads, LayerRanges, Options
 from sinklens.report.rendering import render
 from sinklens.report.sections import by_analysis, findings, sections_for
-from sinklens.report.settings import settings_rows
+from sinklens.report.settings import heading_name, settings_rows
 from sinklens.results.files import write_atomically
+
+_FROM_WEIGHTS = {"census", "relations"}
 
 
 def write_report(
@@ -20,28 +22,33 @@ def write_report(
     title: str | None = None,
     heads: Heads | None = None,
     skip_first_token: bool = False,
+    layer_ranges: LayerRanges = 4,
     settings: Mapping[str, object] | None = None,
 ) -> Path:
     """Write the findings, settings and figures of one model's results, given in any order.
 
     `heads` are the (layer, head) pairs to draw one by one; by default, the most affected.
     `skip_first_token` leaves the first token, which often dwarfs the rest, out of the profiles.
+    `layer_ranges` is the number of the census's bars, or their edges, such as [0, 2, 6, 12].
     `settings` are further rows for the settings table.
     """
     if not isinstance(path, str | os.PathLike):
         raise SinklensError('Give the file to write first: write_report("report.html", attention).')
     named = by_analysis(results)
-    options = Options(heads, skip_first_token)
+    options = Options(heads, skip_first_token, layer_ranges)
     sections = [
         (section.title, blocks)
         for section in sections_for(named)
         if (blocks := section.blocks(named, options))
     ]
+    has_filler = not _FROM_WEIGHTS.issuperset(named)
+    subject = "Meaningless tokens" if has_filler else "Attention heads"
     page = render(
         "report.html",
-        title=title or f"Meaningless tokens in {results[0].attrs['model']}",
+        title=title or f"{subject} in {heading_name(results[0].attrs['model'])}",
         findings=findings(*results),
         settings=settings_rows(named, settings or {}),
+        has_filler=has_filler,
         has_controls=any("control" in result.dims for result in results),
         sections=sections,
     )

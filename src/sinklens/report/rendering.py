@@ -14,6 +14,7 @@ from markupsafe import Markup, escape
 from plotly.offline import get_plotlyjs
 
 from sinklens.report.blocks import Chart, Table
+from sinklens.report.settings import heading_name
 
 
 def render(template: str, **context: Any) -> Markup:
@@ -38,7 +39,10 @@ def _environment() -> jinja2.Environment:
     environment.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
     environment.globals.update(asset=_asset, plotly_js=_plotly_js, circuitsvis_js=_circuitsvis_js)
     environment.filters.update(
-        figure_spec=figure_spec, slug=_slug, quiet_intervals=_quiet_intervals
+        figure_spec=figure_spec,
+        heading_name=heading_name,
+        slug=_slug,
+        quiet_intervals=_quiet_intervals,
     )
     environment.tests["chart"] = lambda block: isinstance(block, Chart)
     environment.tests["table"] = lambda block: isinstance(block, Table)

@@ -7,12 +7,20 @@ import xarray as xr
 from sinklens.errors import SinklensError, check_choice
 from sinklens.report.attention.section import ATTENTION
 from sinklens.report.blocks import Results, Section
+from sinklens.report.census.filler_section import TYPES_AND_FILLER
+from sinklens.report.census.relations import RELATIONS
+from sinklens.report.census.responses import RESPONSES
+from sinklens.report.census.section import CENSUS
 from sinklens.report.displacement.section import DISPLACEMENT
 from sinklens.report.viewer.section import VIEWER
 
 SECTIONS = (
     ATTENTION,
     DISPLACEMENT,
+    CENSUS,
+    RELATIONS,
+    RESPONSES,
+    TYPES_AND_FILLER,
     VIEWER,
 )
 

@@ -1,6 +1,8 @@
-"""The rows of a report's settings table."""
+"""The rows of a report's settings table, and the model's name for a heading."""
 
+import re
 from collections.abc import Mapping
+from pathlib import Path, PureWindowsPath
 
 import xarray as xr
 
@@ -14,7 +16,21 @@ _LABELS = {
     "space": "Displacement space",
     "baseline": "Displacement baseline",
     "place": "Filler's place",
+    "threshold": "Relation threshold",
+    "redistribute_js": "Redistribute JS",
 }
+_HUB_ID = re.compile(r"\w[\w.-]*(/[\w.-]+)?")
+
+
+def short_name(model: str) -> str:
+    """The last part of a Hub id or of a path. Windows's rules take either kind of slash."""
+    return PureWindowsPath(model).name or model
+
+
+def heading_name(model: str) -> str:
+    """A Hub id whole, but only the name of a local folder: its path is of no use to a reader."""
+    is_hub_id = _HUB_ID.fullmatch(model) and not Path(model).is_dir()
+    return model if is_hub_id else short_name(model)
 
 
 def settings_rows(results: Results, extra: Mapping[str, object]) -> list[tuple[str, str]]:

@@ -15,7 +15,7 @@ BLUE, RED, GREEN, ORANGE, PINK, SKY = PALETTE = (
     "#CC79A7",
     "#56B4E9",
 )
-INK, GREY = "#1F2933", "#6B7280"
+INK, GREY, PALE = "#1F2933", "#6B7280", "#E9ECEF"
 
 CONDITION_COLOURS = {"plain": BLUE, "filled": RED}
 CONDITION_LABELS = {"plain": "w/o meaningless tokens", "filled": "w/ meaningless tokens"}
@@ -53,6 +53,11 @@ def styled(figure: go.Figure, height: int, **layout: Any) -> go.Figure:
     # Assigned, since update_layout would merge it into Plotly's much larger default.
     figure.layout.template = _TEMPLATE
     return figure.update_layout(height=height, **layout)
+
+
+def colour_bar(label: str) -> dict[str, Any]:
+    title = {"text": label, "side": "right", "font": {"size": 13}}
+    return {"title": title, "thickness": 12, "outlinewidth": 0}
 
 
 def translucent(colour: str, opacity: float) -> str:

@@ -11,7 +11,8 @@
       toImageButtonOptions: { format: "svg", filename: chart.dataset.name },
     });
     chart.on("plotly_click", ({ points: [point] }) => {
-      if (point.data.name === "layer-by-head") window.openHead?.(Number(point.y), Number(point.x));
+      const open = { "layer-by-head": window.openHead, "census-by-head": window.openCard }[point.data.name];
+      open?.(Number(point.y), Number(point.x));
     });
     chart.dataset.drawn = "";
   }

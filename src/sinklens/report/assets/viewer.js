@@ -1,4 +1,4 @@
-// Mounts one head's circuitsvis views on demand. Defines window.openHead(layer, head).
+// Mounts one head's circuitsvis views on demand. Defines window.openHead and hasPattern.
 (() => {
   const viewer = document.getElementById("viewer");
   const { runs, colour, steps, first, patterns, export: figure } = JSON.parse(
@@ -81,6 +81,7 @@
     );
   }
 
+  window.hasPattern = (layer, head) => `${layer}.${head}` in patterns;
   window.openHead = (layer, head) => {
     viewer.scrollIntoView({ block: "center" });
     return show(layer, head);

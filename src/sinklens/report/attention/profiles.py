@@ -13,6 +13,7 @@ from sinklens.errors import SinklensError
 from sinklens.report import style
 from sinklens.report.blocks import Heads
 from sinklens.report.heads import choose_heads, head_title, require_examples, select_example
+from sinklens.report.settings import short_name
 
 READING_PROFILES = (
     "A token's weight is the attention it gets, averaged over all later tokens of one example "
@@ -64,7 +65,7 @@ def compare_profiles(
     columns = []
     for attention, head, skip in zip(attentions, heads, skips, strict=True):
         column = _columns(attention, None if head is None else [head], skip, 0)[0]
-        model = style.as_text(str(attention.attrs["model"]).rstrip("/").rsplit("/", 1)[-1])
+        model = style.as_text(short_name(attention.attrs["model"]))
         columns.append(_Column(f"<b>{model}</b><br>{column.title}", column.example, skip))
     return _draw(columns)
 

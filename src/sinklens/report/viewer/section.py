@@ -20,8 +20,8 @@ _CAPTION = (
     "column a key (source) token; each row sums to 1, and hovering reads a cell. The filler, and "
     "the middle of a very long prompt, are folded into a few cells: their columns are summed and "
     "their rows averaged. Labels number the cells, and show a space as · and a new line as ↵. "
-    f"Weights are rounded to {1 / STEPS}, and those that round to 0 are blank. A click on any "
-    "layer-by-head map opens that head here."
+    f"Weights are rounded to {1 / STEPS}, and those that round to 0 are blank. A click on a "
+    "layer-by-head map of the filler's effects opens that head here."
 )
 
 

@@ -1,0 +1,1 @@
+"""What kinds of head a model has, and how each kind takes the filler."""

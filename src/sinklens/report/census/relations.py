@@ -1,0 +1,178 @@
+"""Relation scores: their figures, and the report's section on them."""
+
+import textwrap
+
+import numpy as np
+import plotly.graph_objects as go
+import xarray as xr
+
+from sinklens.errors import SinklensError, check_choice
+from sinklens.report import style
+from sinklens.report.blocks import Block, Chart, Options, Results, Section, Table
+from sinklens.report.estimates import count
+from sinklens.report.maps import layer_head_map
+
+NOT_SCORED = "not scored"
+_SCALES = {"score": "Blues", "suppression": "Oranges"}
+
+
+def scored(relations: xr.Dataset) -> xr.Dataset:
+    return relations.isel(relation=relations["score"].notnull().any(["layer", "head"]))
+
+
+def relation_scores(relations: xr.Dataset, variable: str = "score") -> go.Figure:
+    """For each relation and layer, the highest "score" or "suppression" of the layer's heads."""
+    values = _values(relations, variable).transpose("relation", "layer", "head")
+    # Stable, so that a category keeps its relations in the order given.
+    order = np.argsort(relations["category"].values, kind="stable")
+    values, categories = values[order], relations["category"].values[order]
+    best = values.max("head").values
+    leaders = values["head"].values[values.fillna(-1).values.argmax(-1)]
+    names = [str(name) for name in values["relation"].values]
+    layers = [str(layer) for layer in values["layer"].values]
+    heatmap = go.Heatmap(
+        z=best,
+        x=layers,
+        **_colours(variable),
+        colorbar=style.colour_bar(f"Highest {variable} in the layer"),
+        xgap=1,
+        ygap=1,
+        text=np.where(best >= relations.attrs["threshold"], leaders.astype(str), "").tolist(),
+        texttemplate="%{text}",
+        textfont={"size": 10},
+        hovertext=[
+            [f"{style.as_text(name)}<br>Layer {layers[at]}, head {h}" for at, h in enumerate(row)]
+            for name, row in zip(names, leaders, strict=True)
+        ],
+        hovertemplate="%{hovertext}: %{z:.2f}<extra></extra>",
+        hoverongaps=False,
+    )
+    figure = go.Figure(heatmap)
+    for row in np.flatnonzero(np.isnan(best).all(1)):
+        text = f"<i>{NOT_SCORED}: too few pairs</i>"
+        figure.add_annotation(text=text, x=0.5, xref="paper", y=row, showarrow=False)
+    for row in np.flatnonzero(categories[1:] != categories[:-1]):
+        figure.add_hline(row + 0.5, line={"color": style.INK, "width": 1})
+    return style.styled(
+        figure,
+        height=max(240, 70 + 19 * len(names)),
+        xaxis={"title": "Layer", "type": "category", "showline": False, "tickangle": 0},
+        # An integer axis, since Plotly would read markup in names and merge those cut alike.
+        yaxis={
+            "tickvals": list(range(len(names))),
+            "ticktext": [
+                f"{_short(name)} <i>({style.as_text(category)})</i>"
+                for name, category in zip(names, categories, strict=True)
+            ],
+            "range": [len(names) - 0.5, -0.5],
+            "showgrid": False,
+            "showline": False,
+        },
+    )
+
+
+def relation_map(relations: xr.Dataset, relation: str, variable: str = "score") -> go.Figure:
+    """One relation's "score" or "suppression" in every head."""
+    values = _values(relations, variable)
+    check_choice("relation", relation, values["relation"].values.tolist())
+    if relation not in scored(relations)["relation"]:
+        raise SinklensError(
+            f"{relation!r} was {NOT_SCORED}: it has too few single-token pairs. Add pairs, or "
+            "choose another relation."
+        )
+    label = f"{variable.capitalize()}: {_short(relation)}"
+    return layer_head_map(values.sel(relation=relation), label, **_colours(variable))
+
+
+def _values(relations: xr.Dataset, variable: str) -> xr.DataArray:
+    check_choice("variable", variable, list(_SCALES))
+    if variable not in relations:
+        raise SinklensError(
+            f"This result has no {variable!r} to draw. Pass the result of score_relations."
+        )
+    return relations[variable]
+
+
+def _colours(variable: str) -> dict[str, object]:
+    return {"colorscale": _SCALES[variable], "zmin": 0, "zmax": 1}
+
+
+def _short(name: str) -> str:
+    lines = textwrap.wrap(name, 36) or [""]
+    return style.as_text(lines[0] + ("…" if lines[1:] else ""))
+
+
+def _peak(values: xr.DataArray) -> xr.DataArray:
+    """The highest value, with its coordinates."""
+    return values.isel(values.argmax(...))
+
+
+def _leader(values: xr.DataArray) -> list[str]:
+    if values.isnull().all():
+        return [NOT_SCORED, ""]
+    peak = _peak(values)
+    head = f"{int(peak['layer'])}.{int(peak['head'])}" if peak > 0 else "no head"
+    return [f"{float(peak):.2f}", head]
+
+
+def _leaders(relations: xr.Dataset) -> Table:
+    threshold, rows = relations.attrs["threshold"], []
+    for at in range(relations.sizes["relation"]):
+        one = relations.isel(relation=at)
+        score = one["score"]
+        n_heads = int((score >= threshold).sum()) if score.notnull().any() else ""
+        about = [one[name].item() for name in ("relation", "category", "n_pairs", "k")]
+        rows.append([*about, *_leader(score), n_heads, *_leader(one["suppression"])])
+    columns = ["Relation", "Category", "Pairs", "k", "Best score", "Its head"]
+    return Table(
+        "The leading head of each relation",
+        "Heads are written layer.head. Pairs counts those whose two words are single tokens in "
+        f"this model; with too few, a relation is {NOT_SCORED}, which does not mean 0.",
+        [*columns, f"Heads ≥ {threshold:g}", "Best suppression", "Its head"],
+        rows,
+    )
+
+
+def _findings(results: Results) -> list[str]:
+    relations = results["relations"]
+    score, threshold = scored(relations)["score"], relations.attrs["threshold"]
+    if not score.size:
+        return ["No relation has enough single-token pairs in this model to be scored."]
+    n_left_out = relations.sizes["relation"] - score.sizes["relation"]
+    left_out = f" ({n_left_out} more had too few pairs)" if n_left_out else ""
+    peak = _peak(score)
+    highest = (
+        f"; the highest score is {float(peak):.2f}, for {peak['relation'].item()} in layer "
+        f"{int(peak['layer'])}, head {int(peak['head'])}"
+    )
+    return [
+        f"Of {count(score.sizes['relation'], 'relation')} scored{left_out}, at least one head "
+        f"implements {int((score >= threshold).any(['layer', 'head']).sum()) or 'none'}, with a "
+        f"score of {threshold:g} or more{highest if peak > 0 else ''}."
+    ]
+
+
+def _blocks(results: Results, options: Options) -> list[Block]:
+    relations = results["relations"]
+    reading = (
+        "A cell shows the layer's best head, and holds that head's number where it reaches "
+        f"{relations.attrs['threshold']:g}. sinklens.figures.relation_map shows every head."
+    )
+    return [
+        Chart(
+            "Relation scores",
+            "The share of a relation's (source, target) pairs for which a head, given the source, "
+            f"puts the target among its top k tokens; read from the weights alone. {reading}",
+            relation_scores(relations),
+        ),
+        Chart(
+            "Relation suppression",
+            "The same for the k tokens that a head pushes down most: a dark cell is a head that "
+            f"works against the relation. {reading}",
+            relation_scores(relations, "suppression"),
+        ),
+        _leaders(relations),
+    ]
+
+
+RELATIONS = Section("Relations", ("relations",), _blocks, _findings)

@@ -1,0 +1,90 @@
+"""What the census's sections say, read without a browser."""
+
+import numpy as np
+import pytest
+
+from sinklens.report.blocks import Options, Table
+from sinklens.report.census.cards import head_cards
+from sinklens.report.census.relations import RELATIONS
+from sinklens.report.census.section import CENSUS
+from sinklens.report.index import findings
+from sinklens.report.page import write_report
+from sinklens.report.settings import heading_name
+from tests.report.census_results import (
+    census_result,
+    labelled_result,
+    relations_result,
+    responses_result,
+)
+from tests.report.results import displacement_result
+
+
+def tables(section, result):
+    blocks = section.blocks({result.attrs["analysis"]: result}, Options())
+    return [block.rows for block in blocks if isinstance(block, Table)]
+
+
+def test_findings_count_the_heads():
+    types, relations, responses = findings(census_result(), relations_result(), responses_result())
+    assert "4 general, 1 language, 2 semantic and 1 unnatural, and 4 with no pattern" in types
+    assert "Of 2 relations scored (1 more had too few pairs)" in relations
+    assert "implements 1," in relations and "0.90, for <b>bold</b> in layer 1, head 2" in relations
+    assert "3 absorb, 1 redistribute, 1 avoid and 6 neutral; 7 of 11 keep" in responses
+    assert "sinklens's own" in responses
+
+
+def test_a_researchers_labels_are_counted_and_compared():
+    (finding,) = findings(labelled_result())
+    assert "Among 4 heads" in finding and "75% of them (Cohen's kappa 0.56)" in finding
+    counts, confusion = tables(CENSUS, labelled_result())
+    assert counts[-2] == ["All ranges", "2 (67%)", "0 (0%)", "1 (33%)", "0 (0%)", 3, 1]
+    assert confusion[2] == ["semantic", 1, 0, 0, 0, 0, "0%"]
+
+
+def test_each_relation_has_a_leader_or_is_not_scored():
+    ((copy, rare, weak),) = tables(RELATIONS, relations_result())
+    assert copy[1:] == ["general", 40, 1, "0.90", "1.2", 2, "0.50", "2.1"]
+    assert rare[4:] == ["not scored", "", "", "not scored", ""]
+    assert weak[4:] == ["0.10", "2.0", 0, "0.00", "no head"]
+
+
+@pytest.mark.parametrize(
+    ("rows", "gap", "expected"),
+    [
+        (["gggg--ss"] * 3, 0.25, ["even within a layer (p < 0.001", "general heads, +25 perc"]),
+        (["gggg--ss"] * 3, 0, ["no clear sign"]),
+        (["g" * 8, "s" * 8, "-" * 8], 0.25, ["cannot be told from depth"]),
+    ],
+)
+def test_the_finding_says_whether_type_matters(rows, gap, expected):
+    census, shift = census_result(rows), displacement_result(n_heads=8)
+    general = census["function_type"] == "general"
+    shift["relative_norm"] = 0 * shift["relative_norm"] + 0.1 * shift["layer"] + gap * general
+    assert all(text in findings(census, shift)[-1] for text in expected)
+
+
+def test_a_page_from_weights_alone_does_not_speak_of_filler(tmp_path):
+    unscored = relations_result().sel(relation=["rare"])
+    page = write_report(tmp_path / "a.html", census_result(), unscored, layer_ranges=[1, 3])
+    text = page.read_text("utf-8")
+    assert "<h1>Attention heads in lab/tiny" in text and "less 4 outside the ranges" in text
+    assert "The filler" not in text and "bootstrap intervals" not in text
+
+
+def test_one_prompt_no_prose_and_no_layer_in_common(tmp_path):
+    results = [census_result(["gs-u"], [5], 6), responses_result(prose=False, stability=np.nan)]
+    text = write_report(tmp_path / "a.html", *results).read_text("utf-8")
+    assert "stability is unknown" in text and "prose control was not run" in text
+    assert "Types and the filler" not in text
+
+
+def test_the_evidence_of_1024_heads_fits_beside_the_libraries_and_the_viewer():
+    assert len(head_cards({"census": census_result(["gs-u" * 8] * 32)}, Options())) < 4e6
+
+
+def test_a_heading_names_a_local_folder_without_its_path(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "models" / "tiny").mkdir(parents=True)
+    for path in ["/data/me/tiny/", "./tiny", "~/tiny", "models/tiny", r"C:\models\tiny"]:
+        assert heading_name(path) == "tiny"
+    assert heading_name("lab/tiny") == "lab/tiny"
