@@ -68,7 +68,7 @@ def test_relation_maps_show_the_best_head_and_no_zero_for_the_unscored():
     figure = figures.relation_scores(relations_result())
     (heatmap,) = figure.data
     np.testing.assert_array_equal(heatmap.z, [[0, 0.9, 0], [0, 0, 0.1], [np.nan] * 3])
-    assert [list(row) for row in heatmap.text] == [["", "2", ""], [""] * 3, [""] * 3]
+    assert [list(row) for row in heatmap.text] == [["", "h2", ""], [""] * 3, [""] * 3]
     (note,) = figure.layout.annotations
     assert note.y == 2 and "not scored" in note.text
     assert figures.relation_scores(relations_result(), "suppression").data[0].z[0, 2] == 0.5

@@ -57,7 +57,7 @@ def layer_head_map(values: xr.DataArray, label: str, **heatmap: Any) -> go.Figur
     return styled(
         go.Figure(trace),
         height=int(np.clip(70 + 15 * values.sizes["layer"], 340, 700)),
-        xaxis={**axis, "title": "Head"},
+        xaxis={**axis, "title": "Head", "dtick": 1 + (values.sizes["head"] - 1) // 16},
         yaxis={**axis, "title": "Layer", "autorange": "reversed"},
     )
 

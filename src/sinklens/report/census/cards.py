@@ -7,9 +7,7 @@ import xarray as xr
 from markupsafe import Markup
 
 from sinklens.report.blocks import Options, Results
-from sinklens.report.census.bars import PATTERNS
 from sinklens.report.census.relations import scored
-from sinklens.report.heads import choose_heads
 from sinklens.report.rendering import render
 
 TOP_RELATIONS = 3
@@ -44,14 +42,15 @@ def head_cards(results: Results, options: Options) -> Markup:
 
 
 def _first_head(census: xr.Dataset, options: Options) -> tuple[int, int]:
-    """The first head named, if the census has it; or else the clearest case of any type."""
+    """The first head named, if the census has it; or else the clearest case of a function."""
     for layer, head in options.heads or ():
         if layer in census["layer"] and head in census["head"]:
             return int(layer), int(head)
-    scores = census["type_score"]
-    own = scores.where((scores["type"] == census["function_type"]) & scores["type"].isin(PATTERNS))
-    clearest = own.fillna(-np.inf).max("type").expand_dims("prompt").to_dataset(name="score")
-    return choose_heads(clearest, "score", None)[0]
+    # Unnatural heads score highest, but their tokens are a poor introduction to the table.
+    scores = census["type_score"].sel(type=["general", "language", "semantic"])
+    own = scores.where(scores["type"] == census["function_type"], -1).max("type")
+    row, column = np.unravel_index(own.values.argmax(), own.shape)
+    return int(own["layer"][row]), int(own["head"][column])
 
 
 def _named(values: xr.DataArray, dimension: str) -> dict[str, Any]:

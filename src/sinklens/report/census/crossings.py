@@ -92,6 +92,7 @@ def displacement_by_type(census: xr.Dataset, displacement: xr.Dataset) -> go.Fig
         tickvals=places,
         ticktext=[f"{name}<br>n = {int((types == name).sum())}" for name in kinds],
         range=[-0.5, len(kinds) - 0.5],
+        minor={"tickvals": places[1:] - 0.5, "showgrid": True, "gridcolor": "#C9CDD3"},
     )
     figure.update_yaxes(
         rangemode="tozero", tickformat="~%", zeroline=True, zerolinecolor=style.GREY

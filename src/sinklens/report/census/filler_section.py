@@ -38,14 +38,18 @@ def _findings(results: Results) -> list[str]:
     answer = (
         "The filler moves some kinds of head more than others, even within a layer"
         if chance < _SIGNIFICANT
-        else "Within layers, there is no clear sign that the filler moves some kinds of head more"
+        else "Within a layer, there is no clear sign that the filler moves some kinds of head more "
+        "than others"
     )
+    # Or the narrow interval would seem to contradict the answer.
+    caveat = "" if chance < _SIGNIFICANT else ", which chance could give,"
     p_value = "p < 0.001" if chance < 0.001 else f"p = {number(chance)}"
     return [
         f"{answer} ({p_value}, shuffling types within layers). Displacement runs from "
         f"{quote(least, percent)} in {_heads(least['type'].item())} to {quote(most, percent)} in "
-        f"{_heads(most['type'].item())}; the clearest gap to other heads of the same layers is in "
-        f"{_heads(name)}, {quote(within_layers(norms, types).sel(type=name), _points)} percentage "
+        f"{_heads(most['type'].item())}; the clearest gap to other heads of the same layers"
+        f"{caveat} is in {_heads(name)}, "
+        f"{quote(within_layers(norms, types).sel(type=name), _points)} percentage "
         f"points{_control_gaps(displacement, types, name)}."
     ]
 
@@ -89,7 +93,8 @@ def _blocks(results: Results, options: Options) -> list[Chart]:
             "heads of the same layer, pooled over the layers that hold both. Bars are 95% "
             "intervals over prompts, where there are several: they hold for these very heads, and "
             "a type with few heads can differ by chance. The finding at the top allows for that "
-            f"by shuffling types within layers. {_scope(census, displacement)}"
+            f"by shuffling types within layers. Types with no heads are left out. "
+            f"{_scope(census, displacement)}"
         )
         figure = displacement_by_type(census, displacement)
         charts.append(Chart("Displacement by function type", caption, figure))

@@ -30,6 +30,7 @@ def relation_scores(relations: xr.Dataset, variable: str = "score") -> go.Figure
     leaders = values["head"].values[values.fillna(-1).values.argmax(-1)]
     names = [str(name) for name in values["relation"].values]
     layers = [str(layer) for layer in values["layer"].values]
+    threshold = relations.attrs["threshold"]
     heatmap = go.Heatmap(
         z=best,
         x=layers,
@@ -37,7 +38,7 @@ def relation_scores(relations: xr.Dataset, variable: str = "score") -> go.Figure
         colorbar=style.colour_bar(f"Highest {variable} in the layer"),
         xgap=1,
         ygap=1,
-        text=np.where(best >= relations.attrs["threshold"], leaders.astype(str), "").tolist(),
+        text=np.where(best >= threshold, np.char.add("h", leaders.astype(str)), "").tolist(),
         texttemplate="%{text}",
         textfont={"size": 10},
         hovertext=[
@@ -56,7 +57,12 @@ def relation_scores(relations: xr.Dataset, variable: str = "score") -> go.Figure
     return style.styled(
         figure,
         height=max(240, 70 + 19 * len(names)),
-        xaxis={"title": "Layer", "type": "category", "showline": False, "tickangle": 0},
+        xaxis={
+            "title": f"Layer (h: its best head, where that reaches {threshold:g})",
+            "type": "category",
+            "showline": False,
+            "tickangle": 0,
+        },
         # An integer axis, since Plotly would read markup in names and merge those cut alike.
         yaxis={
             "tickvals": list(range(len(names))),

@@ -4,6 +4,7 @@ import numpy as np
 import plotly.graph_objects as go
 import xarray as xr
 
+from sinklens.report import style
 from sinklens.report.blocks import Chart, Options, Results, Section
 from sinklens.report.census.types import RESPONSE_LOOKS, category_map, tally, types_of
 from sinklens.report.estimates import count
@@ -18,6 +19,7 @@ def response_map(responses: xr.Dataset, prose: bool = False) -> go.Figure:
     ratio, divergence = (
         responses[prefix + name].transpose(*types.dims) for name in ("mass_ratio", "js_divergence")
     )
+    figure.update_layout(legend_title="Prose:" if prose else "Filler:", legend_font_size=11)
     return figure.update_traces(
         customdata=np.stack([ratio, divergence], axis=-1),
         hovertemplate="Layer %{y}, head %{x}: %{hovertext}<br>r = %{customdata[0]:.3g}, "
@@ -31,9 +33,10 @@ def stability_map(responses: xr.Dataset, prose: bool = False) -> go.Figure:
     prefix = "prose_" if prose else ""
     types = types_of(responses, f"{prefix}response_type")
     stability = responses[f"{prefix}stability"].where(types != "")
-    return layer_head_map(
-        stability, "Share of resamples that keep the type", colorscale="Purples_r", zmax=1
-    )
+    label = f"Resamples that keep the type ({'prose' if prose else 'filler'})"
+    # The scale stops short of white, which is an undefined head.
+    colours = ["#3F007D", "#807DBA", style.PALE]
+    return layer_head_map(stability, label, colorscale=colours, zmax=1, xgap=1, ygap=1)
 
 
 def _summary(responses: xr.Dataset) -> str:

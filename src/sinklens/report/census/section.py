@@ -79,11 +79,12 @@ def _counts(census: xr.Dataset, layer_ranges: LayerRanges) -> Table:
     ]
     n_labelled = int((census["function_type"] != "").sum())
     n_outside = n_labelled - int(counts.sum())
+    n_heads = int(census.attrs["n_layers"] * census.attrs["n_heads"])
+    covered = "all" if n_labelled == n_heads else f"the {n_labelled:,} labelled"
     return Table(
         "Counts of head types",
-        "Percentages are of the heads with a pattern. The counts cover the "
-        f"{n_labelled:,} labelled of the model's "
-        f"{count(int(census.attrs['n_layers'] * census.attrs['n_heads']), 'head')}"
+        "Percentages are of the heads with a pattern. "
+        f"The counts cover {covered} of the model's {count(n_heads, 'head')}"
         + (f", less {n_outside:,} outside the ranges." if n_outside else ".")
         + " The last row is a different measurement (Elhelo and Geva 2024).",
         ["Layers", *PATTERNS, "With a pattern", "none"],

@@ -11,7 +11,7 @@ from sinklens.errors import SinklensError
 from sinklens.report import style
 from sinklens.report.maps import CARD_MAP, HEAD_MAP, layer_head_map
 
-_MAX_LETTERED = 40  # layers or heads; beyond it a cell is too small for a letter
+_MAX_LETTERED = 32  # layers or heads; beyond it a cell is too small for a letter
 
 
 class Look(NamedTuple):
@@ -24,7 +24,7 @@ FUNCTION_LOOKS = {
     "general": Look(style.GREEN, "G"),
     "language": Look(style.BLUE, "L"),
     "semantic": Look("#F0E442", "S"),
-    "unnatural": Look("#999999", "U"),
+    "unnatural": Look("#ABABAB", "U"),
     "none": Look(style.PALE),
 }
 RESPONSE_LOOKS = {
