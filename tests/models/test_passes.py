@@ -76,6 +76,7 @@ def test_a_users_own_model_is_measured(llama):
     [
         ({"layers": [3]}, "layers 0 to 2"),
         ({"layers": [-1]}, "Unknown layer"),
+        ({"layers": [False, True]}, "Unknown layer False"),
         ({"layers": []}, "No layer"),
         ({"pairs": []}, "no pairs"),
         ({"controls": ["proze"]}, "Did you mean 'prose'"),
@@ -91,3 +92,16 @@ def test_other_objects_are_told_what_to_pass(llama):
         check_pairs(llama.model, ["text"])
     with pytest.raises(sl.SinklensError, match="load_model"):
         check_pairs(llama.reference, llama.pairs)
+
+
+def test_pairs_from_another_tokenizer_are_refused(llama, real):
+    with pytest.raises(sl.SinklensError, match="another tokenizer"):
+        sl.measure_attention(real("gpt2"), llama.pairs)
+
+
+def test_displacement_says_that_a_model_was_processed(tiny_of):
+    model = sl.load_model(tiny_of("pythia").folder)
+    model.process_weights_()
+    with pytest.warns(sl.SinklensWarning, match="processed"):
+        result = sl.measure_displacement(model, tiny_of("pythia").pairs)
+    assert result.attrs["weights"] == "processed"

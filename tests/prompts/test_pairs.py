@@ -23,7 +23,7 @@ TEXT = st.text(st.characters(codec="utf-8"), min_size=1, max_size=30)
 @given(
     model=st.sampled_from(MODELS),
     question=(TEXT | TEXT.map("<|end|>{}<|bos|>".format)).filter(str.strip),
-    filler=st.builds(sl.Filler, TEXT, st.integers(0, 70), st.sampled_from(["repeat", "prose"])),
+    filler=st.builds(sl.Filler, TEXT, st.integers(0, 70)),
     place=st.sampled_from(PLACES),
 )
 def test_pairs_align_over_any_text(model, question, filler, place):
@@ -106,6 +106,8 @@ def test_the_other_filler_is_never_the_filler():
         ({"prompts": ["a", "b", "z" * 2000]}, "row 3.*context of 2,000"),
         ({"prompts": [{"question": "a"}]}, "read_prompts"),
         ({"prompts": ["\ud800"]}, "surrogate"),
+        ({"prompts": {"question": ["a"]}}, "questions themselves"),
+        ({"prompts": __file__}, "questions themselves"),
         ({"place": "inside"}, "Unknown place"),
         ({"filler": " /"}, "Expected a Filler"),
         ({"chat_template": True}, "no chat template"),

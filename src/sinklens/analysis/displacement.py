@@ -21,7 +21,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from sinklens.analysis.displacement_examples import DisplacementExamples
-from sinklens.analysis.inputs import Layers, provenance
+from sinklens.analysis.inputs import Layers, provenance, warn_if_processed
 from sinklens.analysis.measurement import N_EXAMPLES, Measurement
 from sinklens.errors import SinklensWarning, check_choice
 from sinklens.models.blocks import Model
@@ -106,6 +106,7 @@ class Displacement(Measurement):
     ) -> None:
         check_choice("baseline", baseline, BASELINES)
         super().__init__(model, pairs, layers, controls)
+        warn_if_processed(model, "its values, and so its displacement")
         self.baseline = baseline
         baselines = list(BASELINES) if "position" in self.controls else [baseline]
         self.conditions = list(dict.fromkeys([*baselines, "filled", *self.controls]))

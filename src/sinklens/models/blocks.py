@@ -11,8 +11,8 @@ from transformer_lens import HookedTransformer, TransformerLensKeyValueCacheEntr
 from transformer_lens.utilities.activation_functions import apply_softcap
 
 from sinklens.errors import SinklensError
-from sinklens.models.devices import dtype_name
-from sinklens.models.hooks import hooked
+from sinklens.models.devices import check_precision, dtype_name
+from sinklens.models.hooks import hooked, user_hooks
 from sinklens.models.kernels import fast_kernels
 
 Model: TypeAlias = HookedTransformer
@@ -30,6 +30,7 @@ def check_model(model: object) -> None:
             "Only causal models whose positions are learned, rotary or ALiBi can be measured. "
             "Pass one from sinklens.load_model."
         )
+    check_precision(model.cfg)
 
 
 @contextmanager
@@ -108,7 +109,18 @@ def run_block(
     return residual
 
 
-def unembed(
+def logits_at(
+    model: Model, residual: Float[Tensor, "batch pos d_model"], positions: Sequence[int]
+) -> Float[Tensor, "batch read vocab"]:
+    """Only these positions are unembedded, unless a user's hook expects them all."""
+    if any(
+        user_hooks(module) for module in (getattr(model, "ln_final", None), model.unembed) if module
+    ):
+        return _unembed(model, residual)[:, list(positions)]
+    return _unembed(model, residual[:, list(positions)])
+
+
+def _unembed(
     model: Model, residual: Float[Tensor, "batch pos d_model"]
 ) -> Float[Tensor, "batch pos vocab"]:
     if model.cfg.normalization_type is not None:

@@ -1,10 +1,13 @@
 """Choosing a device and a precision."""
 
+import warnings
+from typing import Any
+
 import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from sinklens.errors import SinklensError, check_choice
+from sinklens.errors import SinklensError, SinklensWarning, check_choice
 
 _DTYPES = ("float32", "float64", "bfloat16", "float16")
 
@@ -14,18 +17,30 @@ def choose_device(device: str | torch.device | None) -> torch.device:
     if device is None:
         device = "cuda" if torch.cuda.is_available() else "cpu"
     try:
-        return torch.empty(0, device=device).device
+        probe = torch.zeros(1, device=device)
+        probe.item()
     except (RuntimeError, AssertionError, ImportError) as error:
         raise SinklensError(
             f"The device {str(device)!r} is not available here. Use 'cpu', or leave the device out "
             "to take a GPU when there is one."
         ) from error
+    return probe.device
 
 
 def choose_dtype(dtype: str | torch.dtype) -> torch.dtype:
     name = dtype_name(dtype)
     check_choice("dtype", name, _DTYPES)
     return getattr(torch, name)
+
+
+def check_precision(cfg: Any) -> None:
+    if cfg.original_architecture == "GPTNeoXForCausalLM" and cfg.dtype.itemsize < 4:
+        warnings.warn(
+            "Pythia's attention scores reach 1e5, so half precision gives wrong patterns or NaN. "
+            "Use float32.",
+            SinklensWarning,
+            stacklevel=1,
+        )
 
 
 def dtype_name(dtype: str | torch.dtype) -> str:

@@ -7,8 +7,9 @@ import torch
 from accelerate import init_empty_weights
 from transformer_lens import HookedTransformer
 
-from sinklens.errors import SinklensError, SinklensWarning
+from sinklens.errors import SinklensError
 from sinklens.models.checkpoint import Checkpoint
+from sinklens.models.devices import check_precision
 from sinklens.models.weights import State
 
 
@@ -29,13 +30,7 @@ def load_model(
 
 def build_model(checkpoint: Checkpoint) -> HookedTransformer:
     cfg = checkpoint.cfg
-    if cfg.original_architecture == "GPTNeoXForCausalLM" and cfg.dtype.itemsize < 4:
-        warnings.warn(
-            "Pythia's attention scores reach 1e5, so half precision gives wrong patterns or NaN. "
-            "Use float32.",
-            SinklensWarning,
-            stacklevel=3,
-        )
+    check_precision(cfg)
     with init_empty_weights(include_buffers=False), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "HookedTransformer is deprecated")
         model = HookedTransformer(cfg, move_to_device=False)

@@ -76,6 +76,8 @@ def _explain(error: BaseException, name: str, revision: str | None) -> str:
     causes = [cause for cause in (error, error.__cause__) if cause is not None]
     statuses = {getattr(getattr(cause, "response", None), "status_code", None) for cause in causes}
 
+    at = f" at revision {revision!r}" if revision else ""
+
     def caused_by(kind: type[BaseException]) -> bool:
         return any(isinstance(cause, kind) for cause in causes)
 
@@ -89,7 +91,6 @@ def _explain(error: BaseException, name: str, revision: str | None) -> str:
     if caused_by(hub_errors.RevisionNotFoundError):
         return f"{name} has no revision {revision!r}. Pythia's are named like 'step1000'."
     if caused_by(hub_errors.RepositoryNotFoundError) or statuses & {401, 403, 404}:
-        at = f" at revision {revision!r}" if revision else ""
         return (
             f"Unknown or refused model {name!r}{at}: there is no such folder, and the hub does not "
             "serve it to you. Check the spelling; for a private or gated model, log in with "
@@ -98,6 +99,6 @@ def _explain(error: BaseException, name: str, revision: str | None) -> str:
     if isinstance(error, OSError) and error.errno and error.filename:
         return f"Could not store {name}: {error.strerror}. Free some space, or set HF_HOME."
     return (
-        f"Could not reach the hub for {name}, and the files needed are not in the cache. Check the "
-        "network connection and HF_HUB_OFFLINE, or give a local folder."
+        f"Could not reach the hub for {name}{at}, and the cache has not all its files under that "
+        "name. Check the network connection and HF_HUB_OFFLINE, or give a local folder."
     )

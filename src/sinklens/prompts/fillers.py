@@ -33,6 +33,8 @@ class Filler:
         check_choice("filler kind", self.kind, KINDS)
         if not isinstance(self.text, str) or not self.text:
             raise SinklensError(f"A filler's text must be some text like ' /'; got {self.text!r}.")
+        if self.kind != "repeat" and self.text != Filler.text:
+            raise SinklensError(f"A {self.kind} filler has no text of its own. Leave the text out.")
         length = self.n_tokens
         if length is not None and not (isinstance(length, Integral) and 0 <= length <= MAX_LENGTH):
             raise SinklensError(
@@ -43,7 +45,7 @@ class Filler:
     def ids(self, tokenizer: Any, default_length: int = DEFAULT_LENGTH) -> tuple[int, ...]:
         length = default_length if self.n_tokens is None else self.n_tokens
         if self.kind == "random":
-            return tuple(random.Random(self.seed).choices(ordinary_ids(tokenizer), k=length))
+            return tuple(random.Random(int(self.seed)).choices(ordinary_ids(tokenizer), k=length))
         unit = encode_text(tokenizer, _prose() if self.kind == "prose" else self.text)
         if not unit:
             raise SinklensError(f"The filler {self.text!r} has no tokens. Choose another text.")

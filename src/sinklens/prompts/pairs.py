@@ -4,11 +4,13 @@ plain  = prefix +          question
 filled = prefix + filler + question
 """
 
+import os
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from sinklens.errors import SinklensError, check_choice
+from sinklens.prompts.answers import Answer, encode_answer
 from sinklens.prompts.fillers import Filler
 from sinklens.prompts.prompt import Prompt
 from sinklens.prompts.reading import read_prompts
@@ -30,6 +32,9 @@ class Pair:
     fillers: Mapping[str, tuple[int, ...]] = field(repr=False)
     """What stands between prefix and question in "plain", "filled" and each control."""
     settings: Mapping[str, str | int] = field(repr=False)
+    decoded: str = field(repr=False)
+    """The question's ids as text, which tells this tokenizer from another."""
+    answer: Answer | None = field(repr=False)
 
     @property
     def plain_ids(self) -> list[int]:
@@ -69,7 +74,7 @@ def make_pairs(
     filler: Filler | None = None,
     *,
     place: str = "between",
-    instruction: str = DEFAULT_INSTRUCTION,
+    instruction: str | None = DEFAULT_INSTRUCTION,
     chat_template: bool | None = None,
     other_filler: Filler | None = None,
 ) -> list[Pair]:
@@ -81,7 +86,7 @@ def make_pairs(
     """
     check_choice("place", place, PLACES)
     filler = Filler() if filler is None else filler
-    tokenizer = tokenizer_of(model)
+    tokenizer, instruction = tokenizer_of(model), instruction or ""
     chat = bool(tokenizer.chat_template) if chat_template is None else chat_template
     frame = make_frame(tokenizer, bos_of(model), instruction, chat)
 
@@ -108,7 +113,9 @@ def make_pairs(
         question = encode_text(tokenizer, prompt.question)
         parts = [frame.opening, frame.instruction, question, frame.closing]
         prefix, rest = sum(parts[:joint], ()), sum(parts[joint:], ())
-        pairs.append(Pair(index, prompt, prefix, rest, fillers, settings))
+        decoded = _decoded(tokenizer, rest)
+        answer = encode_answer(tokenizer, prompt.answer, chat)
+        pairs.append(Pair(index, prompt, prefix, rest, fillers, settings, decoded, answer))
         check_fits(model.cfg, pairs[-1])
     return pairs
 
@@ -139,7 +146,21 @@ def check_fits(cfg: Any, pair: Pair, n_more: int = 0) -> None:
         )
 
 
-def check_controls(controls: Sequence[str] | str) -> tuple[str, ...]:
+def check_tokenizer(tokenizer: Any, pair: Pair) -> None:
+    if tokenizer is not None and _decoded(tokenizer, pair.question) != pair.decoded:
+        raise SinklensError(
+            "These pairs were made with another tokenizer, and are gibberish to this model. "
+            "Call sinklens.make_pairs again with this model."
+        )
+
+
+def _decoded(tokenizer: Any, ids: tuple[int, ...]) -> str:
+    return tokenizer.decode(list(ids[:32]), clean_up_tokenization_spaces=False)
+
+
+def check_controls(controls: Sequence[str] | str | bool | None) -> tuple[str, ...]:
+    if controls is None or isinstance(controls, bool):
+        return CONTROLS if controls else ()
     names = (controls,) if isinstance(controls, str) else tuple(dict.fromkeys(controls))
     for name in names:
         check_choice("control", name, CONTROLS)
@@ -155,6 +176,13 @@ def _checked(filler: object) -> Filler:
 def _as_prompts(prompts: Iterable[object] | None) -> list[Prompt]:
     if prompts is None:
         return read_prompts()
+    is_file = isinstance(prompts, str) and os.path.isfile(prompts)  # noqa: PTH113
+    if is_file or isinstance(prompts, Mapping) or hasattr(prompts, "columns"):
+        # Iterating over these would give a file's name, or the names of the columns.
+        raise SinklensError(
+            "Pass the questions themselves: a list of strings, a table's column, or what "
+            "sinklens.read_prompts gives for a file."
+        )
     checked = []
     for index, given in enumerate([prompts] if isinstance(prompts, str) else prompts):
         prompt = Prompt(given) if isinstance(given, str) else given

@@ -32,7 +32,7 @@ def read_manifest(folder: Path) -> Manifest:
     path = folder / MANIFEST
     if not path.is_file():
         raise SinklensError(
-            f"{folder} holds no run: it has no {MANIFEST}. Give the --out of `sinklens run`."
+            f"{folder} is not a folder with a run's {MANIFEST}. Give the --out of `sinklens run`."
         )
     try:
         manifest = json.loads(path.read_bytes())

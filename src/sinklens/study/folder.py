@@ -39,6 +39,13 @@ def locked(folder: Path, name: str, wait: bool) -> Iterator[None]:
         lock.release()
 
 
+def check_input_is_safe(folder: Path, source: str | None) -> None:
+    if source and Path(source).resolve() in [(folder / name).resolve() for name in _OWN_FILES]:
+        raise SinklensError(
+            f"This run would replace its own prompt file, {source}. Choose another --out."
+        )
+
+
 def claim(folder: Path, manifest: Manifest, prompts: str, overwrite: bool) -> None:
     """Make `folder` this run's. What an earlier attempt at the same run finished is kept."""
     with locked(folder, "manifest", wait=True):

@@ -16,6 +16,7 @@ from sinklens.study.settings import Study
 
 def run_study(study: Study, prompts: list[Prompt], out: Path, overwrite: bool = False) -> Path:
     """Run or resume a study in the folder `out`, and return its report's path."""
+    folders.check_input_is_safe(out, study.prompts)
     plan = make_plan(study, prompts)
     manifest = plan.manifest()
     with folders.locked(out, "run", wait=False):

@@ -15,6 +15,7 @@ from sinklens.errors import SinklensError
 from sinklens.models.blocks import Model, check_model, device_of, weights_of
 from sinklens.models.devices import at_least_single
 from sinklens.models.hooks import without_hooks
+from sinklens.models.processing import UNPROCESSED_FIX, is_processed
 from sinklens.prompts.tokens import tokenizer_of
 
 TOKENS_AT_ONCE = 2048
@@ -44,7 +45,11 @@ class Circuits:
         self.device = device_of(model)
         ids = {index for index in self.tokenizer.get_vocab().values() if index < model.cfg.d_vocab}
         self.ids = torch.tensor(sorted(ids), device=self.device)
-        self._check_unprocessed()
+        if is_processed(model):
+            raise SinklensError(
+                "This model's weights were processed (norms folded, or matrices centred), which "
+                f"changes what its heads map tokens to. {UNPROCESSED_FIX}"
+            )
 
     @cached_property
     def unembedding(self) -> Float[Tensor, "token d_model"]:
@@ -52,7 +57,7 @@ class Circuits:
         columns = weights_of(self.model, "unembed").W_U.detach().T
         unbroken = int(self.ids[-1]) == len(self.ids) - 1
         columns = columns[: len(self.ids)] if unbroken else columns[self.ids]
-        return at_least_single(columns).to(self.device).contiguous()
+        return self._finite(at_least_single(columns).to(self.device).contiguous(), "unembedding")
 
     def embed(self, ids: Int[Tensor, " token"], layer: int) -> Float[Tensor, "token d_model"]:
         """What a layer's heads read: W_E in layer 0, and above it the first MLP's output alone."""
@@ -81,20 +86,3 @@ class Circuits:
                 f"There is NaN or infinity in this model's {part}. Check its weights."
             )
         return values
-
-    def _check_unprocessed(self) -> None:
-        self._finite(self.unembedding, "unembedding")
-        sample = self.embed(self.ids[:TOKENS_AT_ONCE], layer=0)
-        whole = weights_of(self.model, "unembed").W_U.detach()[:8]
-        folded = str(self.model.cfg.normalization_type).endswith("Pre")
-        if folded or _is_centred(sample) or _is_centred(whole):
-            raise SinklensError(
-                "This model's weights were processed (norms folded, or matrices centred), which "
-                "changes what its heads map tokens to. Load it with sinklens.load_model, or with "
-                "HookedTransformer.from_pretrained_no_processing."
-            )
-
-
-def _is_centred(rows: Float[Tensor, "row column"]) -> bool:
-    rows = at_least_single(rows)
-    return bool(rows.mean(-1).abs().max() < 1e-5 * rows.std())

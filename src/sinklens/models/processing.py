@@ -1,0 +1,24 @@
+"""Telling whether TransformerLens has processed a model's weights."""
+
+from jaxtyping import Float
+from torch import Tensor
+
+from sinklens.models.blocks import Model
+from sinklens.models.devices import at_least_single
+
+UNPROCESSED_FIX = (
+    "Load it with sinklens.load_model, or with HookedTransformer.from_pretrained_no_processing."
+)
+
+
+def is_processed(model: Model) -> bool:
+    """Norms folded into the next matrix, or the embedding or unembedding centred."""
+    folded = str(model.cfg.normalization_type).endswith("Pre")
+    return folded or _is_centred(model.embed.W_E[:256]) or _is_centred(model.unembed.W_U[:8])
+
+
+def _is_centred(rows: Float[Tensor, "row column"]) -> bool:
+    if rows.is_meta:
+        return False
+    rows = at_least_single(rows.detach())
+    return bool(rows.mean(-1).abs().max() < 1e-5 * rows.std())
