@@ -70,6 +70,9 @@ def test_a_users_own_files_are_not_replaced(cli, llama, tmp_path):
     (tmp_path / "prompts.jsonl").write_text("mine")
     result = cli("run", "--model", llama.folder, *QUICK, "--out", tmp_path)
     assert result.exit_code == 1 and contents(tmp_path) == {"prompts.jsonl": b"mine"}
+    flags = ["--prompts", tmp_path / "prompts.jsonl", "--overwrite", "--out", tmp_path]
+    (tmp_path / "prompts.jsonl").write_text('{"question": "Why?", "id": 1}')
+    assert "its own prompt file" in cli("run", "--model", llama.folder, *flags).output
 
 
 @pytest.mark.parametrize(
@@ -113,3 +116,14 @@ def test_prompts_are_printed_as_written(cli, tmp_path):
     (tmp_path / "q.csv").write_text("Question,Answer\nNA,007\n")
     printed = json.loads(cli("prompts", tmp_path / "q.csv").output)
     assert printed == {"question": "NA", "answer": "007"}
+
+
+def test_a_default_run_has_a_census_that_can_be_relabelled(cli, llama, tmp_path):
+    assert cli("run", "--model", llama.folder, "--limit", 2, "--out", tmp_path).exit_code == 0
+    results = set(sl.load_run(tmp_path))
+    assert results == {"attention", "displacement", "census", "relations", "responses"}
+    sheet = tmp_path / "sheet.csv"
+    cli("labels", tmp_path, "--out", sheet)
+    pd.read_csv(sheet).assign(type="Semantic").to_csv(sheet, index=False)
+    assert cli("report", tmp_path, "--labels", sheet, "--layer-ranges", "0,1,3").exit_code == 0
+    assert "sheet.csv" in (tmp_path / "report.html").read_text()

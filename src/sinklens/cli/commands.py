@@ -41,6 +41,8 @@ def run(
     analyses: flag.Analyses = None,
     layers: flag.Layers = None,
     heads: flag.Heads = None,
+    relations: flag.Relations = None,
+    layer_ranges: flag.LayerRanges = None,
     assignments: flag.Assignments = None,
     overwrite: flag.Overwrite = False,
 ) -> None:
@@ -71,6 +73,8 @@ def run(
             "analyses": flag.names(analyses),
             "layers": flag.layer_list(layers),
             "heads": flag.head_list(heads),
+            "relations": relations or None,
+            "layer_ranges": flag.range_edges(layer_ranges),
         }
         settings = read_study(study, overrides | dict(map(parse_assignment, assignments or ())))
         questions = read_prompts(settings.prompts, **settings.reading)[: settings.limit]
@@ -97,12 +101,36 @@ def suite(
 
 
 @app.command()
-def report(folder: Annotated[Path, typer.Argument(help="A run's folder.")]) -> None:
+def report(
+    folder: flag.RunFolder,
+    heads: flag.Heads = None,
+    layer_ranges: flag.LayerRanges = None,
+    labels: Annotated[
+        Path | None, typer.Option(help="Draw the census from this sheet's labels.")
+    ] = None,
+    encoding: flag.Encoding = None,
+    delimiter: flag.Delimiter = None,
+) -> None:
     """Rebuild a run's report from its stored results, with no model."""
     with plain_messages():
         from sinklens.study.finishing import rebuild_report
 
-        typer.echo(f"Report: {rebuild_report(folder)}")
+        looks = {"heads": flag.head_list(heads), "layer_ranges": flag.range_edges(layer_ranges)}
+        page = rebuild_report(folder, looks, labels, encoding=encoding, delimiter=delimiter)
+        typer.echo(f"Report: {page}")
+
+
+@app.command()
+def labels(
+    folder: flag.RunFolder, out: Annotated[Path, typer.Option(help="The CSV file to write.")]
+) -> None:
+    """Write a sheet of each head's mappings, to label them yourself."""
+    with plain_messages():
+        from sinklens.results.labels import write_label_sheet
+        from sinklens.study.finishing import stored_census
+
+        write_label_sheet(out, stored_census(folder))
+        typer.echo(f"Fill in its type column, then: sinklens report {folder} --labels {out}")
 
 
 @app.command()

@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 from typing import Annotated, Any
 
-from typer import Option
+from typer import Argument, Option
 
 from sinklens.errors import SinklensError
 
@@ -31,7 +31,9 @@ Delimiter = Annotated[Text, _option("Prompts", "What separates the file's values
 Limit = Annotated[int | None, _option("Prompts", "Use the first N prompts.")]
 Instruction = Annotated[Text, _option("Prompts", "What the model is told before the question.")]
 
-FillerText = Annotated[Text, _option("Filler", 'The text to repeat. Default: " /".', "--filler")]
+FillerText = Annotated[
+    Text, _option("Filler", 'The text to repeat, with no escapes. Default: " /".', "--filler")
+]
 FillerTokens = Annotated[int | None, _option("Filler", "Its length in tokens. Default: 55.")]
 FillerKind = Annotated[Text, _option("Filler", "repeat (default), random or prose.")]
 Place = Annotated[Text, _option("Filler", "between (default), before or after.")]
@@ -40,11 +42,18 @@ Controls = Annotated[Text, _option("Filler", "Of position,other_filler,prose (de
 Analyses = Annotated[Text, _option("Analyses", "A list such as attention,displacement.")]
 Layers = Annotated[Text, _option("Analyses", "From 0, such as 0,1 or 0-3. Default: all.")]
 Heads = Annotated[Text, _option("Analyses", "Heads to draw, as layer.head: 0.3,0.7.")]
+Relations = Annotated[
+    list[str] | None, _option("Analyses", "A relation file, in place of the battery. Repeatable.")
+]
+LayerRanges = Annotated[
+    Text, _option("Analyses", "The census's ranges: how many (default 4), or edges like 0,2,12.")
+]
 Assignments = Annotated[
     list[str] | None,
     _option("Analyses", "Any other key of a study file.", "--set", metavar="KEY=VALUE"),
 ]
 
+RunFolder = Annotated[Path, Argument(help="A run's folder.")]
 Out = Annotated[Path, _option("Output", "The folder for the results.")]
 Overwrite = Annotated[bool, _option("Output", "Replace the run that it holds.", "--overwrite")]
 
@@ -65,6 +74,11 @@ def layer_list(text: str | None) -> list[int] | None:
             raise SinklensError(f"Unknown layer {part!r}. Give numbers from 0, as in 0,1 or 0-3.")
         layers += range(int(match[1]), int(match[2] or match[1]) + 1)
     return layers
+
+
+def range_edges(text: str | None) -> int | list[int] | None:
+    edges = layer_list(text)
+    return edges[0] if edges and len(edges) == 1 else edges
 
 
 def head_list(text: str | None) -> list[tuple[int, int]] | None:

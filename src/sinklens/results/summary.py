@@ -1,7 +1,5 @@
 """A result as one table of means and intervals."""
 
-from typing import Any
-
 import pandas as pd
 import xarray as xr
 
@@ -10,6 +8,7 @@ from sinklens.results.statistics import N_RESAMPLES, pooled
 
 _LEADING = ["analysis", "variable", "condition", "layer", "head"]
 _STATISTICS = ["mean", "ci_low", "ci_high", "n_prompts"]
+_PER_HEAD = ("function_type", "score", "suppression", "response_type", "prose_response_type")
 
 
 def summarize(
@@ -19,24 +18,32 @@ def summarize(
 
     A control's rows stand beside the effect's, under the same `variable`: `condition` tells them
     apart. `n_prompts` counts the prompts that were not NaN; with one there is no interval.
+    The census has no prompts: its scores stand under `mean`, and its types under `label`.
     """
-    frames = [
-        _rows(result, str(name), confidence=confidence, n_resamples=n_resamples, seed=seed)
-        for result in map(_checked, results)
-        for name, variable in result.data_vars.items()
-        if "prompt" in variable.dims and variable.dtype.kind == "f"
-    ]
+    frames = []
+    for result in map(_checked, results):
+        for name in map(str, result.data_vars):
+            if "prompt" in result[name].dims and result[name].dtype.kind == "f":
+                summary = pooled(
+                    result, name, confidence=confidence, n_resamples=n_resamples, seed=seed
+                )
+                frames.append(_rows(result, name, summary))
+            elif name in _PER_HEAD:
+                column = "mean" if result[name].dtype.kind == "f" else "label"
+                frames.append(_rows(result, name, result[name].to_dataset(name=column)))
     if not frames:
         raise SinklensError(
-            "Nothing here was measured per prompt, so there is nothing to average. Pass a result "
-            "such as measure_attention's, or call .to_dataframe() on this one."
+            "There is nothing to summarise. Pass a result such as measure_attention's, with its "
+            "prompt dimension."
         )
     table = pd.concat(frames, ignore_index=True)
     leading = [column for column in _LEADING if column in table]
     labels = leading + [column for column in table if column not in leading + _STATISTICS]
-    table[labels] = table[labels].convert_dtypes(convert_string=False, convert_floating=False)
+    # A column that some results lack has gaps, which would turn its whole numbers into floats.
+    whole = {name for frame in frames for name in frame if frame[name].dtype.kind == "i"}
+    table = table.reindex(columns=labels + _STATISTICS).astype(dict.fromkeys(whole, "Int64"))
     order = [column for column in leading if column != "condition"]
-    return table[labels + _STATISTICS].sort_values(order, kind="stable", ignore_index=True)
+    return table.sort_values(order, kind="stable", ignore_index=True)
 
 
 def _checked(result: object) -> xr.Dataset:
@@ -45,10 +52,9 @@ def _checked(result: object) -> xr.Dataset:
     return result
 
 
-def _rows(result: xr.Dataset, name: str, **options: Any) -> pd.DataFrame:
-    summary = pooled(result, name, **options)
+def _rows(result: xr.Dataset, name: str, summary: xr.Dataset) -> pd.DataFrame:
     frame = summary.expand_dims(variable=[name.removeprefix("control_")]).to_dataframe()
     frame = frame.reset_index().rename(columns={"control": "condition"})
-    if "condition" not in frame:
+    if "condition" not in frame and "prompt" in result.dims:
         frame["condition"] = "filled"
     return frame.assign(analysis=result.attrs.get("analysis", ""))

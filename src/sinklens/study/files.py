@@ -42,6 +42,8 @@ def read_toml(path: Path) -> dict[str, Any]:
     for key in _PATH_KEYS:
         if isinstance(settings.get(key), str):
             settings[key] = _beside(path, settings[key])
+    if isinstance(settings.get("relations"), list):
+        settings["relations"] = [_beside(path, str(name)) for name in settings["relations"]]
     return settings
 
 

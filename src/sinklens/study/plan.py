@@ -7,6 +7,7 @@ from sinklens.errors import SinklensError
 from sinklens.models.checkpoint import Checkpoint
 from sinklens.prompts.pairs import Pair, make_pairs
 from sinklens.prompts.prompt import Prompt
+from sinklens.prompts.relations import Relation, read_relations
 from sinklens.results.provenance import library_versions
 from sinklens.results.runs import FORMAT_VERSION, Manifest
 from sinklens.study.identity import digest
@@ -19,6 +20,7 @@ class Plan:
     study: Study
     checkpoint: Checkpoint
     pairs: list[Pair]
+    relations: list[Relation]
     tasks: list[Task]
 
     def manifest(self) -> Manifest:
@@ -35,6 +37,7 @@ class Plan:
             | {
                 "prompts": f"{len(pairs)} with digest {digest(texts)}",
                 "tokens": digest([pair.filled_ids for pair in pairs]),
+                "relations": digest([(each.name, each.pairs) for each in self.relations]),
                 "weights": self.checkpoint.version,
                 "sinklens": versions["sinklens"],
             },
@@ -45,6 +48,7 @@ class Plan:
 
 
 def make_plan(study: Study, prompts: list[Prompt]) -> Plan:
+    relations = _read_relations(study) if "census" in study.analyses else []
     checkpoint = Checkpoint(study.model, study.dtype, study.device, study.revision)
     layers = check_layers(checkpoint.cfg, study.layers)
     for layer, head in study.heads or ():
@@ -61,4 +65,10 @@ def make_plan(study: Study, prompts: list[Prompt]) -> Plan:
         instruction=study.instruction,
         chat_template=study.chat_template,
     )
-    return Plan(study, checkpoint, pairs, plan_tasks(study, pairs))
+    return Plan(study, checkpoint, pairs, relations, plan_tasks(study, pairs, relations))
+
+
+def _read_relations(study: Study) -> list[Relation]:
+    if study.relations is None:
+        return read_relations()
+    return read_relations(study.relations, encoding=study.encoding, delimiter=study.delimiter)

@@ -9,8 +9,8 @@ from sinklens.prompts.fillers import Filler
 from sinklens.prompts.pairs import CONTROLS, PLACES, check_controls
 from sinklens.prompts.templates import DEFAULT_INSTRUCTION
 
-ANALYSES = ("attention", "displacement")
-DEFAULT_ANALYSES = ("attention", "displacement")
+ANALYSES = ("attention", "displacement", "census")
+DEFAULT_ANALYSES = ("attention", "displacement", "census")
 
 
 class Section(BaseModel):
@@ -25,6 +25,11 @@ class FillerSettings(Section):
 
     def make(self) -> Filler:
         return Filler(self.text, self.n_tokens, self.kind, self.seed)
+
+
+class CensusSettings(Section):
+    k: PositiveInt = 10
+    k_copying: PositiveInt = 1
 
 
 class Study(Section):
@@ -52,10 +57,13 @@ class Study(Section):
     layers: tuple[int, ...] | None = None
     baseline: str = "plain"
     chunk_size: PositiveInt = 32
+    relations: tuple[str, ...] | None = None
+    census: CensusSettings = CensusSettings()
 
     title: str | None = None
     heads: tuple[tuple[int, int], ...] | None = None
     skip_first_token: bool = False
+    layer_ranges: PositiveInt | tuple[NonNegativeInt, ...] = 4
 
     @field_validator("analyses")
     @classmethod
@@ -84,8 +92,9 @@ class Study(Section):
     @property
     def deciding(self) -> dict[str, Any]:
         """The settings that decide the numbers. Prompts and weights are compared by content."""
-        looks = {"title", "heads", "skip_first_token"}
-        return self.model_dump(mode="json", exclude=looks | _READING | {"prompts", "device"})
+        elsewhere = {"prompts", "relations", "device"}
+        return self.model_dump(mode="json", exclude=_LOOKS | _READING | elsewhere)
 
 
+_LOOKS = {"title", "heads", "skip_first_token", "layer_ranges"}
 _READING = {"column", "answer_column", "split", "subset", "encoding", "delimiter"}
