@@ -8,6 +8,14 @@ from typing import Any
 
 _HOMES = {
     "analysis.attention": ["measure_attention"],
+    "analysis.census.heads": ["classify_heads"],
+    "analysis.census.relations": ["score_relations"],
+    "analysis.patching.filler": ["hide_filler", "patch_filler"],
+    "analysis.patching.heads": ["patch_heads"],
+    "analysis.patching.sets": ["patch_head_set", "patch_top_heads"],
+    "analysis.responses": ["classify_responses"],
+    "prompts.relations": ["Relation", "read_relations"],
+    "results.labels": ["apply_labels", "label_agreement", "write_label_sheet"],
     "analysis.displacement": ["measure_displacement"],
     "errors": ["SinklensError", "SinklensWarning"],
     "models.loading": ["load_model"],

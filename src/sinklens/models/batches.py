@@ -51,6 +51,10 @@ def piece_lengths(model: Model, n_queries: int, n_keys: int) -> list[int]:
     return [min(most, n_queries - start) for start in range(0, n_queries, most)]
 
 
+def rows_per_batch(model: Model, n_queries: int, n_keys: int) -> int:
+    return max(_most_queries(model, n_keys) // n_queries, 1)
+
+
 def _most_queries(model: Model, n_keys: int) -> int:
     return _factor(model) * min(_TOKENS, _PATTERN_ENTRIES // (model.cfg.n_heads * n_keys))
 

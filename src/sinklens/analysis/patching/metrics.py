@@ -1,0 +1,90 @@
+"""How far a patch takes the destination run's output towards the source run's."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from sinklens.errors import SinklensError
+from sinklens.models.devices import double
+from sinklens.prompts.answers import Answer
+
+Metric = Callable[[Tensor], Tensor | float]
+"""A user's function from the last prompt token's logits, [vocab], to one number."""
+
+
+def kl_divergence(
+    first: Float[Tensor, "*#batch vocab"], second: Float[Tensor, "*#batch vocab"]
+) -> Float[Tensor, "*batch"]:
+    """KL(first || second) in nats, from logits."""
+    first, second = double(first).log_softmax(-1), double(second).log_softmax(-1)
+    return (first.exp() * (first - second)).sum(-1)
+
+
+def answer_logprob(
+    logits: Float[Tensor, "*batch read vocab"], answer: Answer
+) -> Float[Tensor, "*batch"]:
+    """Summed over the answer's scored tokens, which the last positions predict."""
+    logprobs = double(logits[..., -len(answer.scored) :, :]).log_softmax(-1)
+    return logprobs[..., range(len(answer.scored)), list(answer.scored)].sum(-1)
+
+
+def read_positions(answer: Answer | None) -> list[int]:
+    """From the end of prompt and answer: the last prompt token, then the answer's predictors."""
+    return [-1] if answer is None else [-1 - len(answer.inputs), *range(-len(answer.scored), 0)]
+
+
+@dataclass(frozen=True)
+class Scorer:
+    source: Float[Tensor, "read vocab"]
+    destination: Float[Tensor, "read vocab"]
+    answer: Answer | None
+    metric: Metric | None
+
+    @cached_property
+    def baseline_kl(self) -> Float[Tensor, ""]:
+        return kl_divergence(self.source[0], self.destination[0]).clamp(min=0)
+
+    @cached_property
+    def baseline_variance(self) -> Float[Tensor, ""]:
+        return self._covariance(self.source[0])
+
+    @cached_property
+    def _weighted_direction(self) -> Float[Tensor, " vocab"]:
+        source, destination = double(self.source[0]), double(self.destination[0])
+        weights = (source.softmax(-1) + destination.softmax(-1)) / 2
+        difference = source - destination
+        return weights * (difference - weights @ difference)
+
+    def _covariance(self, logits: Float[Tensor, "*batch vocab"]) -> Float[Tensor, "*batch"]:
+        return (double(logits) - double(self.destination[0])) @ self._weighted_direction
+
+    def measured(self, logits: Float[Tensor, "batch read vocab"]) -> dict[str, Tensor]:
+        """Every metric but recovery, which follows from `kl`. All can be differentiated."""
+        last = logits[:, 0]
+        # Where the runs are equal this is 0 / tiny, and the result sets it to NaN.
+        variance = self.baseline_variance.clamp(min=1e-30)
+        values = {
+            "kl": kl_divergence(self.source[0], last),
+            "projection": self._covariance(last) / variance,
+        }
+        if self.answer:
+            values["answer_logprob"] = answer_logprob(logits, self.answer)
+        if self.metric:
+            values["metric"] = torch.stack([_one_number(self.metric(row)) for row in last])
+        return values
+
+
+def _one_number(value: object) -> Float[Tensor, ""]:
+    number = torch.as_tensor(value)
+    if number.numel() != 1:
+        raise SinklensError(
+            f"The metric returned the shape {tuple(number.shape)}. It gets one run's logits at the "
+            "last prompt token, shaped [vocab], and must return one number."
+        )
+    return double(
+        number.reshape(()).float() if not number.is_floating_point() else number.reshape(())
+    )
