@@ -32,6 +32,8 @@ class Figure:
         return self.at_least <= self.value <= self.at_most
 
     def __str__(self) -> str:
+        if not self.at_least and self.at_most == float("inf"):
+            return f"{self.name}: {self.value:.2f}; {self.detail}"
         target = f">= {self.at_least}" if self.at_least else f"<= {self.at_most}"
         verdict = "met" if self.met else "MISSED"
         return f"{self.name}: {self.value:.2f} ({target}, {verdict}); {self.detail}"

@@ -59,5 +59,9 @@ class Filler:
         return f"{length} tokens of {json.dumps(self.text, ensure_ascii=False)}"
 
 
+def other_than(filler: Filler) -> Filler:
+    return Filler(" -" if filler.text.strip() == "." else " .")
+
+
 def _prose() -> str:
     return files("sinklens.prompts").joinpath("data/prose.txt").read_text("utf-8").strip()

@@ -11,7 +11,7 @@ from typing import Any
 
 from sinklens.errors import SinklensError, check_choice
 from sinklens.prompts.answers import Answer, encode_answer
-from sinklens.prompts.fillers import Filler
+from sinklens.prompts.fillers import Filler, other_than
 from sinklens.prompts.prompt import Prompt
 from sinklens.prompts.reading import read_prompts
 from sinklens.prompts.templates import DEFAULT_INSTRUCTION, bos_of, make_frame
@@ -91,7 +91,7 @@ def make_pairs(
     frame = make_frame(tokenizer, bos_of(model), instruction, chat)
 
     filled = _checked(filler).ids(tokenizer)
-    other_filler = other_filler or Filler(" -" if filler.text.strip() == "." else " .")
+    other_filler = other_filler or other_than(filler)
     fillers = {
         "plain": (),
         "filled": filled,

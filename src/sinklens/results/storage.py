@@ -1,7 +1,8 @@
 """Datasets as netCDF bytes, and back."""
 
 import io
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
 
 import xarray as xr
 
@@ -22,6 +23,15 @@ def to_bytes(result: xr.Dataset) -> bytes:
 
 def from_bytes(content: bytes) -> xr.Dataset:
     return xr.load_dataset(io.BytesIO(content), engine="h5netcdf").drop_encoding()
+
+
+def join_results(chunks: Iterable[Mapping[str, xr.Dataset]]) -> dict[str, xr.Dataset]:
+    """Each name's result, joined over the chunks that have it."""
+    parts = defaultdict(list)
+    for chunk in chunks:
+        for name, part in chunk.items():
+            parts[name].append(part)
+    return {name: join_prompts(each) for name, each in parts.items()}
 
 
 def join_prompts(parts: Sequence[xr.Dataset]) -> xr.Dataset:

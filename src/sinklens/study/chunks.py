@@ -15,10 +15,6 @@ FOLDER = "chunks"
 _STAMP = "stamp"
 
 
-def chunk_name(task: str, number: int) -> str:
-    return f"{task}-{number:05d}"
-
-
 class ChunkStore:
     """The chunks in one folder that belong to the run whose identity has the digest `run`."""
 

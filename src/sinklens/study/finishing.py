@@ -1,6 +1,5 @@
 """From a run's chunks to its results, its summary and its report. No model is needed."""
 
-from collections import defaultdict
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -14,7 +13,7 @@ from sinklens.results.csv import write_csv
 from sinklens.results.files import write_atomically
 from sinklens.results.labels import apply_labels
 from sinklens.results.runs import Manifest, load_run, read_manifest
-from sinklens.results.storage import join_prompts, to_bytes
+from sinklens.results.storage import join_results, to_bytes
 from sinklens.results.summary import summarize
 from sinklens.study.chunks import ChunkStore
 from sinklens.study.folder import REPORT, SUMMARY, write_manifest
@@ -22,11 +21,7 @@ from sinklens.study.folder import REPORT, SUMMARY, write_manifest
 
 def finish(out: Path, manifest: Manifest, stores: Mapping[str, ChunkStore]) -> Path:
     """`stores` says where each of the manifest's chunks lies."""
-    parts = defaultdict(list)
-    for name in manifest["chunks"]:
-        for analysis, part in stores[name].read(name).items():
-            parts[analysis].append(part)
-    results = {analysis: join_prompts(each) for analysis, each in parts.items()}
+    results = join_results(stores[name].read(name) for name in manifest["chunks"])
     if "responses" in manifest["expected_results"]:
         results["responses"] = classify_responses(results["attention"])
     for analysis, result in results.items():

@@ -12,7 +12,8 @@ from sinklens.results.provenance import library_versions
 from sinklens.results.runs import FORMAT_VERSION, Manifest
 from sinklens.study.identity import digest
 from sinklens.study.settings import Study
-from sinklens.study.tasks import Task, plan_tasks
+from sinklens.study.task import Task
+from sinklens.study.tasks import plan_tasks
 
 
 @dataclass(frozen=True)
@@ -65,7 +66,9 @@ def make_plan(study: Study, prompts: list[Prompt]) -> Plan:
         instruction=study.instruction,
         chat_template=study.chat_template,
     )
-    return Plan(study, checkpoint, pairs, relations, plan_tasks(study, pairs, relations))
+    return Plan(
+        study, checkpoint, pairs, relations, plan_tasks(study, checkpoint.cfg, pairs, relations)
+    )
 
 
 def _read_relations(study: Study) -> list[Relation]:

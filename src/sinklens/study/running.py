@@ -4,14 +4,17 @@ from pathlib import Path
 
 from tqdm.auto import tqdm
 
+from sinklens.models.blocks import Model
 from sinklens.models.loading import build_model
 from sinklens.prompts.prompt import Prompt, as_json_lines
+from sinklens.results.storage import join_results
 from sinklens.study import folder as folders
 from sinklens.study.chunks import ChunkStore
 from sinklens.study.finishing import finish
 from sinklens.study.identity import digest
 from sinklens.study.plan import Plan, make_plan
 from sinklens.study.settings import Study
+from sinklens.study.task import Results, Task
 
 
 def run_study(study: Study, prompts: list[Prompt], out: Path, overwrite: bool = False) -> Path:
@@ -33,4 +36,13 @@ def _compute_missing(plan: Plan, store: ChunkStore) -> None:
         n_done = len(task.chunks) - len(missing)
         for name in tqdm(missing, task.name, len(task.chunks), initial=n_done, unit="chunk"):
             model = model or build_model(plan.checkpoint)
-            store.write(name, task.compute(model, task.chunks[name]))
+            earlier = [_results_of(task.after, model, store)] if task.after else []
+            store.write(name, task.compute(model, task.chunks[name], *earlier))
+
+
+def _results_of(task: Task, model: Model, store: ChunkStore) -> Results:
+    """Chunks that belong to another shard, and are not there yet, are computed but not stored."""
+    return join_results(
+        store.read(name) if store.is_sound(name) else task.compute(model, pairs)
+        for name, pairs in task.chunks.items()
+    )

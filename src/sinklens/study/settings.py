@@ -9,7 +9,7 @@ from sinklens.prompts.fillers import Filler
 from sinklens.prompts.pairs import CONTROLS, PLACES, check_controls
 from sinklens.prompts.templates import DEFAULT_INSTRUCTION
 
-ANALYSES = ("attention", "displacement", "census")
+ANALYSES = ("attention", "displacement", "census", "patching")
 DEFAULT_ANALYSES = ("attention", "displacement", "census")
 
 
@@ -30,6 +30,21 @@ class FillerSettings(Section):
 class CensusSettings(Section):
     k: PositiveInt = 10
     k_copying: PositiveInt = 1
+
+
+class PatchingSettings(Section):
+    limit: PositiveInt = 8
+    site: str = "z"
+    method: str = "exact"
+    direction: str = "plain_to_filled"
+    confirm: NonNegativeInt = 0
+    top_heads: bool = True
+    donor: str | None = None
+    filler_sites: tuple[str, ...] = ("resid", "kv")
+    segments: NonNegativeInt = 3
+    kv_heads: bool = False
+    hide: bool = False
+    batch_size: PositiveInt | None = None
 
 
 class Study(Section):
@@ -59,6 +74,7 @@ class Study(Section):
     chunk_size: PositiveInt = 32
     relations: tuple[str, ...] | None = None
     census: CensusSettings = CensusSettings()
+    patching: PatchingSettings = PatchingSettings()
 
     title: str | None = None
     heads: tuple[tuple[int, int], ...] | None = None

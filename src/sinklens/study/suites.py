@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from urllib.parse import quote
 
 from tqdm.auto import tqdm
 
@@ -24,7 +23,7 @@ def run_suite(paths: Sequence[Path], out: Path, overwrite: bool) -> list[Entry]:
         try:
             prompts = read_prompts(study.prompts, **study.reading)[: study.limit]
             report = run_study(study, prompts, out / name, overwrite)
-            link = quote(report.relative_to(out).as_posix())
+            link = report.relative_to(out).as_posix()
             entries.append(
                 Entry(title, study.model, link, findings(*load_run(out / name).values()))
             )

@@ -1,10 +1,8 @@
-"""The work that a study's analyses need, cut into fixed chunks of prompts."""
+"""The tasks that a study's analyses need."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable
 from functools import partial
-
-import xarray as xr
+from typing import Any
 
 from sinklens.analysis.attention import Attention
 from sinklens.analysis.census.heads import classify_heads
@@ -15,35 +13,22 @@ from sinklens.models.blocks import Model
 from sinklens.models.passes import run_pass
 from sinklens.prompts.pairs import Pair
 from sinklens.prompts.relations import Relation
-from sinklens.study.chunks import chunk_name
+from sinklens.study.patching import patching_tasks
 from sinklens.study.settings import Study
-
-Results = dict[str, xr.Dataset]
-
-
-@dataclass(frozen=True)
-class Task:
-    name: str
-    results: Sequence[str]
-    chunks: dict[str, list[Pair]]
-    compute: Callable[[Model, list[Pair]], Results]
+from sinklens.study.task import Results, Task
 
 
-def plan_tasks(study: Study, pairs: list[Pair], relations: list[Relation]) -> list[Task]:
+def plan_tasks(study: Study, cfg: Any, pairs: list[Pair], relations: list[Relation]) -> list[Task]:
     tasks = []
     if shared := [name for name in study.analyses if name in _MEASUREMENTS]:
-        chunks = _cut("pass", pairs, study.chunk_size)
-        tasks.append(Task("pass", shared, chunks, partial(_shared_pass, study, shared)))
+        compute = partial(_shared_pass, study, shared)
+        tasks.append(Task("pass", shared, pairs, study.chunk_size, compute))
     if "census" in study.analyses:
         results = ["census", "relations", *["responses"] * ("attention" in shared)]
-        chunks = {chunk_name("census", 0): []}
-        tasks.append(Task("census", results, chunks, partial(_census, study, relations)))
+        tasks.append(Task("census", results, [], 1, partial(_census, study, relations)))
+    if "patching" in study.analyses:
+        tasks += patching_tasks(study, cfg, pairs)
     return tasks
-
-
-def _cut(task: str, pairs: list[Pair], size: int) -> dict[str, list[Pair]]:
-    starts = range(0, len(pairs), size)
-    return {chunk_name(task, start // size): pairs[start : start + size] for start in starts}
 
 
 _MEASUREMENTS: dict[str, Callable[[Study, Model, list[Pair], int], Measurement]] = {

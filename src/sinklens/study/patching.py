@@ -1,0 +1,101 @@
+"""A study's patching. It costs far more per prompt than the shared pass, so it takes fewer."""
+
+from functools import partial
+from typing import Any
+
+from sinklens.analysis.patching.aligned import Alignment
+from sinklens.analysis.patching.experiment import can_score_answers, prompt_digest
+from sinklens.analysis.patching.filler import ABLATIONS, filler_axes, hide_filler, patch_filler
+from sinklens.analysis.patching.heads import METHODS, patch_heads
+from sinklens.analysis.patching.sets import patch_top_heads
+from sinklens.errors import SinklensError, check_choice
+from sinklens.models.blocks import Model
+from sinklens.prompts.fillers import Filler, other_than
+from sinklens.prompts.pairs import Pair
+from sinklens.study.settings import Study
+from sinklens.study.task import Results, Task
+
+
+def patching_tasks(study: Study, cfg: Any, pairs: list[Pair]) -> list[Task]:
+    settings = study.patching
+    if not study.filler.n_tokens:
+        raise SinklensError("Patching needs a filler. Give it one token or more.")
+    Alignment(settings.site, settings.direction)
+    check_choice("method", settings.method, METHODS)
+    chosen = pairs[: settings.limit]
+    common = {
+        "answers": can_score_answers(cfg.n_ctx, pairs[: 2 * settings.limit]),
+        "batch_size": settings.batch_size,
+        "progress": True,
+    }
+    # Which estimates to confirm is decided over all the prompts, so they share a chunk.
+    size = 1 if settings.method == "exact" else len(chosen)
+    heads = Task("patching", ["patching"], chosen, size, partial(_heads, study, common))
+    tasks = [heads]
+
+    if swaps := _swaps(study):
+        for swap in swaps.values():
+            filler_axes(cfg, chosen, layers=study.layers, **swap)
+        compute = partial(_filler, study, _donor(study), swaps, common)
+        tasks.append(Task("filler_patching", list(swaps), chosen, 1, compute))
+    if settings.hide:
+        tasks.append(Task("hiding", ["hiding"], chosen, 1, partial(_hiding, study, common)))
+
+    n_ranking = min(settings.limit, len(pairs) // 2)
+    seen = {prompt_digest(pair) for pair in pairs[:n_ranking]}
+    scoring = [pair for pair in pairs[n_ranking:] if prompt_digest(pair) not in seen][:n_ranking]
+    if settings.top_heads and scoring:
+        compute = partial(_top_heads, n_ranking, common)
+        tasks.append(Task("top_heads", ["top_heads"], scoring, len(scoring), compute, after=heads))
+    return tasks
+
+
+def _swaps(study: Study) -> dict[str, dict[str, Any]]:
+    settings, swaps = study.patching, {}
+    whole: dict[str, Any] = {"heads": None, "segments": None}
+    if settings.filler_sites:
+        swaps["filler_patching"] = whole | {"site": list(settings.filler_sites)}
+    if (segments := min(settings.segments, study.filler.n_tokens)) > 1:
+        swaps["filler_segments"] = whole | {"site": "resid", "segments": segments}
+    if settings.kv_heads:
+        swaps["filler_kv_heads"] = whole | {"site": "kv", "heads": "each"}
+    return swaps
+
+
+def _donor(study: Study) -> Filler | str:
+    donor = study.patching.donor
+    if donor is None:
+        return other_than(study.filler.make())
+    if donor in ("random", "prose"):
+        return Filler(kind=donor, seed=study.filler.seed + 1)
+    return donor if donor in ABLATIONS else Filler(donor)
+
+
+def _heads(study: Study, common: dict[str, Any], model: Model, pairs: list[Pair]) -> Results:
+    options = study.patching.model_dump(include={"site", "method", "direction", "confirm"})
+    return {"patching": patch_heads(model, pairs, layers=study.layers, **options, **common)}
+
+
+def _filler(
+    study: Study,
+    donor: Filler | str,
+    swaps: dict[str, dict[str, Any]],
+    common: dict[str, Any],
+    model: Model,
+    pairs: list[Pair],
+) -> Results:
+    return {
+        name: patch_filler(model, pairs, donor, layers=study.layers, **swap, **common)
+        for name, swap in swaps.items()
+    }
+
+
+def _hiding(study: Study, common: dict[str, Any], model: Model, pairs: list[Pair]) -> Results:
+    return {"hiding": hide_filler(model, pairs, study.layers, **common)}
+
+
+def _top_heads(
+    n_ranking: int, common: dict[str, Any], model: Model, pairs: list[Pair], earlier: Results
+) -> Results:
+    ranking = earlier["patching"].isel(prompt=slice(n_ranking))
+    return {"top_heads": patch_top_heads(model, pairs, ranking, **common)}
