@@ -6,7 +6,7 @@ import pytest
 from sinklens.errors import SinklensError
 from sinklens.report import figures
 from sinklens.report.census.contrasts import shuffle_test
-from sinklens.report.census.ranges import range_edges
+from sinklens.report.census.ranges import check_layer_ranges
 from tests.report.census_results import (
     RELATIONS,
     census_result,
@@ -28,13 +28,13 @@ from tests.report.results import displacement_result
     ],
 )
 def test_ranges_cover_every_layer_once(depth, ranges, edges):
-    assert range_edges(depth, ranges) == edges
+    assert check_layer_ranges(ranges, depth) == edges
 
 
 @pytest.mark.parametrize("ranges", [0, -1, 2.5, "4", None, [], [4], [0, 6, 6], [0, 13], [0, 1.5]])
 def test_bad_ranges_are_explained(ranges):
     with pytest.raises(SinklensError, match="rising edges between 0 and 12"):
-        range_edges(12, ranges)
+        check_layer_ranges(ranges, 12)
 
 
 def test_bars_leave_none_out_and_stand_beside_the_published_counts():

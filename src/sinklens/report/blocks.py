@@ -8,7 +8,7 @@ import xarray as xr
 from markupsafe import Markup
 
 Results = Mapping[str, xr.Dataset]
-"""Each analysis's name and its Dataset."""
+"""Each analysis's name and its Dataset. Further ones are numbered, as in "patching 2"."""
 
 Heads = Sequence[Sequence[int]]
 """(layer, head) pairs, counted from 0."""
@@ -36,7 +36,7 @@ class Chart:
 
 @dataclass(frozen=True)
 class Table:
-    """Cells are shown as text, escaped: format numbers first."""
+    """Cells are shown as text, escaped unless they are Markup: format numbers first."""
 
     title: str
     caption: str
@@ -55,17 +55,28 @@ class Html:
     """Whether it is numbered among the tables rather than the figures."""
 
 
-Block = Chart | Table | Html
+@dataclass(frozen=True)
+class Note:
+    """Says why a figure is missing."""
+
+    text: str
+
+
+Block = Chart | Table | Html | Note
 
 
 @dataclass(frozen=True)
 class Section:
-    """One topic, shown when every analysis in `needs` is given and `blocks` returns any.
+    """One topic, shown when one of its `analyses` is given and `blocks` returns any.
 
     Findings are apart from blocks so that the landing page can quote them without drawing.
     """
 
     title: str
-    needs: tuple[str, ...]
+    analyses: tuple[str, ...]
     blocks: Callable[[Results, Options], Sequence[Block]]
     findings: Callable[[Results], list[str]] = lambda results: []
+
+
+def results_of(results: Results, analysis: str) -> list[xr.Dataset]:
+    return [result for result in results.values() if result.attrs["analysis"] == analysis]

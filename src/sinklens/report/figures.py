@@ -10,24 +10,34 @@ from sinklens.report.displacement.decomposition import affine_error, terms
 from sinklens.report.displacement.plane import displacement_plane
 from sinklens.report.lines import by_layer
 from sinklens.report.maps import head_map
+from sinklens.report.patching.plots import (
+    attribution_scatter,
+    filler_curves,
+    patching_map,
+    top_k_curve,
+)
 from sinklens.report.viewer.patterns import attention_pattern
 from sinklens.report.viewer.section import head_view
 
 __all__ = [
     "affine_error",
     "attention_pattern",
+    "attribution_scatter",
     "by_layer",
     "compare_profiles",
     "displacement_by_type",
     "displacement_plane",
+    "filler_curves",
     "head_map",
     "head_view",
+    "patching_map",
     "profile",
     "relation_map",
     "relation_scores",
     "response_map",
     "stability_map",
     "terms",
+    "top_k_curve",
     "type_bars",
     "type_by_response",
     "type_map",

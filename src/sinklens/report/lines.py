@@ -19,7 +19,7 @@ READING_BANDS = (
 )
 
 # Dashes tell the lines apart in greyscale.
-_DASHES = ("solid", "dash", "dot", "dashdot")
+DASHES = ("solid", "dash", "dot", "dashdot")
 _CONTROL_LOOKS = {
     "position": (style.GREEN, "dash"),
     "other_filler": (style.ORANGE, "dot"),
@@ -65,7 +65,7 @@ def variable_lines(result: xr.Dataset, variable: str) -> list[Line]:
     names = means[dimension].values.tolist()
     if dimension == "control":
         return [control_line(name, means.sel(control=name)) for name in names]
-    for name, colour, dash in zip(names, cycle(style.PALETTE), cycle(_DASHES)):
+    for name, colour, dash in zip(names, cycle(style.PALETTE), cycle(DASHES)):
         label = str(name)
         if dimension == "condition" and name in style.CONDITION_COLOURS:
             label = "filler" if name == "filled" else "no filler"
@@ -90,8 +90,7 @@ def layer_lines(lines: Sequence[Line], label: str) -> go.Figure:
     layers = lines[0].estimate["layer"].values
     consecutive = len(layers) > 1 and bool((np.diff(layers) == 1).all())
     if consecutive:
-        # Reversed, so that the first line, the effect, lies on top of its controls.
-        traces = [*map(_band, lines[::-1]), *(_means(line, layers) for line in lines[::-1])]
+        traces = curves(lines, "layer")
     else:
         offsets = zip(lines, side_by_side(len(lines), 0.08), strict=True)
         traces = [interval_points(line, layers + offset) for line, offset in offsets]
@@ -106,8 +105,14 @@ def layer_lines(lines: Sequence[Line], label: str) -> go.Figure:
             "tickvals": layers[:: 1 + (len(layers) - 1) // 16].tolist(),
             "range": [layers[0] - 0.5, layers[-1] + 0.5],
         },
-        yaxis={"title": label, "rangemode": "tozero", "zeroline": True, "zerolinecolor": "#C9CDD3"},
+        yaxis={"title": label, **style.FROM_ZERO},
     )
+
+
+def curves(lines: Sequence[Line], along: str) -> list[go.Scatter]:
+    # Reversed, so that the first line, the effect, lies on top of its controls.
+    bands = [_band(line, along) for line in lines[::-1]]
+    return bands + [_means(line, line.estimate[along].values) for line in lines[::-1]]
 
 
 def _means(line: Line, x: Real[np.ndarray, " point"]) -> go.Scatter:
@@ -124,12 +129,12 @@ def _means(line: Line, x: Real[np.ndarray, " point"]) -> go.Scatter:
     )
 
 
-def _band(line: Line) -> go.Scatter:
-    known = line.estimate.dropna("layer")
+def _band(line: Line, along: str) -> go.Scatter:
+    known = line.estimate.dropna(along)
     return go.Scatter(
         name=f"{style.as_text(line.label)}, 95% interval",
         legendgroup=line.label,
-        x=np.concatenate([known["layer"].values, known["layer"].values[::-1]]),
+        x=np.concatenate([known[along].values, known[along].values[::-1]]),
         y=np.concatenate([known["ci_low"].values, known["ci_high"].values[::-1]]),
         mode="none",
         fill="toself",

@@ -34,11 +34,13 @@ def head_map(result: xr.Dataset, variable: str, **selection: str) -> go.Figure:
     return layer_head_map(means, ", ".join([axis_label(result, variable), *selection.values()]))
 
 
-def layer_head_map(values: xr.DataArray, label: str, **heatmap: Any) -> go.Figure:
+def layer_head_map(
+    values: xr.DataArray, label: str, centred: bool = False, **heatmap: Any
+) -> go.Figure:
     """A map of `values` (layer, head). Keywords override those of the Plotly heatmap."""
     values = values.transpose("layer", "head")
     # Colour starts from zero, so that small differences do not look large.
-    signed = bool((values < 0).any())
+    signed = centred or bool((values < 0).any())
     largest = float(np.abs(values.values[np.isfinite(values.values)]).max(initial=0)) or 1.0
     trace = go.Heatmap(
         name=HEAD_MAP,

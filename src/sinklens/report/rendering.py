@@ -13,7 +13,7 @@ import plotly.graph_objects as go
 from markupsafe import Markup, escape
 from plotly.offline import get_plotlyjs
 
-from sinklens.report.blocks import Chart, Table
+from sinklens.report.blocks import Chart, Note, Table
 from sinklens.report.settings import heading_name
 
 
@@ -45,6 +45,7 @@ def _environment() -> jinja2.Environment:
         quiet_intervals=_quiet_intervals,
     )
     environment.tests["chart"] = lambda block: isinstance(block, Chart)
+    environment.tests["note"] = lambda block: isinstance(block, Note)
     environment.tests["table"] = lambda block: isinstance(block, Table)
     return environment
 

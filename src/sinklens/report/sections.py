@@ -12,6 +12,8 @@ from sinklens.report.census.relations import RELATIONS
 from sinklens.report.census.responses import RESPONSES
 from sinklens.report.census.section import CENSUS
 from sinklens.report.displacement.section import DISPLACEMENT
+from sinklens.report.patching.filler_section import FILLER_PATCHING
+from sinklens.report.patching.head_section import HEAD_PATCHING
 from sinklens.report.viewer.section import VIEWER
 
 SECTIONS = (
@@ -21,8 +23,11 @@ SECTIONS = (
     RELATIONS,
     RESPONSES,
     TYPES_AND_FILLER,
+    FILLER_PATCHING,
+    HEAD_PATCHING,
     VIEWER,
 )
+_REPEATABLE = ("patching", "filler_patching", "head_set")
 
 
 def findings(*results: xr.Dataset) -> list[str]:
@@ -32,7 +37,7 @@ def findings(*results: xr.Dataset) -> list[str]:
 
 
 def sections_for(results: Results) -> list[Section]:
-    return [section for section in SECTIONS if all(name in results for name in section.needs)]
+    return [section for section in SECTIONS if any(name in results for name in section.analyses)]
 
 
 def by_analysis(results: Sequence[object]) -> Results:
@@ -41,8 +46,8 @@ def by_analysis(results: Sequence[object]) -> Results:
         raise SinklensError(
             'No results to report. Pass one or more: write_report("report.html", attention).'
         )
-    known = list(dict.fromkeys(name for section in SECTIONS for name in section.needs))
-    named: dict[str, xr.Dataset] = {}
+    known = list(dict.fromkeys(name for section in SECTIONS for name in section.analyses))
+    given: dict[str, list[xr.Dataset]] = {name: [] for name in known}
     for result in results:
         if not isinstance(result, xr.Dataset) or "analysis" not in result.attrs:
             raise SinklensError(
@@ -51,9 +56,14 @@ def by_analysis(results: Sequence[object]) -> Results:
             )
         name = result.attrs["analysis"]
         check_choice("analysis", name, known)
-        if name in named:
+        if given[name] and name not in _REPEATABLE:
             raise SinklensError(f"Got two {name} results. Write a report for each.")
-        named[name] = result
+        given[name].append(result)
+    named = {
+        f"{name} {at + 1}" if at else name: result
+        for name, group in given.items()
+        for at, result in enumerate(group)
+    }
     for attribute in ("model", "revision"):
         values = sorted({str(r.attrs[attribute]) for r in named.values() if attribute in r.attrs})
         if len(values) > 1:
@@ -61,4 +71,4 @@ def by_analysis(results: Sequence[object]) -> Results:
                 f"The results come from different {attribute}s ({', '.join(values)}). Write a "
                 "report for each."
             )
-    return {name: named[name] for name in known if name in named}
+    return named

@@ -16,8 +16,14 @@ _LABELS = {
     "space": "Displacement space",
     "baseline": "Displacement baseline",
     "place": "Filler's place",
+    "read_at": "Patches are read at",
     "threshold": "Relation threshold",
     "redistribute_js": "Redistribute JS",
+}
+# A page can hold many patches, so what tells them apart is left to their captions.
+_IN_CAPTIONS = {
+    *("method", "site", "source", "destination", "donor", "layers_patched", "token_scope"),
+    *("heads", "position_embedding", "ranked_by", "n_ranking_prompts", "seed"),
 }
 _HUB_ID = re.compile(r"\w[\w.-]*(/[\w.-]+)?")
 
@@ -46,14 +52,15 @@ def settings_rows(results: Results, extra: Mapping[str, object]) -> list[tuple[s
 
 def _describe(result: xr.Dataset) -> dict[str, str]:
     rows, versions = {}, []
+    is_patch = "destination" in result.attrs
     for name, value in result.attrs.items():
         if name.endswith("_version"):
             versions.append(f"{name.removesuffix('_version')} {value}")
-        elif name != "analysis":
+        elif name != "analysis" and not (is_patch and name in _IN_CAPTIONS):
             rows[_label(name)] = _text(value)
-    if "prompt" in result.dims:
+    if "prompt" in result.dims and not is_patch:
         rows["Prompts"] = f"{result.sizes['prompt']:,}"
-    if "layer" in result.dims:
+    if "layer" in result.dims and not is_patch:
         rows["Layers measured"] = list_numbers(result["layer"].values.tolist())
     if "control" in result.dims:
         rows["Controls"] = _text(

@@ -45,6 +45,7 @@ _TEMPLATE = go.layout.Template(
         "yaxis": _AXIS,
     }
 )
+FROM_ZERO = {"rangemode": "tozero", "zeroline": True, "zerolinecolor": "#C9CDD3"}
 LEGEND_ABOVE_TITLES = {"yref": "container", "y": 0.995, "yanchor": "top"}
 
 

@@ -87,6 +87,13 @@
     return show(layer, head);
   };
 
+  for (const link of document.querySelectorAll("a[data-head]")) {
+    link.addEventListener("click", (event) => {
+      event.preventDefault();
+      openHead(...link.dataset.head.split("."));
+    });
+  }
+
   [layerPicker.value, headPicker.value] = first;
   viewer.addEventListener("change", () => show(layerPicker.value, headPicker.value));
   exportButton?.addEventListener("click", exportSvg);

@@ -11,7 +11,7 @@ from sinklens.report.blocks import LayerRanges
 from sinklens.report.census.types import FUNCTION_LOOKS, members, types_of
 
 
-def range_edges(n_layers: int, layer_ranges: object) -> list[int]:
+def check_layer_ranges(layer_ranges: object, n_layers: int) -> list[int]:
     """The edges given, once checked; or those of ranges that differ by one layer at most."""
     if isinstance(layer_ranges, Integral) and int(layer_ranges) > 0:
         n_ranges = min(int(layer_ranges), n_layers)
@@ -35,7 +35,7 @@ def range_labels(edges: list[int]) -> list[str]:
 
 def type_counts(census: xr.Dataset, layer_ranges: LayerRanges) -> xr.DataArray:
     """The number of heads by `range` and `type`."""
-    edges = range_edges(int(census.attrs["n_layers"]), layer_ranges)
+    edges = check_layer_ranges(layer_ranges, int(census.attrs["n_layers"]))
     by_layer = members(types_of(census, "function_type"), FUNCTION_LOOKS).sum("head")
     layer = by_layer["layer"]
     counts = [

@@ -7,8 +7,9 @@ import xarray as xr
 from markupsafe import Markup
 
 from sinklens.report import style
-from sinklens.report.blocks import Html, Options, Results, Section
+from sinklens.report.blocks import Html, Options, Results, Section, results_of
 from sinklens.report.heads import choose_heads, has_examples, ranked_heads, require_examples
+from sinklens.report.patching.effects import top_heads
 from sinklens.report.rendering import figure_spec, render
 from sinklens.report.viewer.patterns import STEPS, attention_pattern, pack_heads, view_tokens
 
@@ -57,8 +58,8 @@ def _blocks(results: Results, options: Options) -> list[Html]:
     if len(packed) < len(heads):
         reach = (
             f"To keep this file small, patterns are capped at {BYTE_BUDGET / 1e6:g} MB, which "
-            f"holds {len(packed):,} of the {len(heads):,} measured heads: those in the figures, "
-            "then those that give the filler most attention. In a notebook, "
+            f"holds {len(packed):,} of the {len(heads):,} measured heads: those in the figures "
+            "and tables, then those that give the filler most attention. In a notebook, "
             "sinklens.figures.head_view shows any head."
         )
     # The SVG export fills this figure with whichever head is open.
@@ -73,6 +74,7 @@ def _by_priority(results: Results, options: Options) -> list[tuple[int, int]]:
     drawn = choose_heads(attention, "filler_mass", options.heads)
     if "displacement" in results:
         drawn += choose_heads(results["displacement"], "relative_norm", options.heads)
+    drawn += [head for patching in results_of(results, "patching") for head in top_heads(patching)]
     return list(dict.fromkeys([head for head in drawn if head in ranked] + ranked))
 
 

@@ -1,0 +1,56 @@
+"""Captioned figures that both sections of patching draw."""
+
+from collections.abc import Callable
+
+import plotly.graph_objects as go
+import xarray as xr
+
+from sinklens.report.blocks import Chart, Results
+from sinklens.report.heads import has_examples
+from sinklens.report.patching import wording
+from sinklens.report.patching.effects import RATIOS, defined
+from sinklens.report.patching.plots import patching_map
+
+READING_BANDS = "Bands or bars are 95% intervals over prompts, where there are several."
+
+
+def charts(
+    result: xr.Dataset,
+    draw: Callable[[xr.Dataset, str], go.Figure],
+    by: str,
+    method: str,
+    variables: list[str],
+) -> list[Chart]:
+    """A chart of each variable. Only the first caption gives the `method`, as the rest share it."""
+    return [
+        Chart(
+            f"{wording.measure_name(result, variable)} by {by}: {wording.label(result)}",
+            (f"{method} {wording.runs(result)}" if at == 0 else "The same patches.")
+            + f" {wording.READING[variable]} {wording.scope(result, variable)}",
+            draw(result, variable),
+            half_width=True,
+        )
+        for at, variable in enumerate(variables)
+    ]
+
+
+def maps(results: Results, result: xr.Dataset, method: str) -> list[Chart]:
+    by_kv_head = "kv_head" in result.dims
+    method += " Red is above 0 and blue below; each map has its own scale."
+    if viewable_layers(results) and not by_kv_head:
+        method += " Click a cell to see its pattern."
+    by = "KV head" if by_kv_head else "head"
+    return charts(result, patching_map, by, method, defined(result))
+
+
+def curve_charts(
+    result: xr.Dataset, draw: Callable[[xr.Dataset, str], go.Figure], by: str, method: str
+) -> list[Chart]:
+    return charts(result, draw, by, f"{method} {READING_BANDS}", defined(result, RATIOS))
+
+
+def viewable_layers(results: Results) -> list[int]:
+    """The layers whose patterns the page's head viewer can show."""
+    if "attention" not in results or not has_examples(results["attention"], "view_pattern"):
+        return []
+    return results["attention"]["layer"].values.tolist()
