@@ -21,7 +21,12 @@ NOUNS = "_river _table _garden _window _doctor _letter"
 # source and then its first targets. An underscore is a space.
 CASES = {
     "copying": ("general", True, [f"{w} {w} {w[1:]} {w.title()}" for w in NOUNS.split()]),
-    "copying Chinese": ("general", True, [f"{w} {w} _{w} {w}的" for w in "狗猫水火山书"]),
+    "copying and no more": ("general", False, [f"{w} {w}" for w in NOUNS.split()]),
+    "copying Chinese": (
+        "general",
+        True,
+        [f"{w} {w} 的{w} 大{w} 小{w} {w}的" for w in "狗猫水火山书"],
+    ),
     "copying with translations": (
         "general",
         True,

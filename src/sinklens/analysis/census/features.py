@@ -14,14 +14,13 @@ from sinklens.analysis.census.meaning import Meanings
 
 FEATURES = (
     "copy",
-    "same_initial",
+    "alike_spelling",
     "grammar",
     "related_first",
     "related_targets",
     "alike_targets",
     "commonest_target",
     "shared_targets",
-    "word_sources",
 )
 # How every piece of a multi-byte character decodes. Equal texts then say nothing.
 BROKEN = "\N{REPLACEMENT CHARACTER}"
@@ -51,8 +50,8 @@ class Vocabulary:
         rows = map(set, targets.tolist())
         return {
             "copy": fmean(_copies(source, row[0]) for source, row, _ in mappings),
-            "same_initial": fmean(
-                _same_initial(source, text) for source, row, _ in mappings for text in row
+            "alike_spelling": fmean(
+                _alike_spelling(source, text) for source, row, _ in mappings for text in row
             ),
             "grammar": fmean(self._is_grammar(*mapping) for mapping in mappings),
             "related_first": fmean(row[0] for row in related),
@@ -60,7 +59,6 @@ class Vocabulary:
             "alike_targets": self._meanings.likeness(targets),
             "commonest_target": max(counts.values(), default=0) / len(mappings),
             "shared_targets": fmean(bool(one & other) for one, other in combinations(rows, 2)),
-            "word_sources": fmean(is_word(source, length=4) for source, _, _ in mappings),
         }
 
     def _is_grammar(self, source: str, targets: list[str], close: list[bool]) -> bool:
@@ -81,11 +79,12 @@ def _copies(source: str, target: str) -> bool:
     return bare(source) == bare(target) and BROKEN not in target
 
 
-def _same_initial(source: str, target: str) -> bool:
+def _alike_spelling(source: str, target: str) -> bool:
     # Neighbouring numbers begin alike because of what they mean.
     if source.strip().isdigit():
         return _copies(source, target)
-    return bare(source)[0] == bare(target)[0] != BROKEN
+    same_initial = bare(source)[0] == bare(target)[0] != BROKEN
+    return same_initial or grammar.share_stem(source, target)
 
 
 def _differ(source: str, target: str) -> bool:

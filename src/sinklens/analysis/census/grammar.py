@@ -28,11 +28,14 @@ def is_word(text: str, length: int = 3) -> bool:
     letters = text.strip()
     if not letters or any(unicodedata.category(each)[0] not in "LM" for each in letters):
         return False
-    return len(letters) >= length or unicodedata.east_asian_width(letters[0]) == "W"
+    return len(letters) >= length or _is_wide(letters[0])
 
 
 def share_stem(source: str, target: str) -> bool:
+    """Most of their start, or one wide character anywhere."""
     source, target = bare(source), bare(target)
+    if any(_is_wide(each) and each in target for each in source):
+        return True
     return _shared_start(source, target) >= max(3, 0.6 * min(len(source), len(target)))
 
 
@@ -81,6 +84,10 @@ class Lexicon:
             return True
         # Some word begins with any letter and ends in "ing", so one match is not enough.
         return 3 * sum(word.endswith(start[::-1]) for word in words) >= max(1, len(words))
+
+
+def _is_wide(character: str) -> bool:
+    return unicodedata.east_asian_width(character) == "W"
 
 
 def _shared_start(one: str, other: str) -> int:
