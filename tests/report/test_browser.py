@@ -14,6 +14,7 @@ from tests.report.census_results import (
     relations_result,
     responses_result,
 )
+from tests.report.patching_results import heads_result, kv_heads_result
 from tests.report.results import HOSTILE, attention_result, displacement_result
 
 expect.set_options(timeout=30_000)
@@ -135,6 +136,23 @@ def test_a_click_on_the_type_map_opens_that_heads_evidence_as_text(tmp_path, ope
     relations = page.locator("figure:has([data-name=relation-scores]) .export")
     exported = downloaded_text(page, relations)
     assert HOSTILE[2] in exported and "not scored" in exported
+
+
+def test_a_patched_head_opens_its_pattern_but_a_kv_head_does_not(tmp_path, open_page):
+    results = [attention_result(), heads_result(), kv_heads_result()]
+    page = open_page(write_report(tmp_path / "report.html", *results))
+    viewer = page.locator("#viewer")
+    page.get_by_role("link", name="Layer 2, head 2").click()
+    expect(viewer).to_have_attribute("data-shown", "2.2")
+    expect(viewer).to_be_in_viewport()
+    click_cell(page.locator("[data-name^=recovery-by-head]"), 3 / 8, 1 / 6)
+    expect(viewer).to_have_attribute("data-shown", "0.1")
+
+    kv_map = drawn(page.locator("[data-name^=recovery-by-kv-head]"))
+    kv_map.evaluate("chart => chart.on('plotly_click', () => (chart.dataset.clicked = ''))")
+    click_cell(kv_map, 1 / 4, 1 / 2)
+    expect(kv_map).to_have_attribute("data-clicked", "")
+    expect(viewer).to_have_attribute("data-shown", "0.1")
 
 
 def test_two_notebook_views_draw_side_by_side(tmp_path, open_page):

@@ -32,6 +32,7 @@ class Chart:
     caption: str
     figure: go.Figure
     half_width: bool = False
+    starts_row: bool = False
 
 
 @dataclass(frozen=True)
@@ -57,7 +58,7 @@ class Html:
 
 @dataclass(frozen=True)
 class Note:
-    """Says why a figure is missing."""
+    """Text between figures, such as why one is missing."""
 
     text: str
 

@@ -30,6 +30,14 @@ def overall(result: xr.Dataset, variable: str) -> xr.Dataset:
     return estimate(result, variable, over=("layer", "head"))
 
 
+def without_own_baseline(result: xr.Dataset) -> xr.Dataset:
+    """Drops the position control where it is the baseline, and so is compared with itself."""
+    if result.attrs.get("baseline") != "position" or "control" not in result.dims:
+        return result
+    others = result.drop_sel(control="position", errors="ignore")
+    return others if others.sizes["control"] else others.drop_dims("control")
+
+
 def number(value: float) -> str:
     """Two significant digits, or more where the number is 10 or above."""
     if abs(value) >= 10:
@@ -55,13 +63,16 @@ def quote(cell: xr.Dataset, form: Callable[[float], str] = number) -> str:
     )
 
 
-def quote_controls(result: xr.Dataset, variable: str, form: Callable[[float], str] = number) -> str:
-    """A sentence, led by a space, with the same average under each control; or nothing."""
+def quote_controls(
+    result: xr.Dataset, variable: str, form: Callable[[float], str] = number, but: str = ""
+) -> str:
+    """A sentence, led by a space, with the average under each control `but` one; or nothing."""
     if f"control_{variable}" not in result:
         return ""
     controls = overall(result, f"control_{variable}")
     quoted = [
         f"{CONTROL_LABELS.get(name, name)} {quote(controls.sel(control=name), form)}"
         for name in controls["control"].values.tolist()
+        if name != but
     ]
-    return f" Controls: {'; '.join(quoted)}."
+    return f" Controls: {'; '.join(quoted)}." if quoted else ""

@@ -11,7 +11,7 @@ from jaxtyping import Float, Real
 
 from sinklens.errors import SinklensError
 from sinklens.report import style
-from sinklens.report.estimates import CONTROL_LABELS, estimate
+from sinklens.report.estimates import CONTROL_LABELS, estimate, without_own_baseline
 from sinklens.report.maps import axis_label
 
 READING_BANDS = (
@@ -41,6 +41,7 @@ def by_layer(result: xr.Dataset, variable: str) -> go.Figure:
 
     A variable with a further dimension, such as condition or term, gets a line for each label.
     """
+    result = without_own_baseline(result)
     lines = variable_lines(result, variable)
     if f"control_{variable}" in result:
         lines += variable_lines(result, f"control_{variable}")

@@ -34,13 +34,11 @@ def head_map(result: xr.Dataset, variable: str, **selection: str) -> go.Figure:
     return layer_head_map(means, ", ".join([axis_label(result, variable), *selection.values()]))
 
 
-def layer_head_map(
-    values: xr.DataArray, label: str, centred: bool = False, **heatmap: Any
-) -> go.Figure:
+def layer_head_map(values: xr.DataArray, label: str, **heatmap: Any) -> go.Figure:
     """A map of `values` (layer, head). Keywords override those of the Plotly heatmap."""
     values = values.transpose("layer", "head")
     # Colour starts from zero, so that small differences do not look large.
-    signed = centred or bool((values < 0).any())
+    signed = bool((values < 0).any())
     largest = float(np.abs(values.values[np.isfinite(values.values)]).max(initial=0)) or 1.0
     trace = go.Heatmap(
         name=HEAD_MAP,
@@ -66,5 +64,8 @@ def layer_head_map(
 
 def axis_label(result: xr.Dataset, variable: str) -> str:
     """The variable's long name, broken into lines that fit beside a figure."""
-    name = str(result[variable].attrs.get("long_name", variable.replace("_", " ")))
+    return wrapped(str(result[variable].attrs.get("long_name", variable.replace("_", " "))))
+
+
+def wrapped(name: str) -> str:
     return "<br>".join(map(as_text, textwrap.wrap(name[:1].upper() + name[1:], 42)))

@@ -1,13 +1,15 @@
 """One model's report: a single HTML file that works offline."""
 
 import os
+import warnings
 from collections.abc import Mapping
 from pathlib import Path
 
 import xarray as xr
 
-from sinklens.errors import SinklensError
+from sinklens.errors import SinklensError, SinklensWarning
 from sinklens.report.blocks import Heads, LayerRanges, Options
+from sinklens.report.caveats import mismatch
 from sinklens.report.rendering import render
 from sinklens.report.sections import by_analysis, findings, sections_for
 from sinklens.report.settings import heading_name, settings_rows
@@ -27,6 +29,9 @@ def write_report(
 ) -> Path:
     """Write the findings, settings and figures of one model's results, given in any order.
 
+    It takes one result of each analysis, but any number from `patch_heads`, `patch_filler` and
+    `patch_head_set`.
+
     `heads` are the (layer, head) pairs to draw one by one; by default, the most affected.
     `skip_first_token` leaves the first token, which often dwarfs the rest, out of the profiles.
     `layer_ranges` is the number of the census's bars, or their edges, such as [0, 2, 6, 12].
@@ -35,6 +40,8 @@ def write_report(
     if not isinstance(path, str | os.PathLike):
         raise SinklensError('Give the file to write first: write_report("report.html", attention).')
     named = by_analysis(results)
+    if warning := mismatch(named):
+        warnings.warn(warning, SinklensWarning, stacklevel=2)
     options = Options(heads, skip_first_token, layer_ranges)
     sections = [
         (section.title, blocks)
@@ -46,10 +53,11 @@ def write_report(
     page = render(
         "report.html",
         title=title or f"{subject} in {heading_name(results[0].attrs['model'])}",
+        warning=warning,
         findings=findings(*results),
         settings=settings_rows(named, settings or {}),
         has_filler=has_filler,
-        has_controls=any("control" in result.dims for result in results),
+        has_controls=any("control" in result.dims for result in named.values()),
         sections=sections,
     )
     write_atomically(Path(path), page)

@@ -7,13 +7,16 @@ import xarray as xr
 from sinklens.errors import SinklensError, check_choice
 from sinklens.report.attention.section import ATTENTION
 from sinklens.report.blocks import Results, Section
+from sinklens.report.caveats import caveats, with_filler
 from sinklens.report.census.filler_section import TYPES_AND_FILLER
 from sinklens.report.census.relations import RELATIONS
 from sinklens.report.census.responses import RESPONSES
 from sinklens.report.census.section import CENSUS
 from sinklens.report.displacement.section import DISPLACEMENT
+from sinklens.report.estimates import without_own_baseline
 from sinklens.report.patching.filler_section import FILLER_PATCHING
 from sinklens.report.patching.head_section import HEAD_PATCHING
+from sinklens.report.selections import with_dimensions
 from sinklens.report.viewer.section import VIEWER
 
 SECTIONS = (
@@ -33,7 +36,9 @@ _REPEATABLE = ("patching", "filler_patching", "head_set")
 def findings(*results: xr.Dataset) -> list[str]:
     """The sentences that open the report on these results."""
     named = by_analysis(results)
-    return [sentence for section in sections_for(named) for sentence in section.findings(named)]
+    told = with_filler(named)
+    sentences = [sentence for section in sections_for(told) for sentence in section.findings(told)]
+    return caveats(named) + sentences
 
 
 def sections_for(results: Results) -> list[Section]:
@@ -58,7 +63,7 @@ def by_analysis(results: Sequence[object]) -> Results:
         check_choice("analysis", name, known)
         if given[name] and name not in _REPEATABLE:
             raise SinklensError(f"Got two {name} results. Write a report for each.")
-        given[name].append(result)
+        given[name].append(without_own_baseline(with_dimensions(result)))
     named = {
         f"{name} {at + 1}" if at else name: result
         for name, group in given.items()

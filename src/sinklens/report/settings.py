@@ -16,14 +16,13 @@ _LABELS = {
     "space": "Displacement space",
     "baseline": "Displacement baseline",
     "place": "Filler's place",
-    "read_at": "Patches are read at",
     "threshold": "Relation threshold",
     "redistribute_js": "Redistribute JS",
 }
 # A page can hold many patches, so what tells them apart is left to their captions.
 _IN_CAPTIONS = {
     *("method", "site", "source", "destination", "donor", "layers_patched", "token_scope"),
-    *("heads", "position_embedding", "ranked_by", "n_ranking_prompts", "seed"),
+    *("heads", "position_embedding", "ranked_by", "read_at", "n_ranking_prompts", "seed"),
 }
 _HUB_ID = re.compile(r"\w[\w.-]*(/[\w.-]+)?")
 
@@ -62,6 +61,8 @@ def _describe(result: xr.Dataset) -> dict[str, str]:
         rows["Prompts"] = f"{result.sizes['prompt']:,}"
     if "layer" in result.dims and not is_patch:
         rows["Layers measured"] = list_numbers(result["layer"].values.tolist())
+    if "read_at" in result.attrs:
+        rows["Patches"] = f"read at the {result.attrs['read_at']}; captions give their own prompts"
     if "control" in result.dims:
         rows["Controls"] = _text(
             [CONTROL_LABELS.get(n, n) for n in result["control"].values.tolist()]

@@ -17,7 +17,8 @@ def _findings(results: Results) -> list[str]:
         "Averaged over heads, question tokens give the filler "
         f"{quote(overall(attention, 'filler_mass'), percent)} of their attention, where uniform "
         f"attention would give {percent(float(overall(attention, 'uniform_filler_mass')['mean']))}."
-        f"{quote_controls(attention, 'filler_mass', percent)}",
+        # The position control hides the filler, so its mass is 0 by construction.
+        f"{quote_controls(attention, 'filler_mass', percent, but='position')}",
         _strongest_head(attention),
         f"The first token gets {quote(first_token.sel(condition='plain'), percent)} of their "
         f"attention without the filler and {quote(first_token.sel(condition='filled'), percent)} "

@@ -10,6 +10,7 @@ from sinklens.report import style
 from sinklens.report.census.bars import with_share
 from sinklens.report.census.contrasts import by_type, within_layers
 from sinklens.report.census.types import FUNCTION_LOOKS, RESPONSE_LOOKS, members, types_of
+from sinklens.report.estimates import without_own_baseline
 from sinklens.report.lines import Line, control_line, interval_points, side_by_side
 
 
@@ -71,7 +72,7 @@ def type_by_response(census: xr.Dataset, responses: xr.Dataset) -> go.Figure:
 def displacement_by_type(census: xr.Dataset, displacement: xr.Dataset) -> go.Figure:
     """`relative_norm` by function type, as measured and within layers, beside its controls."""
     check_choice("variable", "relative_norm", [str(name) for name in displacement.data_vars])
-    types, displacement = in_common(census, displacement)
+    types, displacement = in_common(census, without_own_baseline(displacement))
     figure = make_subplots(
         cols=2, subplot_titles=["As measured", "Adjusted for layer"], horizontal_spacing=0.1
     )

@@ -4,7 +4,7 @@ import plotly.graph_objects as go
 import xarray as xr
 
 from sinklens.report import style
-from sinklens.report.estimates import estimate
+from sinklens.report.estimates import estimate, without_own_baseline
 from sinklens.report.lines import Line, layer_lines, variable_lines
 
 BASELINE_LABELS = {"plain": "the plain run", "position": "the position control"}
@@ -17,6 +17,7 @@ def terms(displacement: xr.Dataset) -> go.Figure:
 
 def affine_error(displacement: xr.Dataset) -> go.Figure:
     """The affine map's error by layer, against each baseline and under each control measured."""
+    displacement = without_own_baseline(displacement)
     lines = [
         Line(
             f"filler vs {baseline}",

@@ -32,20 +32,29 @@ def _findings(results: Results) -> list[str]:
 
 def _affine_finding(displacement: xr.Dataset) -> str:
     first, *later = sorted(displacement["layer"].values.tolist())
+    by_baseline = errors_by_baseline(displacement)
 
-    def errors_in(layers: list[int]) -> str:
+    def errors_in(layers: list[int], baselines: list[str]) -> str:
         return " and ".join(
-            f"{quote(overall(errors.sel(layer=layers), 'affine_error'), percent)} against "
-            f"{BASELINE_LABELS[baseline]}"
-            for baseline, errors in errors_by_baseline(displacement).items()
+            f"{quote(overall(by_baseline[name].sel(layer=layers), 'affine_error'), percent)} "
+            f"against {BASELINE_LABELS[name]}"
+            for name in baselines
         )
 
-    finding = (
+    sentences = [
         "If the filler only scaled each output and added a bias, as Shi et al. claim of the first "
-        f"layer, the affine error would be 0% of the displacement. In layer {first} it is "
-        f"{errors_in([first])}."
-    )
-    return f"{finding} In the later layers it averages {errors_in(later)}." if later else finding
+        "layer, the affine error would be 0% of the displacement."
+    ]
+    if tested := [name for name in by_baseline if (first, name) != (0, "position")]:
+        sentences.append(f"In layer {first} it is {errors_in([first], tested)}.")
+    if len(tested) < len(by_baseline):
+        sentences.append(
+            "Against the position control, layer 0 is affine by construction, which is no test of "
+            "the claim."
+        )
+    if later:
+        sentences.append(f"Later layers average {errors_in(later, list(by_baseline))}.")
+    return " ".join(sentences)
 
 
 def _blocks(results: Results, options: Options) -> list[Chart]:
@@ -56,6 +65,7 @@ def _blocks(results: Results, options: Options) -> list[Chart]:
     controls = hidden = ""
     if "control" in displacement.dims:
         controls = " A control near the red line moves them just as far; effects do not add."
+    if "control" in displacement.dims and "position" in displacement["control"]:
         hidden = " A shift in position alone brings no scale or bias, so they explain none of it."
     planes = [
         Chart(

@@ -11,7 +11,7 @@ from sinklens.report.patching import wording
 from sinklens.report.patching.effects import RATIOS, defined
 from sinklens.report.patching.plots import patching_map
 
-READING_BANDS = "Bands or bars are 95% intervals over prompts, where there are several."
+READING_BANDS = "Bands or bars are 95% intervals over prompts."
 
 
 def charts(
@@ -21,14 +21,15 @@ def charts(
     method: str,
     variables: list[str],
 ) -> list[Chart]:
-    """A chart of each variable. Only the first caption gives the `method`, as the rest share it."""
+    """A chart of each variable. Each caption gives the `method`, as figures are published alone."""
     return [
         Chart(
             f"{wording.measure_name(result, variable)} by {by}: {wording.label(result)}",
-            (f"{method} {wording.runs(result)}" if at == 0 else "The same patches.")
-            + f" {wording.READING[variable]} {wording.scope(result, variable)}",
+            f"{method} {wording.runs(result)} {wording.READING[variable]} "
+            f"{wording.scope(result, variable)}",
             draw(result, variable),
             half_width=True,
+            starts_row=at == 0,
         )
         for at, variable in enumerate(variables)
     ]
@@ -36,7 +37,7 @@ def charts(
 
 def maps(results: Results, result: xr.Dataset, method: str) -> list[Chart]:
     by_kv_head = "kv_head" in result.dims
-    method += " Red is above 0 and blue below; each map has its own scale."
+    method += " Each map has its own scale, centred on 0."
     if viewable_layers(results) and not by_kv_head:
         method += " Click a cell to see its pattern."
     by = "KV head" if by_kv_head else "head"

@@ -47,32 +47,33 @@ def _findings(results: Results) -> list[str]:
     if swap is None:
         return [wording.undefined(swaps[0])]
     if swap.attrs["analysis"] == "hiding":
-        return [f"With the filler hidden from one head at a time, recovery {_peak(swap)}."]
-    clauses = [
-        f"through its {wording.site_name(site)} {_depth(site) if _gives_source(site) else _peak(site)}"
-        for site in _split(swap, "site")
-    ]
-    onward = " from one layer on" if wording.is_onward(swap) else " in one layer"
+        return [f"With the filler hidden from one head, recovery is highest in {_peak(swap)}."]
+    sites = _split(swap, "site")
+    sentences = [_depth(site) for site in sites if _gives_source(site)]
+    peaks = [f"for {wording.site_name(s)} in {_peak(s)}" for s in sites if not _gives_source(s)]
+    if peaks:
+        sentences.append(f"Recovery is highest {'; '.join(peaks)}.")
+    onward = "From one layer on" if wording.is_onward(swap) else "In one layer at a time"
     return [
-        f"With the filler's activations {wording.replacement(swap)}{onward}, recovery "
-        f"{'; '.join(clauses)} ({wording.prompts(swap, 'recovery')})."
+        f"{onward}, the filler's activations are {wording.replacement(swap)} "
+        f"({wording.prompts(swap, 'recovery')}). {' '.join(sentences)}"
     ]
 
 
 def _peak(result: xr.Dataset) -> str:
     best = highest(effect(result, "recovery"))
     where = [f"{noun} {best[name].item()}" for name, noun in _PLACES.items() if name in best.coords]
-    return f"is highest in {', '.join(where)}, at {quote(best)}"
+    return f"{', '.join(where)}, at {quote(best)}"
 
 
 def _depth(swap: xr.Dataset) -> str:
     means = effect(swap, "recovery").sortby("layer")
     below = means.isel(layer=means["mean"] < 0.5)
-    start = "is 1 in layer 0 by construction"
+    start = f"For the {wording.site_name(swap)}, recovery is 1 in layer 0 by construction"
     if not below.sizes["layer"]:
-        return f"{start}, and stays at 0.5 or more in the layers measured"
+        return f"{start}, and stays at 0.5 or more in the layers measured."
     first = below.isel(layer=0)
-    return f"{start}, and is first below 0.5 in layer {first['layer'].item()}, at {quote(first)}"
+    return f"{start}, and first below 0.5 in layer {first['layer'].item()}, at {quote(first)}."
 
 
 def _method(swap: xr.Dataset) -> str:
@@ -105,7 +106,7 @@ def _swap_charts(results: Results, swap: xr.Dataset) -> list[Chart]:
 
 
 def _blocks(results: Results, options: Options) -> list[Block]:
-    blocks: list[Block] = []
+    blocks: list[Block] = [wording.DEFINITIONS]
     for swap in _swaps(results):
         blocks += [*wording.undefined_notes(swap), *_swap_charts(results, swap)]
     for hiding in results_of(results, "hiding"):

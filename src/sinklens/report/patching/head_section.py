@@ -42,13 +42,18 @@ def _best_head(patching: xr.Dataset) -> str:
     best = highest(effect(patching, "projection"))
     layer, head = best["layer"].item(), best["head"].item()
     recovery = effect(patching, "recovery").sel(layer=layer, head=head)
-    estimated = "an estimated " if is_estimate(patching) else ""
-    return (
+    moves = "is estimated, by attribution, to move" if is_estimate(patching) else "moves"
+    sentence = (
         f"Of heads patched one at a time ({wording.label(patching)}), layer {layer}, head {head} "
-        f"moves the output furthest towards that of {wording.RUNS[patching.attrs['source']]}: "
-        f"{estimated}projection {quote(best)}, {estimated}recovery {quote(recovery)} "
+        f"{moves} the output furthest towards that of {wording.RUNS[patching.attrs['source']]}: "
+        f"projection {quote(best)}, recovery {quote(recovery)} "
         f"({wording.prompts(patching, 'recovery')})."
     )
+    # An estimate can have the wrong sign, so its check belongs beside it.
+    if is_defined(patching.sel(layer=layer, head=head), "exact_projection"):
+        exact = effect(patching, "exact_projection").sel(layer=layer, head=head)
+        sentence += f" Patched exactly, its projection is {quote(exact)}."
+    return sentence
 
 
 def _heads_needed(top_heads: xr.Dataset) -> str:
@@ -120,7 +125,8 @@ def _top_k(top_heads: xr.Dataset) -> list[Block]:
 
 
 def _blocks(results: Results, options: Options) -> list[Block]:
-    blocks = [block for each in _by_head(results) for block in _single_heads(results, each)]
+    blocks: list[Block] = [wording.DEFINITIONS]
+    blocks += [block for each in _by_head(results) for block in _single_heads(results, each)]
     blocks += [block for each in results_of(results, "top_heads") for block in _top_k(each)]
     if head_sets := results_of(results, "head_set"):
         blocks.append(head_sets_table(head_sets))

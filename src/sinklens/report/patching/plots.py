@@ -10,7 +10,7 @@ from sinklens.errors import SinklensError
 from sinklens.report import style
 from sinklens.report.estimates import number
 from sinklens.report.lines import DASHES, Line, curves, layer_lines
-from sinklens.report.maps import layer_head_map
+from sinklens.report.maps import layer_head_map, wrapped
 from sinklens.report.patching.effects import RATIOS, by_method, effect, rank_correlation
 from sinklens.report.patching.wording import SITES, measure_name, segment_name
 
@@ -46,17 +46,20 @@ def patching_map(result: xr.Dataset, variable: str = "recovery") -> go.Figure:
             f"{', '.join(map(str, means.dims)) or 'prompts alone'}. Patch by head, and select "
             "along further dimensions first, such as result.sel(site='k')."
         )
-    name = measure_name(result, variable)
+    name, sizes = measure_name(result, variable), np.abs(means.values)
+    limit = float(np.nanmax(sizes)) or 1.0
+    if variable == "recovery":
+        # It has no lower bound, and one disruptive head would wash out those that recover.
+        usual = max(float(means.max()), float(np.nanquantile(sizes, 0.95)))
+        if 0 < 2 * usual < limit:
+            name, limit = f"{name}, clipped (lowest: {number(-limit)})", usual
+    heatmap: dict[str, object] = {"colorscale": "RdBu_r", "zmin": -limit, "zmax": limit}
     if not by_kv_head:
-        return layer_head_map(means, name, centred=True)
+        return layer_head_map(means, wrapped(name), **heatmap)
     # Under another name a click opens nothing: the viewer's heads are query heads.
-    figure = layer_head_map(
-        means.rename(kv_head="head"),
-        name,
-        centred=True,
-        name="layer-by-kv-head",
-        hovertemplate="Layer %{y}, KV head %{x}: %{z:.3g}<extra></extra>",
-    )
+    heatmap["name"] = "layer-by-kv-head"
+    heatmap["hovertemplate"] = "Layer %{y}, KV head %{x}: %{z:.3g}<extra></extra>"
+    figure = layer_head_map(means.rename(kv_head="head"), wrapped(name), **heatmap)
     return figure.update_xaxes(title="KV head")
 
 
@@ -127,12 +130,14 @@ def attribution_scatter(
         go.Figure(traces),
         height=360,
         showlegend=False,
+        margin={"t": 28},
         xaxis={"title": f"{measure_name(exact, variable)} (exact)"},
         yaxis={"title": measure_name(estimated, variable)},
     ).add_annotation(
         text=f"Rank correlation: {'undefined' if np.isnan(correlation) else number(correlation)}",
-        x=0.02,
+        x=0,
         y=1,
+        yanchor="bottom",
         xref="paper",
         yref="paper",
         showarrow=False,

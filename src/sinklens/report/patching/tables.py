@@ -7,7 +7,14 @@ from sinklens.report.blocks import Table
 from sinklens.report.estimates import count, quote
 from sinklens.report.heads import head_title
 from sinklens.report.patching import wording
-from sinklens.report.patching.effects import CHANGES, RATIOS, defined, effect, top_heads
+from sinklens.report.patching.effects import (
+    CHANGES,
+    RATIOS,
+    defined,
+    effect,
+    is_estimate,
+    top_heads,
+)
 
 _HEADS_NAMED = 12
 
@@ -32,7 +39,8 @@ def top_heads_table(patching: xr.Dataset, viewable_layers: list[int]) -> Table:
         + f" {wording.scope(patching, 'projection')}"
     )
     columns = ["Head", *(wording.measure_name(patching, variable) for variable in variables)]
-    return Table(f"Top heads: {wording.label(patching)}", caption, columns, rows)
+    title = "Top heads (estimates)" if is_estimate(patching) else "Top heads"
+    return Table(f"{title}: {wording.label(patching)}", caption, columns, rows)
 
 
 def head_sets_table(head_sets: list[xr.Dataset]) -> Table:
@@ -51,7 +59,7 @@ def head_sets_table(head_sets: list[xr.Dataset]) -> Table:
     caption = (
         "Each row's heads (layer.head) are patched at once, at the question tokens; 'with "
         "positions' patches the position embedding too. A dash marks what is undefined or was not "
-        f"measured. {wording.READING['recovery']} {wording.READING['projection']}"
+        "measured. Brackets hold 95% intervals over prompts."
     )
     return Table("Sets of heads", caption, ["Heads", "Patch", "Pooled over", *names], rows)
 

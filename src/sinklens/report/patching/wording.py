@@ -21,15 +21,16 @@ RUNS = {
     "donor": "the run with the donor",
     "position": "the position control, which hides the filler from every head",
 }
+DEFINITIONS = Note(
+    "A patch moves activations from a source run into a destination run. Recovery is the share of "
+    "KL(source || destination) that it removes: 0 is no change, 1 gives the source's output, and "
+    "below 0 ends further from it. Projection is how far the logits move towards the source's: 0 "
+    "is not at all, 1 is all the way, and, unlike recovery, it shows an overshoot, above 1. Both "
+    "are pooled over prompts as a ratio of sums."
+)
 READING = {
-    "recovery": (
-        "Recovery is the share of KL(source || destination) that the patch removes: 0 is no "
-        "change, 1 gives the source's output, and below 0 ends further from it."
-    ),
-    "projection": (
-        "Projection is how far the logits move towards the source's: 0 is not at all, 1 is all "
-        "the way, and, unlike recovery, it shows an overshoot, above 1."
-    ),
+    "recovery": "At 1 the output is the source's.",
+    "projection": "At 1 the logits move as far as the source's.",
     "answer_logprob": "Above 0, the patch makes the gold answer more likely.",
     "metric": "Above 0, the patch raises the user's metric.",
 }
@@ -70,7 +71,7 @@ def label(result: xr.Dataset) -> str:
         return "filler hidden"
     if attrs["analysis"] != "filler_patching":
         return f"{site_name(result)}, {attrs['source']} into {attrs['destination']}"
-    parts = [site_name(result)]
+    parts = ["by site" if result.sizes.get("site", 1) > 1 else site_name(result)]
     if "segment" in result.coords:
         whole = "segment" in result.dims
         parts.append("by segment" if whole else f"segment {result['segment'].item()}")
@@ -103,7 +104,7 @@ def prompts(result: xr.Dataset, variable: str) -> str:
 
 def scope(result: xr.Dataset, variable: str) -> str:
     estimates = " These are attribution estimates, from gradients." if is_estimate(result) else ""
-    return f"Pooled over {prompts(result, variable)}, with {result.attrs['filler']}.{estimates}"
+    return f"Filler: {result.attrs['filler']}; {prompts(result, variable)}.{estimates}"
 
 
 def undefined(result: xr.Dataset) -> str:

@@ -1,0 +1,66 @@
+"""Results that would mislead or break a report if it took them as they come."""
+
+import pytest
+import xarray as xr
+
+from sinklens.errors import SinklensError, SinklensWarning
+from sinklens.report import figures
+from sinklens.report.page import write_report
+from sinklens.report.sections import findings
+from sinklens.report.selections import with_dimensions
+from tests.report.census_results import census_result, relations_result
+from tests.report.patching_results import heads_result, swap_result
+from tests.report.results import attention_result, displacement_result
+
+
+def test_what_holds_by_construction_is_not_quoted_as_a_finding():
+    assert "position shift" not in findings(attention_result())[0]
+    affine = findings(displacement_result())[1]
+    assert "layer 0 is affine by construction" in affine
+    assert affine.count("against the position control") == 1
+    assert "construction" not in findings(displacement_result(layers=(1, 2)))[1]
+
+
+@pytest.mark.parametrize("controls", [["position"], ["position", "prose"]])
+def test_the_baseline_is_not_its_own_control(controls):
+    shift = displacement_result().sel(control=controls).assign_attrs(baseline="position")
+    assert "position shift" not in " ".join(findings(shift, census_result()))
+    for figure in (
+        figures.by_layer(shift, "relative_norm"),
+        figures.affine_error(shift),
+        figures.displacement_by_type(census_result(), shift),
+    ):
+        names = {trace.name for trace in figure.data}
+        assert "position shift" not in names and ("prose" in names) == ("prose" in controls)
+
+
+def test_findings_say_when_the_filler_is_last_or_absent():
+    assert "the answer cue" in findings(attention_result().assign_attrs(place="after"))[0]
+    empty = [r.assign_attrs(filler_tokens=0) for r in (attention_result(), displacement_result())]
+    caveat, *rest = findings(*empty, census_result())
+    assert caveat.startswith("There is no filler") and rest == findings(census_result())
+
+
+@pytest.mark.parametrize(
+    "make", [attention_result, displacement_result, relations_result, heads_result, swap_result]
+)
+def test_a_scalar_selection_equals_one_by_list(make):
+    result = make()
+    if "prompt" in result.dims:
+        result = result.assign_coords(prompt=range(result.sizes["prompt"]))
+    for dimension in {"prompt", "layer", "head", "control", "site"} & set(result.dims):
+        restored = with_dimensions(result.isel({dimension: 0}))
+        for name, variable in result.isel({dimension: [0]}).data_vars.items():
+            xr.testing.assert_identical(restored[name].transpose(*variable.dims), variable)
+
+
+def test_an_averaged_result_is_refused(tmp_path):
+    with pytest.raises(SinklensError, match="lost its prompt dimension"):
+        write_report(tmp_path / "report.html", attention_result().mean("prompt", keep_attrs=True))
+
+
+def test_results_of_different_fillers_are_flagged(tmp_path):
+    other = heads_result(filler="9 tokens of prose")
+    with pytest.warns(SinklensWarning, match="differ in their filler"):
+        path = write_report(tmp_path / "report.html", swap_result(), other)
+    assert "differ in their filler" in path.read_text("utf-8")
