@@ -30,10 +30,11 @@ def classify_heads(model: Model, layers: Layers = None, *, progress: bool = Fals
         circuits = Circuits(model)
         chosen = check_layers(model.cfg, layers)
         table = _table(chosen, model.cfg.n_heads)
+        # First, so that the embedding can be freed before the unembedding is read.
+        found = dict(salient_mappings(circuits, chosen))
         texts = token_texts(circuits.tokenizer, circuits.ids.tolist())
         vocabulary, text_of = Vocabulary(texts, circuits.unembedding), np.array(texts, object)
-        found = salient_mappings(circuits, chosen)
-        for layer, mappings in tqdm(found, "Heads", len(chosen), leave=False, disable=not progress):
+        for layer, mappings in tqdm(found.items(), "Heads", leave=False, disable=not progress):
             sources = torch.searchsorted(circuits.ids, mappings.sources).cpu()
             targets = torch.searchsorted(circuits.ids, mappings.targets).cpu()
             evidence = _evidence(vocabulary, sources, targets, mappings.salience)
