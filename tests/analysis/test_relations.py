@@ -49,7 +49,7 @@ def test_pruning_finds_the_hits_of_a_dense_top_k(tiny, k):
 
 def test_salient_mappings_equal_a_dense_computation(tiny):
     with inference():
-        mappings = dict(salient_mappings(Circuits(tiny.model), [0, 2]))
+        mappings = salient_mappings(Circuits(tiny.model), [0, 2])
     for layer in (0, 2):
         embedded, output, logits = dense_map(tiny.model, layer, 3)
         salience, sources = (output.norm(dim=1) / embedded.norm(dim=1)).topk(30)

@@ -3,8 +3,9 @@
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
-from sinklens.models.blocks import Model, device_of
+from sinklens.models.memory import Need, call_bytes, key_value_bytes, residual_bytes
 from sinklens.prompts.pairs import Pair
 
 CHUNK_SIZE = 32
@@ -12,9 +13,10 @@ CHUNK_SIZE = 32
 _TOKENS = 640
 # A new batch costs about as much as this many tokens of padding.
 _PADDING = 48
-_PATTERN_ENTRIES = 2**23
+_PATTERN_ENTRIES = 2**22
 _GPU_FACTOR = 8
 _MIN_PIECE = 16
+_RESIDENT_SWEEP_BYTES = 2**28
 
 
 @dataclass(frozen=True)
@@ -25,13 +27,54 @@ class Batch:
     pairs: list[Pair]
 
 
-def plan_batches(
-    model: Model, pairs: Sequence[Pair], rows: range, conditions: Sequence[str]
+def pass_need(cfg: Any, pairs: Sequence[Pair], n_layers: int, n_conditions: int) -> Need:
+    """One batch's scores and patterns in every condition, and the longest pair's residuals."""
+    n_keys = max(len(pair.filled_ids) for pair in pairs)
+    n_queries = min(max(_most_queries(cfg, n_keys), _MIN_PIECE), n_keys * len(pairs))
+    working = call_bytes(cfg, n_queries, n_keys, n_patterns=4 + 4 * n_conditions)
+    working += n_conditions * (residual_bytes(cfg, n_keys) + 2 * key_value_bytes(cfg, n_keys))
+    return Need("The pass over the layers", cfg, working, n_layers)
+
+
+def carried_bytes(cfg: Any, pairs: Sequence[Pair], n_conditions: int) -> int:
+    """The residuals that these pairs carry from one block to the next, at most."""
+    return n_conditions * residual_bytes(cfg, sum(len(pair.filled_ids) for pair in pairs))
+
+
+def plan_sweeps(
+    cfg: Any, pairs: Sequence[Pair], conditions: Sequence[str], chunk_size: int, spare: int | None
+) -> list[list[Batch]]:
+    """The batches that go up through the blocks together.
+
+    That is a chunk, or if blocks are streamed as many as fit in `spare` bytes. Batches never span
+    chunks, so the numbers do not depend on it.
+    """
+    sweeps: list[list[Batch]] = []
+    room = -1
+    for start in range(0, len(pairs), chunk_size):
+        rows = range(start, min(start + chunk_size, len(pairs)))
+        room = -1 if spare is None else room
+        for batch in _plan_batches(cfg, pairs, rows, conditions):
+            size = carried_bytes(cfg, batch.pairs, len(conditions))
+            if size > room:
+                sweeps.append([])
+                room = _RESIDENT_SWEEP_BYTES if spare is None else spare
+            sweeps[-1].append(batch)
+            room -= size
+    return sweeps
+
+
+def context_key(pair: Pair, conditions: Sequence[str]) -> tuple[tuple[int, ...], ...]:
+    return pair.prefix, *(pair.fillers[name] for name in conditions)
+
+
+def _plan_batches(
+    cfg: Any, pairs: Sequence[Pair], rows: range, conditions: Sequence[str]
 ) -> list[Batch]:
     """Batch the given rows by context, then by length so that little is padding."""
     groups = defaultdict(list)
     for row in sorted(rows, key=lambda row: len(pairs[row].question)):
-        groups[pairs[row].prefix, *(pairs[row].fillers[name] for name in conditions)].append(row)
+        groups[context_key(pairs[row], conditions)].append(row)
     batches: list[list[int]] = []
     for group in groups.values():
         batches.append([group[0]])
@@ -39,25 +82,25 @@ def plan_batches(
             n_queries = (len(batches[-1]) + 1) * len(pairs[row].question)
             n_keys = max(len(pairs[row].ids(name)) for name in conditions)
             padding = n_queries - sum(len(pairs[each].question) for each in [*batches[-1], row])
-            if n_queries > _most_queries(model, n_keys) or padding > _PADDING * _factor(model):
+            if n_queries > _most_queries(cfg, n_keys) or padding > _PADDING * _factor(cfg):
                 batches.append([])
             batches[-1].append(row)
     return [Batch(batch, [pairs[row] for row in batch]) for batch in batches]
 
 
-def piece_lengths(model: Model, n_queries: int, n_keys: int) -> list[int]:
+def piece_lengths(cfg: Any, n_queries: int, n_keys: int) -> list[int]:
     """Split a long run of queries, so that memory grows with its length and not the square."""
-    most = max(_most_queries(model, n_keys), _MIN_PIECE)
+    most = max(_most_queries(cfg, n_keys), _MIN_PIECE)
     return [min(most, n_queries - start) for start in range(0, n_queries, most)]
 
 
-def rows_per_batch(model: Model, n_queries: int, n_keys: int) -> int:
-    return max(_most_queries(model, n_keys) // n_queries, 1)
+def rows_per_batch(cfg: Any, n_queries: int, n_keys: int) -> int:
+    return max(_most_queries(cfg, n_keys) // n_queries, 1)
 
 
-def _most_queries(model: Model, n_keys: int) -> int:
-    return _factor(model) * min(_TOKENS, _PATTERN_ENTRIES // (model.cfg.n_heads * n_keys))
+def _most_queries(cfg: Any, n_keys: int) -> int:
+    return _factor(cfg) * min(_TOKENS, _PATTERN_ENTRIES // (cfg.n_heads * n_keys))
 
 
-def _factor(model: Model) -> int:
-    return 1 if device_of(model).type == "cpu" else _GPU_FACTOR
+def _factor(cfg: Any) -> int:
+    return 1 if str(cfg.device) == "cpu" else _GPU_FACTOR

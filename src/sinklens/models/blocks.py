@@ -44,11 +44,6 @@ def device_of(model: Model, layer: int = 0) -> torch.device:
     return model.blocks[layer].attn.IGNORE.device
 
 
-def weights_of(model: Model, part: str) -> Any:
-    """A module such as "unembed" or "blocks.3", to read its weights."""
-    return model.get_submodule(part)
-
-
 def window_of(model: Model, layer: int) -> int | None:
     """How many keys a query of this layer can see, itself included; None for all."""
     return model.cfg.window_size if model.blocks[layer].attn.attn_type == "local" else None

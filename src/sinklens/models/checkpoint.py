@@ -5,6 +5,8 @@ import os
 from typing import Any
 
 import torch
+from jaxtyping import Float, Int
+from torch import Tensor
 from transformer_lens import HookedTransformerConfig
 from transformers import AutoConfig, AutoTokenizer
 
@@ -59,11 +61,13 @@ class Checkpoint:
         return next((name for name in names if name in self.tensors), fallback)
 
     def read_part(self, part: str) -> State:
-        """The state of one of the HookedTransformer's modules, such as "embed" or "blocks.3"."""
+        """The state of one of the HookedTransformer's modules, such as "embed" or "blocks.3".
+
+        "blocks.3.attn" reads that block's attention alone.
+        """
         read, family = self.tensors.read, self.family
         if part == "embed":
-            scale = self.cfg.d_model**0.5 if family.gemma_scaling else 1
-            return {"W_E": read(family.embedding).mul_(scale)}
+            return {"W_E": self._scaled(read(family.embedding))}
         if part == "pos_embed":
             return {"W_pos": read("wpe.weight")}
         if part == "ln_final":
@@ -74,8 +78,28 @@ class Checkpoint:
         if part == "unembed":
             weight = read(self.unembedding)
             return {"W_U": weight.T, "b_U": weight.new_zeros(len(weight))}
-        prefix = part.replace("blocks", family.blocks)
-        return family.block(lambda name: read(f"{prefix}.{name}"), self.cfg, self.config)
+        prefix = part.removesuffix(".attn").replace("blocks", family.blocks)
+        if not part.endswith(".attn"):
+            return family.block(lambda name: read(f"{prefix}.{name}"), self.cfg, self.config)
+
+        def read_unless_mlp(name: str) -> Float[Tensor, "..."]:
+            return torch.empty(0, 0) if name.startswith("mlp.") else read(f"{prefix}.{name}")
+
+        state = family.block(read_unless_mlp, self.cfg, self.config)
+        return {name[5:]: each for name, each in state.items() if name.startswith("attn.")}
+
+    def read_embedding(self, tokens: Int[Tensor, "*batch"]) -> Float[Tensor, "*batch d_model"]:
+        return self._scaled(self.tensors.read_rows(self.family.embedding, tokens))
+
+    def weight_files(self, n_blocks: int, unembeds: bool) -> list[str]:
+        """The files that hold the embedding, the first blocks, and the output's weights if asked."""
+        family = self.family
+        prefixes = [family.embedding, *(f"{family.blocks}.{n}." for n in range(n_blocks)), "wpe."]
+        prefixes += [*family.unembeddings, f"{family.final_norm}."] * unembeds
+        return self.tensors.files(lambda name: name.startswith(tuple(prefixes)))
+
+    def _scaled(self, embedded: Float[Tensor, "*shape"]) -> Float[Tensor, "*shape"]:
+        return embedded.mul_(self.cfg.d_model**0.5) if self.family.gemma_scaling else embedded
 
 
 def _read_config(source: Source) -> tuple[Family, Any]:

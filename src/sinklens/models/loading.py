@@ -7,10 +7,13 @@ import torch
 from accelerate import init_empty_weights
 from transformer_lens import HookedTransformer
 
-from sinklens.errors import SinklensError
 from sinklens.models.checkpoint import Checkpoint
 from sinklens.models.devices import check_precision
-from sinklens.models.weights import State
+from sinklens.models.memory import Budget, block_bytes, vocabulary_bytes
+from sinklens.models.on_demand import WeightStore, assign, parts_of
+
+# Room for activations beside a resident model's weights.
+_HEADROOM = 1.1
 
 
 def load_model(
@@ -19,16 +22,43 @@ def load_model(
     dtype: str | torch.dtype = "float32",
     device: str | torch.device | None = None,
     revision: str | None = None,
+    max_memory: str | int | None = None,
+    on_demand: bool = False,
 ) -> HookedTransformer:
     """Load a Qwen2, Llama, Gemma 3, Pythia or GPT-2 checkpoint from a hub id or a local folder.
 
     No weight is folded or centred, so `hook_v` and `hook_z` are the model's own. `device` defaults
     to a GPU when there is one. `revision` is a hub branch or commit, such as Pythia's "step1000".
+
+    A model that does not fit in `max_memory` (such as "6GB"; by default, what is free) reads each
+    block when it is called. `on_demand` asks for that in any case, so that a study of the first
+    layers downloads only their shards. Such a model's weights cannot be read or edited in place.
     """
-    return build_model(Checkpoint(name, dtype, device, revision))
+    checkpoint = Checkpoint(name, dtype, device, revision)
+    cfg = checkpoint.cfg
+    budget = Budget.of(max_memory, cfg.device)
+    weights = cfg.n_layers * block_bytes(cfg) + 2 * vocabulary_bytes(cfg)
+    if on_demand or budget.spare(int(weights * _HEADROOM)) < 0:
+        return model_on_demand(checkpoint, budget)
+    return _resident_model(checkpoint)
 
 
-def build_model(checkpoint: Checkpoint) -> HookedTransformer:
+def model_on_demand(checkpoint: Checkpoint, budget: Budget) -> HookedTransformer:
+    model = _empty_model(checkpoint)
+    model.weight_store = WeightStore(model, checkpoint, budget)
+    return model
+
+
+def _resident_model(checkpoint: Checkpoint) -> HookedTransformer:
+    model = _empty_model(checkpoint)
+    assign(model, "embed", checkpoint.read_part("embed"))
+    _load_unembedding(model, checkpoint)
+    for part in parts_of(model):
+        assign(model, part, checkpoint.read_part(part))
+    return model
+
+
+def _empty_model(checkpoint: Checkpoint) -> HookedTransformer:
     cfg = checkpoint.cfg
     check_precision(cfg)
     with init_empty_weights(include_buffers=False), warnings.catch_warnings():
@@ -39,38 +69,19 @@ def build_model(checkpoint: Checkpoint) -> HookedTransformer:
             setattr(module, name, buffer.to(cfg.device))
     model.tokenizer = checkpoint.tokenizer
     model.checkpoint = checkpoint
-
-    # The largest tensors come first, so that their stored copies never add to a full model.
-    _assign(model, "embed", checkpoint.read_part("embed"))
-    _load_unembedding(model, checkpoint)
-    parts = [part for part in ("pos_embed", "ln_final") if hasattr(model, part)]
-    for part in [*parts, *(f"blocks.{layer}" for layer in range(cfg.n_layers))]:
-        _assign(model, part, checkpoint.read_part(part))
     return model.eval()
 
 
 def _load_unembedding(model: HookedTransformer, checkpoint: Checkpoint) -> None:
     family = checkpoint.family
     if checkpoint.unembedding != family.embedding or family.gemma_scaling:
-        _assign(model, "unembed", checkpoint.read_part("unembed"))
+        assign(model, "unembed", checkpoint.read_part("unembed"))
         return
     tied = model.embed.W_E.detach()
-    _assign(model, "unembed", {"W_U": tied.T, "b_U": tied.new_zeros(len(tied))})
+    assign(model, "unembed", {"W_U": tied.T, "b_U": tied.new_zeros(len(tied))})
     model.register_load_state_dict_pre_hook(_untie)
 
 
 def _untie(model: HookedTransformer, *_: object) -> None:
     # Weight processing writes different values into W_E and W_U, in place.
     model.unembed.W_U.data = model.unembed.W_U.data.clone()
-
-
-def _assign(model: HookedTransformer, part: str, state: State) -> None:
-    module = model.get_submodule(part)
-    for name, empty in module.named_parameters():
-        if state[name].shape != empty.shape:
-            raise SinklensError(
-                f"{part}.{name} of {model.cfg.model_name} has the shape {tuple(state[name].shape)}"
-                f", but its config.json calls for {tuple(empty.shape)}. The config and the weights "
-                "do not belong together: download or save them again."
-            )
-    module.load_state_dict(state, assign=True, strict=False)

@@ -14,9 +14,17 @@ from itertools import groupby
 from tqdm.auto import tqdm
 
 from sinklens.models import blocks
-from sinklens.models.batches import CHUNK_SIZE, Batch, piece_lengths, plan_batches
+from sinklens.models.batches import (
+    CHUNK_SIZE,
+    Batch,
+    context_key,
+    pass_need,
+    piece_lengths,
+    plan_sweeps,
+)
 from sinklens.models.blocks import KeyValues, Model
 from sinklens.models.hooks import user_hooks
+from sinklens.models.on_demand import reserve
 from sinklens.models.streams import Rows, Step, Stream
 from sinklens.prompts.pairs import Pair
 
@@ -46,16 +54,16 @@ def run_pass(
 ) -> None:
     conditions = list(dict.fromkeys(name for each in observers for name in each.conditions))
     n_layers = 1 + max(layer for each in observers for layer in each.layers)
+    spare = reserve(model, pass_need(model.cfg, pairs, n_layers, len(conditions)))
     bar = tqdm(total=len(pairs) * n_layers, desc="Blocks", leave=False, disable=not progress)
     with bar, blocks.inference():
-        for start in range(0, len(pairs), chunk_size):
-            rows = range(start, min(start + chunk_size, len(pairs)))
-            groups = _make_groups(model, pairs, rows, conditions)
+        for sweep in plan_sweeps(model.cfg, pairs, conditions, chunk_size, spare):
+            groups = _make_groups(model, sweep, conditions)
             for layer in range(n_layers):
                 watching = [each for each in observers if layer in each.layers]
                 for group in groups:
                     group.advance(_Visit(layer, watching, attention_only=layer == n_layers - 1))
-                bar.update(len(rows))
+                bar.update(sum(len(batch.rows) for batch in sweep))
 
 
 class _Visit:
@@ -104,7 +112,7 @@ class _SharedContext:
         pair = batches[0].pairs[0]
         self.context_of = {name: pair.context(name) for name in conditions}
         self.contexts = {
-            ids: Stream(model, [ids], piece_lengths(model, len(ids), len(ids)))
+            ids: Stream(model, [ids], piece_lengths(model.cfg, len(ids), len(ids)))
             for ids in dict.fromkeys(self.context_of.values())
             if ids
         }
@@ -114,7 +122,7 @@ class _SharedContext:
         questions = [pair.question for pair in batch.pairs]
         longest = max(map(len, questions))
         n_keys = longest + max(map(len, self.context_of.values()))
-        lengths = piece_lengths(self.model, longest, n_keys)
+        lengths = piece_lengths(self.model.cfg, longest, n_keys)
         return {
             name: Stream(self.model, questions, lengths, len(ids), batch.pairs[0].hidden(name))
             for name, ids in self.context_of.items()
@@ -158,13 +166,10 @@ class _WholePrompt:
 
 
 def _make_groups(
-    model: Model, pairs: Sequence[Pair], rows: range, conditions: Sequence[str]
+    model: Model, batches: list[Batch], conditions: Sequence[str]
 ) -> Sequence[_SharedContext | _WholePrompt]:
     if user_hooks(model):
-        return [_WholePrompt(model, row, pairs[row], conditions) for row in rows]
-
-    def contexts(batch: Batch) -> object:
-        return batch.pairs[0].prefix, [batch.pairs[0].fillers[name] for name in conditions]
-
-    batches = plan_batches(model, pairs, rows, conditions)
-    return [_SharedContext(model, list(same), conditions) for _, same in groupby(batches, contexts)]
+        members = (each for batch in batches for each in zip(batch.rows, batch.pairs, strict=True))
+        return [_WholePrompt(model, row, pair, conditions) for row, pair in members]
+    groups = groupby(batches, lambda batch: context_key(batch.pairs[0], conditions))
+    return [_SharedContext(model, list(same), conditions) for _, same in groups]

@@ -8,7 +8,8 @@ prompts one at a time.
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from itertools import groupby
+from itertools import groupby, product
+from typing import Any
 
 import torch
 from jaxtyping import Float
@@ -18,6 +19,8 @@ from sinklens.models import blocks
 from sinklens.models.batches import rows_per_batch
 from sinklens.models.blocks import KeyValues, Model
 from sinklens.models.hooks import Hook, hide_keys, hooked, keeper, user_hooks
+from sinklens.models.memory import Need, call_bytes, key_value_bytes, residual_bytes
+from sinklens.models.on_demand import store_of
 
 _POINTS = {
     "resid": "hook_resid_pre",
@@ -113,16 +116,36 @@ def resume(
         return 0 if whole else min(first, len(run.ids) + min(run.read))
 
     order = sorted(range(len(patches)), key=lambda i: (first_position(i), _start(patches[i])))
+    store = store_of(model)
     for first, same in groupby(order, first_position):
-        indices = list(same)
-        size = (
-            1 if whole else batch_size or rows_per_batch(model, len(run.ids) - first, len(run.ids))
-        )
-        for start in range(0, len(indices), size):
-            batch = _Batch(model, run, [patches[i] for i in indices[start : start + size]], first)
-            for layer in range(_start(batch.patches[0]), model.cfg.n_layers):
+        n_queries, indices = len(run.ids) - first, list(same)
+        size = 1 if whole else batch_size or rows_per_batch(model.cfg, n_queries, len(run.ids))
+        # A streamed block, once read, serves as many batches as there is room for.
+        spare = store.spare if store and store.streaming else 0
+        n_batches = max(spare // residual_bytes(model.cfg, 2 * size * n_queries), 1)
+        for wave in _cut(_cut(indices, size), n_batches):
+            batches = [_Batch(model, run, [patches[i] for i in each], first) for each in wave]
+            for layer, batch in product(range(model.cfg.n_layers), batches):
                 batch.advance(layer)
-            yield indices[start : start + size], blocks.logits_at(model, batch.residual, run.read)
+            for each, batch in zip(wave, batches, strict=True):
+                yield each, blocks.logits_at(model, batch.residual, run.read)
+
+
+def patching_need(cfg: Any, n_tokens: int, points: Collection[str], gradients: bool) -> Need:
+    """Two recordings and one batch; for gradients, every block's temporaries and weights too."""
+    per_layer = 2 * (residual_bytes(cfg, n_tokens) + key_value_bytes(cfg, n_tokens))
+    per_layer += len(points) * residual_bytes(cfg, n_tokens)
+    if "pattern" in points:
+        per_layer += 2 * cfg.n_heads * n_tokens**2 * cfg.dtype.itemsize
+    if gradients:
+        per_layer += call_bytes(cfg, n_tokens, n_tokens)
+    batch = call_bytes(cfg, rows_per_batch(cfg, n_tokens, n_tokens) * n_tokens, n_tokens)
+    job = "Attribution patching" if gradients else "Patching"
+    return Need(job, cfg, cfg.n_layers * per_layer + batch, cfg.n_layers, True, not gradients)
+
+
+def _cut(items: list[Any], size: int) -> list[list[Any]]:
+    return [items[start : start + size] for start in range(0, len(items), size)]
 
 
 def _start(patch: Patch) -> int:

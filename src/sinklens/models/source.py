@@ -50,6 +50,17 @@ class Source:
             except hub_errors.RemoteEntryNotFoundError:
                 return None
 
+    def download_size(self, filename: str) -> int:
+        """The bytes that `file` would fetch: 0 if the file is here already, or does not exist."""
+        if self.commit is None or (self.folder / filename).is_file():
+            return 0
+        with _explained(self.name, self.commit):
+            try:
+                url = hub.hf_hub_url(self.name, filename, revision=self.commit)
+                return hub.get_hf_file_metadata(url).size or 0
+            except hub_errors.RemoteEntryNotFoundError:
+                return 0
+
 
 @contextmanager
 def _without_progress_bars() -> Iterator[None]:

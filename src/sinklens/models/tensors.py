@@ -4,14 +4,13 @@ import json
 import pickle
 import re
 import zipfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
-from typing import Any
 
 import torch
-from jaxtyping import Float
+from jaxtyping import Float, Int
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
@@ -19,6 +18,7 @@ from sinklens.errors import SinklensError
 from sinklens.models.source import Source
 
 _WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
+_BYTES_AT_ONCE = 2**25
 # Multimodal Gemma nests its text tower as `language_model.model.` or `model.language_model.`.
 _WRAPPERS = re.compile(r"^((model|language_model|transformer|gpt_neox)\.)+")
 
@@ -31,42 +31,59 @@ class TensorReader:
         return name in self._locations
 
     def read(self, name: str) -> Float[Tensor, "..."]:
-        """A copy that owns its memory, so that the file's pages do not stay resident."""
+        stored = self._stored(name)
+        if stored.nbytes <= _BYTES_AT_ONCE:
+            return stored.to(self.device, self.dtype, copy=True)
+        # A page stays resident while its file is mapped, so each slice maps the file anew.
+        tensor = torch.empty(stored.shape, dtype=self.dtype, device=self.device)
+        step = max(_BYTES_AT_ONCE // stored[0].nbytes, 1)
+        for start in range(0, len(tensor), step):
+            tensor[start : start + step] = self._stored(name)[start : start + step]
+        return tensor
+
+    def read_rows(self, name: str, rows: Int[Tensor, "*batch"]) -> Float[Tensor, "*batch width"]:
+        return self._stored(name)[rows.cpu()].to(self.device, self.dtype)
+
+    def files(self, wanted: Callable[[str], bool]) -> list[str]:
+        """The files that hold the wanted tensors, found without downloading any."""
+        if self._weights_file.endswith(".json"):
+            return sorted({file for name, (file, _) in self._locations.items() if wanted(name)})
+        return [self._weights_file]
+
+    def _stored(self, name: str) -> Float[Tensor, "..."]:
         if name not in self:
             raise SinklensError(
                 f"{self.source.name} has no tensor {name!r}, which its config.json calls for. "
                 "The config and the weights do not belong together: download or save them again."
             )
         filename, key = self._locations[name]
-        with _opened(self._path(filename)) as tensors:
-            return tensors[key][...].to(self.device, self.dtype, copy=True)
+        with _opened(self._path(filename)) as (_, get):
+            return get(key)
 
     @cached_property
     def _locations(self) -> dict[str, tuple[str, str]]:
         return {_WRAPPERS.sub("", key): (file, key) for key, file in self._weight_map().items()}
 
     def _weight_map(self) -> dict[str, str]:
-        for filename in _WEIGHT_FILES:
-            index = self.source.folder / f"{filename}.index.json"
-            if index.is_file():
-                with _readable(index):
-                    return json.loads(index.read_bytes())["weight_map"]
-            if path := self._single_file(filename):
-                with _opened(path) as tensors:
-                    return dict.fromkeys(tensors, filename)
+        path = self._path(self._weights_file)
+        if path.suffix == ".json":
+            with _readable(path):
+                return json.loads(path.read_bytes())["weight_map"]
+        with _opened(path) as (keys, _):
+            return dict.fromkeys(keys, self._weights_file)
+
+    @cached_property
+    def _weights_file(self) -> str:
+        """The weights, or the index of their shards: one that is at hand, else one on the hub."""
+        names = [name + suffix for name in _WEIGHT_FILES for suffix in ("", ".index.json")]
+        at_hand = (name for name in names if (self.source.folder / name).is_file())
+        on_hub = (name for name in _WEIGHT_FILES if self.source.download_size(name))
+        if found := next(at_hand, None) or next(on_hub, None):
+            return found
         raise SinklensError(
             f"{self.source.name} holds no weights: expected {' or '.join(_WEIGHT_FILES)}, or "
             "their shards with an index. Save the model with transformers' save_pretrained."
         )
-
-    def _single_file(self, filename: str) -> Path | None:
-        try:
-            return self.source.file(filename)
-        except SinklensError:
-            # Offline, the hub cannot say that a repository has only the older format.
-            if any(self.source.folder.glob("pytorch_model.bin*")):
-                return None
-            raise
 
     def _path(self, filename: str) -> Path:
         if path := self.source.file(filename):
@@ -75,15 +92,16 @@ class TensorReader:
 
 
 @contextmanager
-def _opened(path: Path) -> Iterator[Mapping[str, Any]]:
-    """The file's tensors by key, memory-mapped: indexing one reads only that part."""
+def _opened(path: Path) -> Iterator[tuple[list[str], Callable[[str], Tensor]]]:
+    """A file's keys, and a way to get each one's tensor memory-mapped."""
     with _readable(path):
         if path.suffix == ".safetensors":
             with safe_open(path, framework="pt") as file:
-                yield {key: file.get_slice(key) for key in file.keys()}  # noqa: SIM118
+                yield list(file.keys()), file.get_tensor
         else:
             mappable = zipfile.is_zipfile(path)
-            yield torch.load(path, map_location="cpu", weights_only=True, mmap=mappable)
+            state = torch.load(path, map_location="cpu", weights_only=True, mmap=mappable)
+            yield list(state), state.__getitem__
 
 
 @contextmanager
@@ -95,7 +113,5 @@ def _readable(path: Path) -> Iterator[None]:
             f"{path} is damaged or holds more than tensors, and sinklens never runs pickled code. "
             "Download it again, or save the model as safetensors."
         ) from error
-    except torch.OutOfMemoryError:
-        raise
     except (SafetensorError, OSError, RuntimeError, EOFError, KeyError, ValueError) as error:
         raise SinklensError(f"{path} is damaged ({error}). Download or save it again.") from error

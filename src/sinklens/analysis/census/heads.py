@@ -5,7 +5,6 @@ import torch
 import xarray as xr
 from jaxtyping import Float, Int
 from torch import Tensor
-from tqdm.auto import tqdm
 
 from sinklens.analysis.census.circuits import Circuits
 from sinklens.analysis.census.classifier import fitted_weights, type_scores
@@ -31,10 +30,10 @@ def classify_heads(model: Model, layers: Layers = None, *, progress: bool = Fals
         chosen = check_layers(model.cfg, layers)
         table = _table(chosen, model.cfg.n_heads)
         # First, so that the embedding can be freed before the unembedding is read.
-        found = dict(salient_mappings(circuits, chosen))
+        found = salient_mappings(circuits, chosen, progress)
         texts = token_texts(circuits.tokenizer, circuits.ids.tolist())
         vocabulary, text_of = Vocabulary(texts, circuits.unembedding), np.array(texts, object)
-        for layer, mappings in tqdm(found.items(), "Heads", leave=False, disable=not progress):
+        for layer, mappings in found.items():
             sources = torch.searchsorted(circuits.ids, mappings.sources).cpu()
             targets = torch.searchsorted(circuits.ids, mappings.targets).cpu()
             evidence = _evidence(vocabulary, sources, targets, mappings.salience)

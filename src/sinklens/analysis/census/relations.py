@@ -66,12 +66,7 @@ def score_relations(
                     stacklevel=2,
                 )
         if scored:
-            _score(
-                circuits,
-                scored,
-                table,
-                tqdm(layers, "Relations", leave=False, disable=not progress),
-            )
+            _score(circuits, scored, table, layers, progress)
     attrs = {"threshold": IMPLEMENTS_FROM, "min_pairs": MIN_PAIRS}
     return table.dataset(provenance("relations", model) | attrs)
 
@@ -103,17 +98,17 @@ def _score(
     circuits: Circuits,
     scored: dict[str, list[tuple[int, int, int]]],
     table: Table,
-    layers: Iterable[int],
+    layers: list[int],
+    progress: bool,
 ) -> None:
     rows = [row for pairs in scored.values() for row in pairs]
     sources, targets, k = torch.tensor(rows, device=circuits.device).T.contiguous()
     targets = torch.searchsorted(circuits.ids, targets)
-    embedded = {}
-    for layer in layers:
-        if (above_first := layer > 0) not in embedded:
-            embedded[above_first] = circuits.embed(sources, layer)
+    # Before the unembedding is read, so that it and the first block are never held together.
+    embedded = {above: circuits.embed(sources, above) for above in {min(n, 1) for n in layers}}
+    for layer in tqdm(layers, "Relations", leave=False, disable=not progress):
         hits = top_k_hits(
-            circuits.heads(layer), embedded[above_first], targets, k, circuits.unembedding
+            circuits.heads(layer), embedded[min(layer, 1)], targets, k, circuits.unembedding
         )
         for name, own in zip(scored, hits.split(list(map(len, scored.values())), -1), strict=True):
             score, suppression = own.float().mean(-1)

@@ -1,12 +1,13 @@
 """Each head's salient mappings: the tokens that it amplifies most, and what it promotes for them."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 import torch
 import torch.nn.functional as F
 from jaxtyping import Float, Int
 from torch import Tensor
+from tqdm.auto import tqdm
 
 from sinklens.analysis.census.circuits import TOKENS_AT_ONCE, Circuits, Heads
 
@@ -23,35 +24,50 @@ class Mappings:
     """|e W_V W_O| / |e|."""
 
 
-def salient_mappings(circuits: Circuits, layers: Sequence[int]) -> Iterator[tuple[int, Mappings]]:
+@dataclass(frozen=True)
+class _Sources:
+    rows: Int[Tensor, "head source"]
+    values: Float[Tensor, "head source d_head"]
+    salience: Float[Tensor, "head source"]
+
+
+def salient_mappings(
+    circuits: Circuits, layers: Sequence[int], progress: bool = False
+) -> dict[int, Mappings]:
+    # All the sources come first, so that the embedding is gone before the unembedding is read.
+    sources = dict(_sources(circuits, tqdm(layers, "Sources", leave=False, disable=not progress)))
+    mappings = {}
+    for layer in tqdm(layers, "Targets", leave=False, disable=not progress):
+        own = sources.pop(layer)
+        outputs = own.values @ circuits.heads(layer).W_O
+        targets = [
+            F.linear(part, circuits.unembedding).topk(N_TARGETS).indices
+            for part in outputs.split(8)
+        ]
+        mappings[layer] = Mappings(
+            circuits.ids[own.rows], circuits.ids[torch.cat(targets)], own.salience
+        )
+    return mappings
+
+
+def _sources(circuits: Circuits, layers: Iterable[int]) -> Iterator[tuple[int, _Sources]]:
     embedded = None
     for layer in layers:
         if embedded is None:
             embedded = circuits.embed(circuits.ids, layer)
-        yield layer, _mappings(circuits, circuits.heads(layer), embedded)
+        yield layer, _most_amplified(circuits.heads(layer), embedded)
         if layer == 0:
             embedded = None
 
 
-def _mappings(
-    circuits: Circuits, heads: Heads, embedded: Float[Tensor, "token d_model"]
-) -> Mappings:
+def _most_amplified(heads: Heads, embedded: Float[Tensor, "token d_model"]) -> _Sources:
     # |v W_O|^2 = v (W_O W_O^T) v^T, which never forms a d_model vector per token and head.
     gram = heads.W_O @ heads.W_O.mT
     gains = []
     for part in embedded.split(TOKENS_AT_ONCE):
         values = heads.values(part)
         gains.append(((values @ gram) * values).sum(-1) / part.square().sum(-1))
-    squared, sources = torch.cat(gains, dim=1).nan_to_num(0).topk(min(N_SOURCES, len(embedded)))
-
+    squared, rows = torch.cat(gains, dim=1).nan_to_num(0).topk(min(N_SOURCES, len(embedded)))
     group_size = len(heads.W_O) // len(heads.W_V)
-    outputs = torch.stack(
-        [
-            embedded[chosen] @ heads.W_V[head // group_size] @ heads.W_O[head]
-            for head, chosen in enumerate(sources)
-        ]
-    )
-    targets = [
-        F.linear(part, circuits.unembedding).topk(N_TARGETS).indices for part in outputs.split(8)
-    ]
-    return Mappings(circuits.ids[sources], circuits.ids[torch.cat(targets)], squared.sqrt())
+    chosen = [embedded[own] @ heads.W_V[head // group_size] for head, own in enumerate(rows)]
+    return _Sources(rows, torch.stack(chosen), squared.sqrt())

@@ -18,7 +18,8 @@ from sinklens.analysis.patching.metrics import Metric, Scorer, kl_divergence, re
 from sinklens.errors import SinklensError, SinklensWarning
 from sinklens.models.blocks import Model
 from sinklens.models.hooks import user_hooks
-from sinklens.models.resuming import Patch, Recording, record, resume
+from sinklens.models.on_demand import reserve
+from sinklens.models.resuming import Patch, Recording, patching_need, record, resume
 from sinklens.prompts.pairs import Pair, check_fits
 from sinklens.results.tables import Table
 
@@ -113,9 +114,11 @@ class Experiment:
         source: str | Sequence[Sequence[int]],
         destination: str,
         source_points: Collection[str] = (),
-        destination_points: Collection[str] = (),
+        gradients: bool = False,
     ) -> Iterator[Runs]:
         """`source` is a condition, or each pair's donor filler as ids."""
+        longest = max(len(pair.filled_ids) for pair in self.pairs)
+        reserve(self.model, patching_need(self.model.cfg, longest, source_points, gradients))
         bar = tqdm(self.pairs, "Patching", leave=False, unit="prompt", disable=not self.progress)
         for row, pair in enumerate(bar):
             answer = pair.answer if self.answers else None
@@ -125,7 +128,7 @@ class Experiment:
             else:
                 ids, hidden = [*pair.prefix, *source[row], *pair.question], None
             origin = record(self.model, ids + tail, read, source_points, hidden)
-            target = record(self.model, pair.ids(destination) + tail, read, destination_points)
+            target = record(self.model, pair.ids(destination) + tail, read)
             scorer = Scorer(origin.logits, target.logits, answer, self.metric)
             self._put_baselines(table, row, scorer)
             yield Runs(row, pair, origin, target, scorer)

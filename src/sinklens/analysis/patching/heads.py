@@ -53,7 +53,8 @@ def patch_heads(
     table = experiment.make_table(axes)
     experiment.declare(table, axes, exact=method == "exact")
     with inference():
-        for runs in experiment.runs(table, alignment.source, alignment.destination, [site]):
+        conditions = alignment.source, alignment.destination
+        for runs in experiment.runs(table, *conditions, [site], gradients=method != "exact"):
             if method == "exact":
                 edits = alignment.edits(runs, product(layers, axes["head"]))
                 values = experiment.exact(runs, [[edit] for edit in edits])

@@ -1,0 +1,111 @@
+"""A model whose weights are read when a module is called, and released when there is no room."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+from jaxtyping import Float, Int
+from torch import Tensor, nn
+
+from sinklens.errors import SinklensError
+from sinklens.models.checkpoint import Checkpoint
+from sinklens.models.memory import Budget, Need
+from sinklens.models.weights import State
+
+_SMALL_PARTS = ("pos_embed", "ln_final")
+
+
+def parts_of(model: Any) -> list[str]:
+    """Every module with weights but the embedding and the unembedding."""
+    small = [part for part in _SMALL_PARTS if hasattr(model, part)]
+    return [*small, *(f"blocks.{layer}" for layer in range(model.cfg.n_layers))]
+
+
+def assign(model: Any, part: str, state: State) -> None:
+    module = model.get_submodule(part)
+    for name, empty in module.named_parameters():
+        if state[name].shape != empty.shape:
+            raise SinklensError(
+                f"{part}.{name} of {model.cfg.model_name} has the shape {tuple(state[name].shape)}"
+                f", but its config.json calls for {tuple(empty.shape)}. The config and the weights "
+                "do not belong together: download or save them again."
+            )
+    module.load_state_dict(state, assign=True, strict=False)
+
+
+class WeightStore:
+    """Weights that are not held are on torch's meta device. The embedding is read row by row."""
+
+    def __init__(self, model: Any, checkpoint: Checkpoint, budget: Budget) -> None:
+        self.model, self.checkpoint, self.budget = model, checkpoint, budget
+        self.held: set[str] = set()
+        self.streaming = True
+        self.spare = 0
+        # Not torch hooks, which would be taken for the user's.
+        model.embed.forward = self._embed
+        for part in (*parts_of(model), "unembed"):
+            module = model.get_submodule(part)
+            module.forward = partial(self._call, part, module.forward)
+
+    def reserve(self, need: Need) -> None:
+        """Refuse a job that cannot fit, and otherwise keep its parts if they all do."""
+        self.budget.check(need)
+        self.streaming = need.can_stream and self.budget.spare(need.resident) < 0
+        self.spare = max(self.budget.spare(need.least), 0)
+        wanted = {f"blocks.{layer}" for layer in range(need.n_blocks)}
+        self.release(
+            keep=set() if self.streaming else wanted | ({"unembed"} if need.unembeds else set())
+        )
+
+    def hold(self, part: str) -> nn.Module:
+        if part not in self.held:
+            if self.streaming and part not in _SMALL_PARTS:
+                self.release()
+            assign(self.model, part, self.checkpoint.read_part(part))
+            self.held.add(part)
+        return self.model.get_submodule(part)
+
+    def release(self, keep: set[str] | None = None) -> None:
+        for part in self.held - set(_SMALL_PARTS) - (keep or set()):
+            self.held.remove(part)
+            weights = self.model.get_submodule(part).named_parameters()
+            assign(self.model, part, {name: weight.to("meta") for name, weight in weights})
+
+    def _call(self, part: str, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        self.hold(part)
+        return forward(*args, **kwargs)
+
+    def _embed(self, tokens: Int[Tensor, "batch pos"]) -> Float[Tensor, "batch pos d_model"]:
+        return self.checkpoint.read_embedding(tokens)
+
+
+def store_of(model: Any) -> WeightStore | None:
+    return getattr(model, "weight_store", None)
+
+
+def reserve(model: Any, need: Need) -> int | None:
+    """Prepare a model for a job. If it will stream, the bytes left to carry more at once."""
+    if (store := store_of(model)) is None:
+        return None
+    store.reserve(need)
+    return store.spare if store.streaming else None
+
+
+@contextmanager
+def holding(model: Any, part: str) -> Iterator[Any]:
+    """A module with its weights, to call its submodules. They are released afterwards."""
+    if (store := store_of(model)) is None:
+        yield model.get_submodule(part)
+        return
+    try:
+        yield store.hold(part)
+    finally:
+        store.release()
+
+
+def read_weights(model: Any, part: str) -> State:
+    """The weights of "unembed" or "blocks.3.attn" by name, without making the model hold them."""
+    if store := store_of(model):
+        return store.checkpoint.read_part(part)
+    return {name: each.detach() for name, each in model.get_submodule(part).named_parameters()}
