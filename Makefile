@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install analyses test bench lock
+.PHONY: install analyses paper test bench lock
 
 install: .venv/installed
 
@@ -15,7 +15,10 @@ install: .venv/installed
 	touch $@
 
 analyses: install
-	$(BIN)/sinklens suite analyses/small/*.toml --out results
+	$(BIN)/sinklens run analyses/small --out results $(ARGS)
+
+paper: install
+	$(BIN)/sinklens run analyses/paper --out results/paper $(ARGS)
 
 test: install
 	$(BIN)/ruff check .

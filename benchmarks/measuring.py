@@ -9,6 +9,7 @@ from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import sinklens as sl
@@ -65,6 +66,27 @@ def peak_bytes() -> int:
 def in_fresh_process(work: Callable[..., Any], *arguments: object) -> Any:
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         return pool.submit(work, *arguments).result()
+
+
+def command_figure(name: str, gigabytes: float, model: Path | str, flags: str) -> Figure:
+    """The peak memory of `sinklens run`, with `gigabytes` as its --max-memory and its target."""
+    with TemporaryDirectory() as out:
+        words = ["run", "--model", str(model), "--device", "cpu", "--out", out, *flags.split()]
+        start = time.perf_counter()
+        peak = in_fresh_process(_command_peak, [*words, "--max-memory", f"{gigabytes}GB"])
+        detail = f"{time.perf_counter() - start:.0f} s"
+    return Figure(f"{name}, peak GB", peak / GB, detail, at_most=gigabytes)
+
+
+def _command_peak(words: list[str]) -> int:
+    from typer.testing import CliRunner
+
+    from sinklens.cli import app
+
+    result = CliRunner().invoke(app, words, catch_exceptions=False)
+    if result.exit_code:
+        raise RuntimeError(result.output)
+    return peak_bytes()
 
 
 def gsm8k(n_prompts: int) -> list[sl.Prompt]:

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from sinklens.cli import options as flag
-from sinklens.cli.failures import PARTIAL, fail, plain_messages
+from sinklens.cli.failures import fail, plain_messages
 
 app = typer.Typer(
     help="See what meaningless tokens do inside a language model.",
@@ -19,11 +19,16 @@ app = typer.Typer(
 @app.command()
 def run(
     out: flag.Out,
-    study: Annotated[Path | None, typer.Argument(help="A study's TOML file.")] = None,
+    studies: Annotated[
+        list[str] | None,
+        typer.Argument(help="Study files, a folder of them, or bundled names like gpt2 and paper."),
+    ] = None,
     model: flag.Model = None,
     revision: flag.Revision = None,
     dtype: flag.Dtype = None,
     device: flag.Device = None,
+    max_memory: flag.MaxMemory = None,
+    local: flag.Local = None,
     prompts: flag.Prompts = None,
     column: flag.Column = None,
     answer_column: flag.AnswerColumn = None,
@@ -44,18 +49,21 @@ def run(
     relations: flag.Relations = None,
     layer_ranges: flag.LayerRanges = None,
     assignments: flag.Assignments = None,
+    shard: flag.Shard = None,
     overwrite: flag.Overwrite = False,
 ) -> None:
-    """Run a study, or resume it, and write its report. Flags override the file."""
+    """Run or resume a study, and write its report. Several get an index. Flags override files."""
     with plain_messages():
-        from sinklens.prompts.reading import read_prompts
-        from sinklens.study.files import parse_assignment, read_study
+        from sinklens.cli.launching import launch
+        from sinklens.study.bundled import find_studies
+        from sinklens.study.files import parse_assignment, read_studies, stand_in
 
         overrides = {
             "model": model,
             "revision": revision,
             "dtype": dtype,
             "device": device,
+            "max_memory": max_memory,
             "prompts": prompts,
             "column": column,
             "answer_column": answer_column,
@@ -76,28 +84,23 @@ def run(
             "relations": relations or None,
             "layer_ranges": flag.range_edges(layer_ranges),
         }
-        settings = read_study(study, overrides | dict(map(parse_assignment, assignments or ())))
-        questions = read_prompts(settings.prompts, **settings.reading)[: settings.limit]
-
-        from sinklens.study.running import run_study
-
-        typer.echo(f"Report: {run_study(settings, questions, out, overwrite)}")
+        overrides |= dict(map(parse_assignment, assignments or ()))
+        paths = [path for name in studies or () for path in find_studies(name)]
+        launch(stand_in(read_studies(paths, overrides), local or ()), out, shard, overwrite)
 
 
 @app.command()
-def suite(
-    studies: Annotated[list[Path], typer.Argument(help="The studies' TOML files.")],
-    out: flag.Out,
-    overwrite: flag.Overwrite = False,
+def merge(
+    folders: Annotated[list[Path], typer.Argument(help="The folder or folders of a run's shards.")],
+    out: Annotated[Path | None, typer.Option(help="Where to merge several folders.")] = None,
 ) -> None:
-    """Run several studies, and write an index of their reports."""
+    """Put a run's shards together, and write its report."""
     with plain_messages():
-        from sinklens.study.suites import run_suite
+        from sinklens.study import merging
 
-        entries = run_suite(studies, out, overwrite)
-    typer.echo(f"Index: {out / 'index.html'}")
-    if failures := [f"  {entry.title}: {entry.failure}" for entry in entries if entry.failure]:
-        fail("\n".join(["The run is partial. These studies failed:", *failures]), PARTIAL)
+        if out is None and len(folders) > 1:
+            fail("Error: Several folders need a place to be merged in. Give --out.")
+        typer.echo(f"Report: {merging.merge(folders, out or folders[0])}")
 
 
 @app.command()
@@ -113,7 +116,7 @@ def report(
 ) -> None:
     """Rebuild a run's report from its stored results, with no model."""
     with plain_messages():
-        from sinklens.study.finishing import rebuild_report
+        from sinklens.study.reporting import rebuild_report
 
         looks = {"heads": flag.head_list(heads), "layer_ranges": flag.range_edges(layer_ranges)}
         page = rebuild_report(folder, looks, labels, encoding=encoding, delimiter=delimiter)
@@ -127,7 +130,7 @@ def labels(
     """Write a sheet of each head's mappings, to label them yourself."""
     with plain_messages():
         from sinklens.results.labels import write_label_sheet
-        from sinklens.study.finishing import stored_census
+        from sinklens.study.reporting import stored_census
 
         write_label_sheet(out, stored_census(folder))
         typer.echo(f"Fill in its type column, then: sinklens report {folder} --labels {out}")

@@ -20,6 +20,11 @@ Model = Annotated[Text, _option("Model", "A hub id or a local folder.")]
 Revision = Annotated[Text, _option("Model", "A hub branch or commit, such as step1000.")]
 Dtype = Annotated[Text, _option("Model", "float32 (default), float64, bfloat16 or float16.")]
 Device = Annotated[Text, _option("Model", "Such as cpu or cuda:1. Default: a GPU if there is one.")]
+MaxMemory = Annotated[Text, _option("Model", "Such as 6GB. Default: what is free on the device.")]
+Local = Annotated[
+    list[str] | None,
+    _option("Model", "A folder that stands in for a hub id. Repeatable.", metavar="ID=FOLDER"),
+]
 
 Prompts = Annotated[Text, _option("Prompts", "A file or a hub data set. Default: 64 built in.")]
 Column = Annotated[Text, _option("Prompts", "The questions' column.")]
@@ -55,6 +60,7 @@ Assignments = Annotated[
 
 RunFolder = Annotated[Path, Argument(help="A run's folder.")]
 Out = Annotated[Path, _option("Output", "The folder for the results.")]
+Shard = Annotated[Text, _option("Output", "Compute one share of the chunks, as i/n.")]
 Overwrite = Annotated[bool, _option("Output", "Replace the run that it holds.", "--overwrite")]
 
 

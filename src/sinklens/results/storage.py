@@ -4,6 +4,7 @@ import io
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 
+import numpy as np
 import xarray as xr
 
 from sinklens.errors import SinklensError
@@ -22,7 +23,11 @@ def to_bytes(result: xr.Dataset) -> bytes:
 
 
 def from_bytes(content: bytes) -> xr.Dataset:
-    return xr.load_dataset(io.BytesIO(content), engine="h5netcdf").drop_encoding()
+    result = xr.load_dataset(io.BytesIO(content), engine="h5netcdf").drop_encoding()
+    numbers = {
+        key: value.item() for key, value in result.attrs.items() if isinstance(value, np.generic)
+    }
+    return result.assign_attrs(numbers)
 
 
 def join_results(chunks: Iterable[Mapping[str, xr.Dataset]]) -> dict[str, xr.Dataset]:
@@ -39,7 +44,7 @@ def join_prompts(parts: Sequence[xr.Dataset]) -> xr.Dataset:
     first = parts[0]
     for part in parts[1:]:
         # xarray would keep the first part's attributes without a word.
-        for key in ("analysis", "model", "revision", "dtype", "filler", "place", "instruction"):
+        for key in ("analysis", "revision", "dtype", "filler", "place", "instruction"):
             if part.attrs.get(key) != first.attrs.get(key):
                 raise SinklensError(
                     f"These results differ in their {key}: {first.attrs.get(key)!r} and "

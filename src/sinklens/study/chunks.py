@@ -9,17 +9,19 @@ from pathlib import Path
 import xarray as xr
 
 from sinklens.results.files import write_atomically
+from sinklens.results.runs import Manifest
 from sinklens.results.storage import from_bytes, to_bytes
+from sinklens.study.identity import digest
 
 FOLDER = "chunks"
 _STAMP = "stamp"
 
 
 class ChunkStore:
-    """The chunks in one folder that belong to the run whose identity has the digest `run`."""
+    """The chunks in one folder that belong to the manifest's run."""
 
-    def __init__(self, folder: Path, run: str) -> None:
-        self.folder, self.run = folder / FOLDER, run
+    def __init__(self, folder: Path, manifest: Manifest) -> None:
+        self.folder, self.run = folder / FOLDER, digest(manifest["identity"])
 
     def path(self, name: str) -> Path:
         return self.folder / f"{name}.zip"

@@ -1,26 +1,74 @@
 """Reading a study from its TOML file and the flags that override it."""
 
 import tomllib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from copy import deepcopy
 from pathlib import Path
 from typing import Any
 
 from pydantic import BaseModel, ValidationError
 
-from sinklens.errors import SinklensError, unknown
+from sinklens.errors import SinklensError, check_choice, unknown
 from sinklens.study.settings import Study
 
 _MAX_BYTES = 2**20
 _PATH_KEYS = ("model", "prompts")
 
 
-def read_study(path: Path | None, overrides: Mapping[str, Any]) -> Study:
-    """`overrides` maps dotted keys, such as "filler.n_tokens", to values. None is skipped."""
-    settings = read_toml(path) if path else {}
-    for key, value in overrides.items():
-        if value is not None:
-            _set(settings, key.split("."), value)
-    return validate(settings)
+def read_studies(paths: Sequence[Path], overrides: Mapping[str, Any]) -> dict[str, Study]:
+    """The studies of some files, by name. With no file, the one that the overrides describe.
+
+    `overrides` maps dotted keys, such as "filler.n_tokens", to values; None is skipped. A file with
+    `[[compare]]` tables gives a study for each, named "file/model".
+    """
+    written: dict[str, dict[str, Any]] = {} if paths else {"study": {}}
+    for path in paths:
+        for name, settings in _variants(path).items():
+            if name in written:
+                raise SinklensError(f"Two studies are named {name!r}. Rename one of the files.")
+            written[name] = settings
+    if len(written) > 1 and overrides.get("model"):
+        raise SinklensError("--model goes with a single study. Use --local to stand a folder in.")
+    for settings in written.values():
+        for key, value in overrides.items():
+            if value is not None:
+                _set(settings, key.split("."), value)
+    return {name: validate(settings) for name, settings in written.items()}
+
+
+def stand_in(studies: Mapping[str, Study], assignments: Sequence[str]) -> dict[str, Study]:
+    """Replace hub ids by local folders, given as `id=folder`. Titles say that this was done."""
+    folders = dict(assignment.partition("=")[::2] for assignment in assignments)
+    for model, folder in folders.items():
+        check_choice("model", model, list(dict.fromkeys(each.model for each in studies.values())))
+        if not folder or not Path(folder).expanduser().is_dir():
+            raise SinklensError(f"--local takes id=folder, and {folder!r} is not a folder.")
+    replaced = dict(studies)
+    for name, study in studies.items():
+        if folder := folders.get(study.model, ""):
+            title = f"{study.title or name} (weights from the local folder {Path(folder).name})"
+            replaced[name] = study.model_copy(
+                update={"model": folder, "revision": None, "title": title}
+            )
+    return replaced
+
+
+def _variants(path: Path) -> dict[str, dict[str, Any]]:
+    shared = read_toml(path)
+    members = shared.pop("compare", None)
+    if members is None:
+        return {path.stem: _normalised(path, shared)}
+    if (
+        not members
+        or not isinstance(members, list)
+        or not all(isinstance(m, dict) for m in members)
+    ):
+        raise SinklensError(f"In {path}, write each model to compare as a [[compare]] table.")
+    variants = {}
+    for number, member in enumerate(members, 1):
+        settings = _normalised(path, deepcopy(shared) | member)
+        variants[f"{path.stem}/{number}-{Path(str(settings.get('model'))).name}"] = settings
+    return variants
 
 
 def read_toml(path: Path) -> dict[str, Any]:
@@ -29,7 +77,7 @@ def read_toml(path: Path) -> dict[str, Any]:
             raise SinklensError(f"{path} is over 1 MB, so it is no study file. Try --prompts.")
         content = path.read_bytes()
         encoding = "utf-16" if content[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
-        settings = tomllib.loads(content.decode(encoding).replace("\r\n", "\n").replace("\r", "\n"))
+        return tomllib.loads(content.decode(encoding).replace("\r\n", "\n").replace("\r", "\n"))
     except OSError as error:
         raise SinklensError(f"Cannot read the study {path}: {error.strerror}.") from error
     except (tomllib.TOMLDecodeError, UnicodeDecodeError, RecursionError) as error:
@@ -37,6 +85,9 @@ def read_toml(path: Path) -> dict[str, Any]:
             f"{path} is not TOML in UTF-8 ({error}). Mend it; text with backslashes goes in "
             "single quotes."
         ) from error
+
+
+def _normalised(path: Path, settings: dict[str, Any]) -> dict[str, Any]:
     if isinstance(settings.get("filler"), str):
         settings["filler"] = {"text": settings["filler"]}
     for key in _PATH_KEYS:

@@ -46,10 +46,17 @@ def check_input_is_safe(folder: Path, source: str | None) -> None:
         )
 
 
-def claim(folder: Path, manifest: Manifest, prompts: str, overwrite: bool) -> None:
-    """Make `folder` this run's. What an earlier attempt at the same run finished is kept."""
+def claim(
+    folder: Path, manifest: Manifest, prompts: str, overwrite: bool, keep_same: bool = False
+) -> None:
+    """Make `folder` this run's. What an earlier attempt at the same run finished is kept.
+
+    `overwrite` clears the folder's run, unless `keep_same` is set and it is this very run.
+    """
     with locked(folder, "manifest", wait=True):
-        if overwrite:
+        if overwrite and not (
+            keep_same and _stored(folder).get("identity") == manifest["identity"]
+        ):
             _clear(folder, manifest)
         elif (folder / MANIFEST).exists():
             if _holds_this_run(folder, manifest):
@@ -79,6 +86,13 @@ def _holds_this_run(folder: Path, manifest: Manifest) -> bool:
     return not changes
 
 
+def _stored(folder: Path) -> Manifest:
+    try:
+        return read_manifest(folder)
+    except SinklensError:
+        return {}
+
+
 def _own_paths(folder: Path, manifest: Manifest) -> list[Path]:
     results = [f"{Path(name).name}.nc" for name in manifest.get("expected_results", [])]
     return [folder / name for name in (*_OWN_FILES, *results)]
@@ -86,11 +100,7 @@ def _own_paths(folder: Path, manifest: Manifest) -> list[Path]:
 
 def _clear(folder: Path, manifest: Manifest) -> None:
     """Remove a run's files, and nothing else that the user keeps beside them."""
-    try:
-        stored = read_manifest(folder)
-    except SinklensError:
-        stored = manifest
-    for path in _own_paths(folder, stored):
+    for path in _own_paths(folder, _stored(folder) or manifest):
         if path.is_dir():
             shutil.rmtree(path)
         else:

@@ -10,6 +10,7 @@ from sinklens.analysis.patching.heads import METHODS, patch_heads
 from sinklens.analysis.patching.sets import patch_top_heads
 from sinklens.errors import SinklensError, check_choice
 from sinklens.models.blocks import Model
+from sinklens.models.resuming import patching_need
 from sinklens.prompts.fillers import Filler, other_than
 from sinklens.prompts.pairs import Pair
 from sinklens.study.settings import Study
@@ -30,23 +31,28 @@ def patching_tasks(study: Study, cfg: Any, pairs: list[Pair]) -> list[Task]:
     }
     # Which estimates to confirm is decided over all the prompts, so they share a chunk.
     size = 1 if settings.method == "exact" else len(chosen)
-    heads = Task("patching", ["patching"], chosen, size, partial(_heads, study, common))
+    longest = max(len(pair.filled_ids) for pair in pairs[: 2 * settings.limit])
+    need = patching_need(cfg, longest, [settings.site], gradients=settings.method != "exact")
+    heads = Task("patching", ["patching"], chosen, size, need, partial(_heads, study, common))
     tasks = [heads]
+    need = patching_need(cfg, longest, [settings.site, *settings.filler_sites], gradients=False)
 
     if swaps := _swaps(study):
         for swap in swaps.values():
             filler_axes(cfg, chosen, layers=study.layers, **swap)
         compute = partial(_filler, study, _donor(study), swaps, common)
-        tasks.append(Task("filler_patching", list(swaps), chosen, 1, compute))
+        tasks.append(Task("filler_patching", list(swaps), chosen, 1, need, compute))
     if settings.hide:
-        tasks.append(Task("hiding", ["hiding"], chosen, 1, partial(_hiding, study, common)))
+        tasks.append(Task("hiding", ["hiding"], chosen, 1, need, partial(_hiding, study, common)))
 
     n_ranking = min(settings.limit, len(pairs) // 2)
     seen = {prompt_digest(pair) for pair in pairs[:n_ranking]}
     scoring = [pair for pair in pairs[n_ranking:] if prompt_digest(pair) not in seen][:n_ranking]
     if settings.top_heads and scoring:
         compute = partial(_top_heads, n_ranking, common)
-        tasks.append(Task("top_heads", ["top_heads"], scoring, len(scoring), compute, after=heads))
+        tasks.append(
+            Task("top_heads", ["top_heads"], scoring, len(scoring), need, compute, after=heads)
+        )
     return tasks
 
 

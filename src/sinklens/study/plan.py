@@ -5,12 +5,14 @@ from dataclasses import dataclass
 from sinklens.analysis.inputs import check_layers
 from sinklens.errors import SinklensError
 from sinklens.models.checkpoint import Checkpoint
+from sinklens.models.memory import Budget
 from sinklens.prompts.pairs import Pair, make_pairs
 from sinklens.prompts.prompt import Prompt
 from sinklens.prompts.relations import Relation, read_relations
+from sinklens.report.census.ranges import check_layer_ranges
 from sinklens.results.provenance import library_versions
 from sinklens.results.runs import FORMAT_VERSION, Manifest
-from sinklens.study.identity import digest
+from sinklens.study.identity import digest, files_digest
 from sinklens.study.settings import Study
 from sinklens.study.task import Task
 from sinklens.study.tasks import plan_tasks
@@ -20,9 +22,26 @@ from sinklens.study.tasks import plan_tasks
 class Plan:
     study: Study
     checkpoint: Checkpoint
+    budget: Budget
     pairs: list[Pair]
     relations: list[Relation]
     tasks: list[Task]
+
+    def weight_files(self) -> list[str]:
+        """The files of the checkpoint that this study reads."""
+        needs = [task.need for task in self.tasks]
+        last_layer = check_layers(self.checkpoint.cfg, self.study.layers)[-1]
+        n_blocks = max(last_layer + 1, *(need.n_blocks for need in needs))
+        unembeds = "census" in self.study.analyses or any(need.unembeds for need in needs)
+        return self.checkpoint.weight_files(n_blocks, unembeds)
+
+    def _weights_identity(self) -> str:
+        source = self.checkpoint.source
+        if source.commit:
+            return source.commit
+        return files_digest(
+            [source.folder / name for name in ["config.json", *self.weight_files()]]
+        )
 
     def manifest(self) -> Manifest:
         study, pairs, versions = self.study, self.pairs, library_versions()
@@ -37,9 +56,10 @@ class Plan:
             "identity": study.deciding
             | {
                 "prompts": f"{len(pairs)} with digest {digest(texts)}",
+                "model": study.model if self.checkpoint.source.commit else "a local folder",
                 "tokens": digest([pair.filled_ids for pair in pairs]),
                 "relations": digest([(each.name, each.pairs) for each in self.relations]),
-                "weights": self.checkpoint.version,
+                "weights": self._weights_identity(),
                 "sinklens": versions["sinklens"],
             },
             "chunks": [name for task in self.tasks for name in task.chunks],
@@ -52,6 +72,7 @@ def make_plan(study: Study, prompts: list[Prompt]) -> Plan:
     relations = _read_relations(study) if "census" in study.analyses else []
     checkpoint = Checkpoint(study.model, study.dtype, study.device, study.revision)
     layers = check_layers(checkpoint.cfg, study.layers)
+    check_layer_ranges(study.layer_ranges, checkpoint.cfg.n_layers)
     for layer, head in study.heads or ():
         if layer not in layers or not 0 <= head < checkpoint.cfg.n_heads:
             raise SinklensError(
@@ -66,9 +87,11 @@ def make_plan(study: Study, prompts: list[Prompt]) -> Plan:
         instruction=study.instruction,
         chat_template=study.chat_template,
     )
-    return Plan(
-        study, checkpoint, pairs, relations, plan_tasks(study, checkpoint.cfg, pairs, relations)
-    )
+    budget = Budget.of(study.max_memory, checkpoint.cfg.device)
+    tasks = plan_tasks(study, checkpoint.cfg, budget, pairs, relations)
+    for task in tasks:
+        budget.check(task.need)
+    return Plan(study, checkpoint, budget, pairs, relations, tasks)
 
 
 def _read_relations(study: Study) -> list[Relation]:

@@ -8,6 +8,7 @@ from sinklens.errors import SinklensError, check_choice
 from sinklens.prompts.fillers import Filler
 from sinklens.prompts.pairs import CONTROLS, PLACES, check_controls
 from sinklens.prompts.templates import DEFAULT_INSTRUCTION
+from sinklens.sizes import parse_size
 
 ANALYSES = ("attention", "displacement", "census", "patching")
 DEFAULT_ANALYSES = ("attention", "displacement", "census")
@@ -52,6 +53,7 @@ class Study(Section):
     revision: str | None = None
     dtype: str = "float32"
     device: str | None = None
+    max_memory: str | None = None
 
     prompts: str | None = None
     column: str | None = None
@@ -99,6 +101,8 @@ class Study(Section):
         check_choice("place", self.place, PLACES)
         check_choice("baseline", self.baseline, ("plain", "position"))
         self.filler.make()
+        if self.max_memory is not None:
+            parse_size(self.max_memory)
 
     @property
     def reading(self) -> dict[str, Any]:
@@ -108,7 +112,8 @@ class Study(Section):
     @property
     def deciding(self) -> dict[str, Any]:
         """The settings that decide the numbers. Prompts and weights are compared by content."""
-        elsewhere = {"prompts", "relations", "device"}
+        elsewhere = {"model", "prompts", "limit", "relations", "device", "max_memory"}
+        elsewhere |= {name for name in ANALYSES if name not in self.analyses}
         return self.model_dump(mode="json", exclude=_LOOKS | _READING | elsewhere)
 
 

@@ -1,33 +1,72 @@
 """Several studies, one after another, under one landing page."""
 
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Mapping
 from pathlib import Path
 
 from tqdm.auto import tqdm
 
 from sinklens.errors import SinklensError
 from sinklens.prompts.reading import read_prompts
-from sinklens.report.index import Entry, findings, write_index
+from sinklens.report.figures import compare_profiles
+from sinklens.report.index import READING_PROFILES, Chart, Entry, findings, write_index
 from sinklens.results.runs import load_run
-from sinklens.study.files import read_study
+from sinklens.study.downloads import announce_downloads
+from sinklens.study.plan import Plan, make_plan
+from sinklens.study.ranks import Share
 from sinklens.study.running import run_study
+from sinklens.study.settings import Study
+
+INDEX = "index.html"
 
 
-def run_suite(paths: Sequence[Path], out: Path, overwrite: bool) -> list[Entry]:
-    """A study that fails is listed on the page with its reason, and the others go on."""
-    studies = {path.stem: read_study(path, {}) for path in paths}
-    entries = []
+def run_suite(studies: Mapping[str, Study], out: Path, overwrite: bool) -> list[Entry]:
+    """Run each study in `out / name`. One that fails is listed with its reason; the rest go on.
+
+    Studies whose names share a first part, as in "three-models/qwen", are drawn side by side.
+    """
+    plans: dict[str, Plan] = {}
+    failures: dict[str, str] = {}
     for name, study in studies.items():
-        title = study.title or name
-        tqdm.write(f"{title}: {study.model}")
         try:
-            prompts = read_prompts(study.prompts, **study.reading)[: study.limit]
-            report = run_study(study, prompts, out / name, overwrite)
-            link = report.relative_to(out).as_posix()
-            entries.append(
-                Entry(title, study.model, link, findings(*load_run(out / name).values()))
+            plans[name] = make_plan(
+                study, read_prompts(study.prompts, **study.reading)[: study.limit]
             )
         except SinklensError as error:
-            entries.append(Entry(title, study.model, failure=str(error)))
-    write_index(out / "index.html", entries, "What meaningless tokens do")
-    return entries
+            failures[name] = str(error)
+    announce_downloads(list(plans.values()))
+
+    entries = {}
+    for name, study in studies.items():
+        title = study.title or name
+        if name in plans:
+            tqdm.write(f"{name}: {study.model}")
+            try:
+                run_study(plans[name], out / name, Share(), overwrite)
+                found = findings(*load_run(out / name).values())
+                entries[name] = Entry(title, study.model, f"{name}/report.html", found)
+                continue
+            except SinklensError as error:
+                failures[name] = str(error)
+        entries[name] = Entry(title, study.model, failure=failures[name])
+
+    finished = {name: study for name, study in studies.items() if name not in failures}
+    comparisons = _comparisons(finished, out)
+    write_index(out / INDEX, list(entries.values()), "What meaningless tokens do", comparisons)
+    return list(entries.values())
+
+
+def _comparisons(studies: Mapping[str, Study], out: Path) -> list[Chart]:
+    groups: dict[str, dict[str, Study]] = defaultdict(dict)
+    for name, study in studies.items():
+        if "/" in name and "attention" in study.analyses:
+            groups[name.partition("/")[0]][name] = study
+    charts = []
+    for members in groups.values():
+        figure = compare_profiles(
+            [load_run(out / name)["attention"] for name in members],
+            [study.heads[0] if study.heads else None for study in members.values()],
+            [study.skip_first_token for study in members.values()],
+        )
+        charts.append(Chart("Models side by side", READING_PROFILES, figure))
+    return charts

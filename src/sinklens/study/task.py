@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import xarray as xr
 
+from sinklens.models.memory import Need
 from sinklens.prompts.pairs import Pair
 
 Results = dict[str, xr.Dataset]
@@ -16,9 +17,11 @@ class Task:
     results: Sequence[str]
     pairs: Sequence[Pair]
     chunk_size: int
+    need: Need
     compute: Callable[..., Results]
     """Called with the model and a chunk's pairs, then the results of `after` if there is one."""
     after: "Task | None" = None
+    chunks_at_once: int = 1
 
     @property
     def chunks(self) -> dict[str, list[Pair]]:

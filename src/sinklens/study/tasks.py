@@ -5,11 +5,15 @@ from functools import partial
 from typing import Any
 
 from sinklens.analysis.attention import Attention
+from sinklens.analysis.census.circuits import census_need
 from sinklens.analysis.census.heads import classify_heads
 from sinklens.analysis.census.relations import score_relations
 from sinklens.analysis.displacement import Displacement
+from sinklens.analysis.inputs import check_layers
 from sinklens.analysis.measurement import N_EXAMPLES, Measurement
+from sinklens.models.batches import carried_bytes, pass_need
 from sinklens.models.blocks import Model
+from sinklens.models.memory import Budget
 from sinklens.models.passes import run_pass
 from sinklens.prompts.pairs import Pair
 from sinklens.prompts.relations import Relation
@@ -17,18 +21,36 @@ from sinklens.study.patching import patching_tasks
 from sinklens.study.settings import Study
 from sinklens.study.task import Results, Task
 
+# Chunks that share a sweep finish together, so this bounds what an interruption can lose.
+_MOST_CHUNKS_AT_ONCE = 8
 
-def plan_tasks(study: Study, cfg: Any, pairs: list[Pair], relations: list[Relation]) -> list[Task]:
+
+def plan_tasks(
+    study: Study, cfg: Any, budget: Budget, pairs: list[Pair], relations: list[Relation]
+) -> list[Task]:
     tasks = []
     if shared := [name for name in study.analyses if name in _MEASUREMENTS]:
-        compute = partial(_shared_pass, study, shared)
-        tasks.append(Task("pass", shared, pairs, study.chunk_size, compute))
+        tasks.append(_pass_task(study, shared, cfg, budget, pairs))
     if "census" in study.analyses:
         results = ["census", "relations", *["responses"] * ("attention" in shared)]
-        tasks.append(Task("census", results, [], 1, partial(_census, study, relations)))
+        compute = partial(_census, study, relations)
+        tasks.append(Task("census", results, [], 1, census_need(cfg), compute))
     if "patching" in study.analyses:
         tasks += patching_tasks(study, cfg, pairs)
     return tasks
+
+
+def _pass_task(study: Study, names: list[str], cfg: Any, budget: Budget, pairs: list[Pair]) -> Task:
+    n_conditions = len({"plain", "filled", study.baseline, *study.controls})
+    need = pass_need(cfg, pairs, check_layers(cfg, study.layers)[-1] + 1, n_conditions)
+    at_once = 1
+    if budget.spare(need.resident) < 0:
+        fitting = budget.spare(need.least) // carried_bytes(
+            cfg, pairs[: study.chunk_size], n_conditions
+        )
+        at_once = min(max(fitting, 1), _MOST_CHUNKS_AT_ONCE)
+    compute = partial(_shared_pass, study, names)
+    return Task("pass", names, pairs, study.chunk_size, need, compute, chunks_at_once=at_once)
 
 
 _MEASUREMENTS: dict[str, Callable[[Study, Model, list[Pair], int], Measurement]] = {

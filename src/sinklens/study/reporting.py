@@ -1,4 +1,4 @@
-"""From a run's chunks to its results, its summary and its report. No model is needed."""
+"""A run's report, from its stored results. No model is needed."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -6,29 +6,11 @@ from typing import Any
 
 import xarray as xr
 
-from sinklens.analysis.responses import classify_responses
 from sinklens.errors import SinklensError
 from sinklens.report.page import write_report
-from sinklens.results.csv import write_csv
-from sinklens.results.files import write_atomically
 from sinklens.results.labels import apply_labels
-from sinklens.results.runs import Manifest, load_run, read_manifest
-from sinklens.results.storage import join_results, to_bytes
-from sinklens.results.summary import summarize
-from sinklens.study.chunks import ChunkStore
-from sinklens.study.folder import REPORT, SUMMARY, write_manifest
-
-
-def finish(out: Path, manifest: Manifest, stores: Mapping[str, ChunkStore]) -> Path:
-    """`stores` says where each of the manifest's chunks lies."""
-    results = join_results(stores[name].read(name) for name in manifest["chunks"])
-    if "responses" in manifest["expected_results"]:
-        results["responses"] = classify_responses(results["attention"])
-    for analysis, result in results.items():
-        write_atomically(out / f"{analysis}.nc", to_bytes(result))
-    write_csv(summarize(*results.values()), out / SUMMARY)
-    write_manifest(out, manifest | {"results": list(results)})
-    return _write_report(out, manifest, results)
+from sinklens.results.runs import load_run, read_manifest
+from sinklens.study.folder import REPORT
 
 
 def rebuild_report(
@@ -39,7 +21,7 @@ def rebuild_report(
     manifest["settings"] |= {name: value for name, value in looks.items() if value is not None}
     if labels:
         results["census"] = apply_labels(stored_census(folder), labels, **reading)
-    return _write_report(folder, manifest, results)
+    return write_run_report(folder, manifest["settings"], results)
 
 
 def stored_census(folder: Path) -> xr.Dataset:
@@ -48,8 +30,9 @@ def stored_census(folder: Path) -> xr.Dataset:
     return census
 
 
-def _write_report(folder: Path, manifest: Manifest, results: Mapping[str, xr.Dataset]) -> Path:
-    settings = manifest["settings"]
+def write_run_report(
+    folder: Path, settings: Mapping[str, Any], results: Mapping[str, xr.Dataset]
+) -> Path:
     return write_report(
         folder / REPORT,
         *results.values(),

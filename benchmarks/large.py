@@ -1,0 +1,43 @@
+"""Peak memory of whole commands at the papers' widths, and what streaming costs in time.
+
+Memory does not grow with depth, so 4 layers are used unless SINKLENS_BENCH_LAYERS says otherwise.
+The real models have 32, which takes 16 GB of temporary disk space.
+"""
+
+import os
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import sinklens as sl
+from benchmarks.checkpoints import llama_8b, pythia_7b
+from benchmarks.measuring import GB, Figure, command_figure, seconds
+
+N_LAYERS = int(os.environ.get("SINKLENS_BENCH_LAYERS", 4))
+
+
+def run() -> Iterator[Figure]:
+    with TemporaryDirectory() as scratch:
+        model = llama_8b(Path(scratch), N_LAYERS)
+        yield command_figure("Llama 8B, layer 0 with its census", 4, model, "--layers 0 --limit 8")
+        flags = "--analyses attention,displacement --limit 4"
+        yield command_figure(f"Llama 8B, {N_LAYERS} layers", 6, model, flags)
+    with TemporaryDirectory() as scratch:
+        model = pythia_7b(Path(scratch), N_LAYERS)
+        yield command_figure(
+            f"Pythia 6.9B census, {N_LAYERS} layers", 6, model, "--analyses census"
+        )
+    with TemporaryDirectory() as scratch:
+        yield _streaming_cost(llama_8b(Path(scratch), n_layers=3))
+
+
+def _streaming_cost(folder: Path) -> Figure:
+    times = []
+    for max_memory in (int(3 * GB), None):
+        model = sl.load_model(folder, device="cpu", max_memory=max_memory)
+        times.append(seconds(partial(sl.measure_attention, model, sl.make_pairs(model))))
+        if bool(max_memory) != model.blocks[0].attn.W_O.is_meta:
+            raise AssertionError("The model was not streamed, or not resident, as planned.")
+    detail = f"{times[0]:.1f} s against {times[1]:.1f} s, 64 prompts, 3 layers at Llama 8B's width"
+    return Figure("Streamed over resident, time", times[0] / times[1], detail, at_most=1.3)

@@ -1,0 +1,61 @@
+"""`make paper`, on random checkpoints of the four architectures."""
+
+import os
+import subprocess
+from pathlib import Path
+
+import httpx
+import pytest
+from huggingface_hub.errors import GatedRepoError
+
+import sinklens as sl
+from tests.tiny import save_tiny
+
+STAND_INS = {
+    "Qwen/Qwen2.5-Math-7B": ("qwen2", {"num_attention_heads": 28, "hidden_size": 56}),
+    "meta-llama/Llama-3.1-8B-Instruct": ("llama", {"num_attention_heads": 32, "head_dim": 4}),
+    "google/gemma-3-4b-it": ("gemma3-multimodal", {"num_attention_heads": 8}),
+    "EleutherAI/pythia-6.9b": ("pythia", {}),
+}
+
+
+@pytest.fixture(scope="module")
+def local(tmp_path_factory):
+    flags = {}
+    for name, (family, changes) in STAND_INS.items():
+        folder = tmp_path_factory.mktemp(family)
+        save_tiny(family, folder, shard_size="60KB", **changes)
+        flags[name] = f"--local={name}={folder}"
+    return flags
+
+
+def test_the_target_draws_every_figure(local, tmp_path):
+    arguments = " ".join([*local.values(), "--limit 2", f"--out {tmp_path}"])
+    make = ["make", "--assume-old=install", "paper", f"ARGS={arguments}"]
+    done = subprocess.run(
+        make,
+        cwd=Path(__file__).parents[2],
+        env=os.environ | {"HF_HUB_OFFLINE": "1"},
+        check=True,
+        capture_output=True,
+        text=True,
+    )
+    assert "To download: nothing" in done.stdout
+    assert len(list(tmp_path.rglob("report.html"))) == 7
+    assert "Models side by side" in (tmp_path / "index.html").read_text()
+    assert sl.load_run(tmp_path / "pythia-census")["census"].function_type.shape == (3, 4)
+    page = (tmp_path / "llama-heads" / "report.html").read_text()
+    assert "weights from the local folder" in page and "head 13" in page
+
+
+def test_a_gated_model_is_listed_and_the_others_go_on(cli, local, tmp_path, monkeypatch):
+    def gated(*args, **kwargs):
+        response = httpx.Response(403, request=httpx.Request("GET", "http://hub"))
+        raise GatedRepoError("no", response=response)
+
+    monkeypatch.setattr("huggingface_hub.snapshot_download", gated)
+    flag = local["Qwen/Qwen2.5-Math-7B"]
+    result = cli("run", "three-models", flag, "--limit", 1, "--out", tmp_path)
+    assert result.exit_code == 3 and "partial" in result.output
+    assert len(list(tmp_path.rglob("report.html"))) == 1
+    assert "gemma-3-4b-it is gated. Accept its licence" in (tmp_path / "index.html").read_text()
