@@ -10,6 +10,7 @@ from sinklens.models.devices import dtype_name
 from sinklens.models.hooks import user_hooks
 from sinklens.models.processing import UNPROCESSED_FIX, is_processed
 from sinklens.prompts.pairs import Pair, check_fits, check_tokenizer
+from sinklens.prompts.tokens import storable
 from sinklens.results.provenance import library_versions
 
 Attributes = dict[str, str | int | float]
@@ -94,5 +95,5 @@ def provenance(analysis: str, model: Model, pairs: Sequence[Pair] = ()) -> Attri
         values = list(dict.fromkeys(pair.settings[key] for pair in pairs))
         attrs[key] = values[0] if len(values) == 1 else "; ".join(map(str, values))
         if isinstance(text := attrs[key], str):
-            attrs[key] = text.replace("\0", "␀")
+            attrs[key] = storable(text)
     return attrs | {f"{name}_version": version for name, version in library_versions().items()}

@@ -1,39 +1,50 @@
 """What the measurements on the shared pass have in common."""
 
-from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import xarray as xr
 from jaxtyping import Float
 from torch import Tensor
 
+from sinklens.analysis.arm import Arm, as_arm
 from sinklens.analysis.inputs import Layers, check_layers, check_pairs, prompt_labels
 from sinklens.models.blocks import Model
 from sinklens.models.devices import double
-from sinklens.models.passes import Observer, run_pass
+from sinklens.models.observers import Observer
+from sinklens.models.passes import run_pass
 from sinklens.prompts.pairs import Pair, check_controls
 from sinklens.results.tables import Table
 
 N_EXAMPLES = 3
 
 
-class Measurement(Observer, ABC):
+class Measurement(Observer):
     def __init__(
-        self, model: Model, pairs: Iterable[Pair], layers: Layers, controls: Sequence[str]
+        self,
+        model: Model,
+        pairs: Iterable[Pair],
+        layers: Layers,
+        controls: Sequence[str],
+        arm: Arm | bool | None = None,
     ) -> None:
         self.pairs = check_pairs(model, pairs)
         self.model = model
         self.layers = check_layers(model.cfg, layers)
         self.controls = check_controls(controls)
-        self.conditions = ["plain", "filled", *self.controls]
+        self.arm = as_arm(arm)
+        if self.arm:
+            check_layers(model.cfg, self.arm.layer)
+            self.interventions = {"arm": partial(self.arm.on, model)}
+        self.conditions = ["plain", "filled", *self.controls, *self.interventions]
         self.prompts = prompt_labels(self.pairs)
         self.sums: dict[int, dict[Any, Tensor]] = defaultdict(dict)
 
-    @abstractmethod
     def dataset(self) -> xr.Dataset:
         """The result, once the pass has run."""
+        raise NotImplementedError
 
     def run(self, progress: bool) -> xr.Dataset:
         run_pass(self.model, self.pairs, [self], progress=progress)
@@ -64,7 +75,7 @@ class Measurement(Observer, ABC):
     def record(
         self, table: Table, row: int, layer: int, condition: str, values: Mapping[str, Any]
     ) -> None:
-        prefix = "control_" if condition in self.controls else ""
+        prefix = "" if condition in table.axes["condition"] else "control_"
         cell = {"prompt": self.prompts[row], "layer": layer}
         for name, value in values.items():
             table.put(prefix + name, value, condition=condition, control=condition, **cell)

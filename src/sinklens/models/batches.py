@@ -27,13 +27,19 @@ class Batch:
     pairs: list[Pair]
 
 
-def pass_need(cfg: Any, pairs: Sequence[Pair], n_layers: int, n_conditions: int) -> Need:
-    """One batch's scores and patterns in every condition, and the longest pair's residuals."""
+def pass_need(
+    cfg: Any, pairs: Sequence[Pair], n_layers: int, n_conditions: int, unembeds: bool, whole: bool
+) -> Need:
+    """One batch's scores and patterns in every condition, and the longest pair's residuals.
+
+    `whole` says that some run takes its prompt in one piece.
+    """
     n_keys = max(len(pair.filled_ids) for pair in pairs)
     n_queries = min(max(_most_queries(cfg, n_keys), _MIN_PIECE), n_keys * len(pairs))
     working = call_bytes(cfg, n_queries, n_keys, n_patterns=4 + 4 * n_conditions)
     working += n_conditions * (residual_bytes(cfg, n_keys) + 2 * key_value_bytes(cfg, n_keys))
-    return Need("The pass over the layers", cfg, working, n_layers)
+    working += call_bytes(cfg, n_keys, n_keys) * whole
+    return Need("The pass over the layers", cfg, working, n_layers, unembeds)
 
 
 def carried_bytes(cfg: Any, pairs: Sequence[Pair], n_conditions: int) -> int:

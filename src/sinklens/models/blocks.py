@@ -62,13 +62,18 @@ def padded(sequences: Sequence[Sequence[int]]) -> Int[Tensor, "batch pos"]:
 
 
 def embed(
-    model: Model, tokens: Int[Tensor, "batch pos"], start: int = 0
+    model: Model,
+    tokens: Int[Tensor, "batch pos"],
+    start: int = 0,
+    mask: Int[Tensor, "batch key"] | None = None,
 ) -> Float[Tensor, "batch pos d_model"]:
     tokens = tokens.to(device_of(model))
     if model.cfg.use_hook_tokens:
         tokens = model.hook_tokens(tokens)
     embedded = model.hook_embed(model.embed(tokens))
-    return model.get_residual(embedded, start, tokens=tokens, return_shortformer_pos_embed=False)
+    return model.get_residual(
+        embedded, start, attention_mask=mask, tokens=tokens, return_shortformer_pos_embed=False
+    )
 
 
 def key_values(

@@ -1,14 +1,18 @@
 """Token sequences on their way up through the blocks, a stretch of queries at a time."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
+from enum import Enum, auto
 from functools import cached_property, partial
 
+import numpy as np
 import torch
 from jaxtyping import Float
 from torch import Tensor
 
 from sinklens.models import blocks
+from sinklens.models.activations import nonlinearity
 from sinklens.models.blocks import KeyValues, Model
 from sinklens.models.devices import at_least_single
 from sinklens.models.hooks import Hook, hide_keys, hooked, keeper
@@ -24,6 +28,12 @@ class Rows:
     z: Float[Tensor, "query head d_head"]
     values: Float[Tensor, "key kv_head d_head"]
     filler: slice
+    later: Mapping[str, Tensor]
+    """Per query, if an observer asked: the block's "output", and the "mlp" activations."""
+
+    def numpy(self, name: str) -> Float[np.ndarray, "query width"]:
+        """For sorting and medians, at which NumPy is many times faster on a CPU."""
+        return at_least_single(self.later[name]).cpu().numpy()
 
     @property
     def queries(self) -> slice:
@@ -71,7 +81,20 @@ class Step:
             at_least_single(self.kept["z"][sequence, queries]),
             at_least_single(self.kept["values"][sequence, :stop]),
             filler,
+            {
+                name: self.kept[name][sequence, queries]
+                for name in ("output", "mlp")
+                if name in self.kept
+            },
         )
+
+
+class Reach(Enum):
+    """How much of a block is needed: its attention, its output, or its MLP's activations too."""
+
+    ATTENTION = auto()
+    BLOCK = auto()
+    MLP = auto()
 
 
 class _AttentionDone(Exception):
@@ -95,7 +118,7 @@ class Stream:
             self.residuals.append(blocks.embed(self.model, tokens, position))
             position += tokens.shape[1]
 
-    def advance(self, layer: int, cache: KeyValues, attention_only: bool) -> Iterator[Step]:
+    def advance(self, layer: int, cache: KeyValues, reach: Reach) -> Iterator[Step]:
         """Run the next block, piece by piece. `cache` holds the positions before `start`."""
         attn, position = self.model.blocks[layer].attn, self.start
         for index, residual in enumerate(self.residuals):
@@ -108,16 +131,25 @@ class Stream:
                 hooks.append((attn.hook_attn_scores, partial(hide_keys, hidden=self.hidden)))
             if not attn.hook_pattern._forward_hooks:
                 hooks.append((attn.hook_attn_scores, keeper(kept, "scores")))
-            if attention_only:
+            if reach is Reach.ATTENTION:
                 hooks.append((attn.hook_z, _leave_block))
-            try:
-                with hooked(hooks):
-                    self.residuals[index] = blocks.run_block(self.model, layer, residual, cache)
-            except _AttentionDone:
-                pass
+            with ExitStack() as stack, suppress(_AttentionDone):
+                if reach is Reach.MLP:
+                    hooks.append(
+                        (stack.enter_context(nonlinearity(self.model, layer)), keeper(kept, "mlp"))
+                    )
+                stack.enter_context(hooked(hooks))
+                kept["output"] = self.residuals[index] = blocks.run_block(
+                    self.model, layer, residual, cache
+                )
             kept["values"] = cache.past_values
             yield Step(position, kept)
             position += residual.shape[1]
+
+    def residual_of(self, sequence: int) -> Float[Tensor, "pos d_model"]:
+        return torch.cat([each[sequence] for each in self.residuals])[
+            : len(self.sequences[sequence])
+        ]
 
 
 def _leave_block(z: Float[Tensor, "batch pos head d_head"]) -> None:

@@ -42,3 +42,8 @@ def encode_answer(tokenizer: Any, answer: str | None, chat: bool) -> Answer | No
         return None
     lead_in = encode_text(tokenizer, _LEAD_IN if chat else f" {_LEAD_IN}")
     return Answer(lead_in, encode_text(tokenizer, result) + encode_text(tokenizer, "}"))
+
+
+def read_positions(answer: Answer | None) -> list[int]:
+    """From the end of prompt and answer: the last prompt token, then the answer's predictors."""
+    return [-1] if answer is None else [-1 - len(answer.inputs), *range(-len(answer.scored), 0)]

@@ -51,12 +51,18 @@ class Filler:
             raise SinklensError(f"The filler {self.text!r} has no tokens. Choose another text.")
         return tuple(islice(cycle(unit), length))
 
+    @property
+    def name(self) -> str:
+        names = {"random": f"random text (seed {self.seed})", "prose": "prose"}
+        return names.get(self.kind) or json.dumps(self.text, ensure_ascii=False)
+
     def describe(self, length: int) -> str:
-        if self.kind == "random":
-            return f"{length} random tokens (seed {self.seed})"
-        if self.kind == "prose":
-            return f"{length} tokens of prose"
-        return f"{length} tokens of {json.dumps(self.text, ensure_ascii=False)}"
+        return f"{length} tokens of {self.name}"
+
+
+def filler_named(name: str, seed: int) -> Filler:
+    """As a study file writes one: "random", "prose", or a text to repeat."""
+    return Filler(kind=name, seed=seed) if name in ("random", "prose") else Filler(name)
 
 
 def other_than(filler: Filler) -> Filler:

@@ -30,7 +30,7 @@ class Pair:
     question: tuple[int, ...] = field(repr=False)
     """Every token after the filler, the template's tail included."""
     fillers: Mapping[str, tuple[int, ...]] = field(repr=False)
-    """What stands between prefix and question in "plain", "filled" and each control."""
+    """What stands between prefix and question in "plain", "filled", "arm" and each control."""
     settings: Mapping[str, str | int] = field(repr=False)
     decoded: str = field(repr=False)
     """The question's ids as text, which tells this tokenizer from another."""
@@ -48,6 +48,10 @@ class Pair:
     def filler_span(self) -> tuple[int, int]:
         span = self.filler_slice("filled")
         return span.start, span.stop
+
+    @property
+    def answer_inputs(self) -> tuple[int, ...]:
+        return self.answer.inputs if self.answer else ()
 
     def ids(self, condition: str) -> list[int]:
         return [*self.context(condition), *self.question]
@@ -94,6 +98,7 @@ def make_pairs(
     other_filler = other_filler or other_than(filler)
     fillers = {
         "plain": (),
+        "arm": (),
         "filled": filled,
         "position": filled,
         "other_filler": stand_in(tokenizer, other_filler, len(filled)),

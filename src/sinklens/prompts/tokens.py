@@ -43,8 +43,12 @@ def ordinary_ids(tokenizer: Any) -> list[int]:
 
 
 def token_texts(tokenizer: Any, ids: Iterable[int]) -> list[str]:
-    """Each token's text. NUL, which netCDF cannot store, becomes its printable symbol."""
     if tokenizer is None:
         return [f"#{index}" for index in ids]
     texts = tokenizer.batch_decode([[index] for index in ids], clean_up_tokenization_spaces=False)
-    return [text.replace("\0", "␀") or "∅" for text in texts]
+    return [storable(text) or "∅" for text in texts]
+
+
+def storable(text: str) -> str:
+    """NUL, which netCDF cannot store, becomes its printable symbol."""
+    return text.replace("\0", "␀")

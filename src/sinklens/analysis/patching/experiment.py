@@ -14,12 +14,14 @@ from torch import Tensor
 from tqdm.auto import tqdm
 
 from sinklens.analysis.inputs import Attributes, check_pairs, prompt_labels, provenance
-from sinklens.analysis.patching.metrics import Metric, Scorer, kl_divergence, read_positions
+from sinklens.analysis.logits import kl_divergence
+from sinklens.analysis.patching.metrics import Metric, Scorer
 from sinklens.errors import SinklensError, SinklensWarning
 from sinklens.models.blocks import Model
 from sinklens.models.hooks import user_hooks
 from sinklens.models.on_demand import reserve
 from sinklens.models.resuming import Patch, Recording, patching_need, record, resume
+from sinklens.prompts.answers import read_positions
 from sinklens.prompts.pairs import Pair, check_fits
 from sinklens.results.tables import Table
 

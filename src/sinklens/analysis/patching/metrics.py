@@ -8,33 +8,13 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
+from sinklens.analysis.logits import answer_logprob, kl_divergence
 from sinklens.errors import SinklensError
 from sinklens.models.devices import double
 from sinklens.prompts.answers import Answer
 
 Metric = Callable[[Tensor], Tensor | float]
 """A user's function from the last prompt token's logits, [vocab], to one number."""
-
-
-def kl_divergence(
-    first: Float[Tensor, "*#batch vocab"], second: Float[Tensor, "*#batch vocab"]
-) -> Float[Tensor, "*batch"]:
-    """KL(first || second) in nats, from logits."""
-    first, second = double(first).log_softmax(-1), double(second).log_softmax(-1)
-    return (first.exp() * (first - second)).sum(-1)
-
-
-def answer_logprob(
-    logits: Float[Tensor, "*batch read vocab"], answer: Answer
-) -> Float[Tensor, "*batch"]:
-    """Summed over the answer's scored tokens, which the last positions predict."""
-    logprobs = double(logits[..., -len(answer.scored) :, :]).log_softmax(-1)
-    return logprobs[..., range(len(answer.scored)), list(answer.scored)].sum(-1)
-
-
-def read_positions(answer: Answer | None) -> list[int]:
-    """From the end of prompt and answer: the last prompt token, then the answer's predictors."""
-    return [-1] if answer is None else [-1 - len(answer.inputs), *range(-len(answer.scored), 0)]
 
 
 @dataclass(frozen=True)
