@@ -1,6 +1,6 @@
 """Peak memory of whole commands at the papers' widths, and what streaming costs in time.
 
-Memory does not grow with depth, so 4 layers are used unless SINKLENS_BENCH_LAYERS says otherwise.
+Streamed, memory does not grow with depth, so 8 layers are used unless SINKLENS_BENCH_LAYERS says otherwise.
 The real models have 32, which takes 16 GB of temporary disk space.
 """
 
@@ -14,7 +14,7 @@ import sinklens as sl
 from benchmarks.checkpoints import llama_8b, pythia_7b
 from benchmarks.measuring import GB, Figure, command_figure, seconds
 
-N_LAYERS = int(os.environ.get("SINKLENS_BENCH_LAYERS", 4))
+N_LAYERS = int(os.environ.get("SINKLENS_BENCH_LAYERS", 8))
 
 
 def run() -> Iterator[Figure]:

@@ -44,7 +44,13 @@ FillerKind = Annotated[Text, _option("Filler", "repeat (default), random or pros
 Place = Annotated[Text, _option("Filler", "between (default), before or after.")]
 Controls = Annotated[Text, _option("Filler", "Of position,other_filler,prose (default), or none.")]
 
-Analyses = Annotated[Text, _option("Analyses", "A list such as attention,displacement.")]
+Analyses = Annotated[
+    Text,
+    _option(
+        "Analyses",
+        "Of attention,displacement,census (default), patching,sinks,mlp,behaviour,sweep; or all.",
+    ),
+]
 Layers = Annotated[Text, _option("Analyses", "From 0, such as 0,1 or 0-3. Default: all.")]
 Heads = Annotated[Text, _option("Analyses", "Heads to draw, as layer.head: 0.3,0.7.")]
 Relations = Annotated[

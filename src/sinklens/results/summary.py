@@ -23,7 +23,7 @@ def summarize(
     frames = []
     for result in map(_checked, results):
         for name in map(str, result.data_vars):
-            if "prompt" in result[name].dims and result[name].dtype.kind == "f":
+            if _is_averaged(result[name]):
                 summary = pooled(
                     result, name, confidence=confidence, n_resamples=n_resamples, seed=seed
                 )
@@ -44,6 +44,11 @@ def summarize(
     table = table.reindex(columns=labels + _STATISTICS).astype(dict.fromkeys(whole, "Int64"))
     order = [column for column in leading if column != "condition"]
     return table.sort_values(order, kind="stable", ignore_index=True)
+
+
+def _is_averaged(variable: xr.DataArray) -> bool:
+    wanted = variable.attrs.get("summary") != "no"
+    return wanted and "prompt" in variable.dims and variable.dtype.kind == "f"
 
 
 def _checked(result: object) -> xr.Dataset:

@@ -15,7 +15,8 @@ from sinklens.study import chunks
 from sinklens.study.identity import differences
 
 REPORT, SUMMARY, PROMPTS = "report.html", "summary.csv", "prompts.jsonl"
-_OWN_FILES = (MANIFEST, REPORT, SUMMARY, PROMPTS, chunks.FOLDER)
+GENERATIONS = "generations.jsonl"
+_OWN_FILES = (MANIFEST, REPORT, SUMMARY, PROMPTS, GENERATIONS, chunks.FOLDER)
 
 
 @contextmanager

@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from pathlib import Path
 
+import xarray as xr
+
 from sinklens.analysis.responses import classify_responses
 from sinklens.errors import SinklensError
 from sinklens.results.csv import write_csv
@@ -30,10 +32,17 @@ def merge(shards: Sequence[Path], out: Path) -> Path:
         for name, result in results.items():
             write_atomically(out / f"{name}.nc", to_bytes(result))
         write_csv(summarize(*results.values()), out / folders.SUMMARY)
+        if "behaviour" in results:
+            write_atomically(out / folders.GENERATIONS, _generations(results["behaviour"]))
         folders.write_manifest(out, manifest | {"results": list(results)})
         for left_by_a_kill in out.glob(f"chunks/.*{PARTIAL_SUFFIX}"):
             left_by_a_kill.unlink(missing_ok=True)
         return write_run_report(out, manifest["settings"], results)
+
+
+def _generations(behaviour: xr.Dataset) -> str:
+    table = behaviour[["generation", "answer", "correct", "finished", "n_tokens"]].to_dataframe()
+    return table.reset_index().to_json(orient="records", lines=True)
 
 
 def _gather(shards: Sequence[Path], out: Path) -> None:

@@ -11,7 +11,7 @@ from sinklens.analysis.patching.sets import patch_top_heads
 from sinklens.errors import SinklensError, check_choice
 from sinklens.models.blocks import Model
 from sinklens.models.resuming import patching_need
-from sinklens.prompts.fillers import Filler, other_than
+from sinklens.prompts.fillers import Filler, filler_named, other_than
 from sinklens.prompts.pairs import Pair
 from sinklens.study.settings import Study
 from sinklens.study.task import Results, Task
@@ -72,9 +72,7 @@ def _donor(study: Study) -> Filler | str:
     donor = study.patching.donor
     if donor is None:
         return other_than(study.filler.make())
-    if donor in ("random", "prose"):
-        return Filler(kind=donor, seed=study.filler.seed + 1)
-    return donor if donor in ABLATIONS else Filler(donor)
+    return donor if donor in ABLATIONS else filler_named(donor, study.filler.seed + 1)
 
 
 def _heads(study: Study, common: dict[str, Any], model: Model, pairs: list[Pair]) -> Results:

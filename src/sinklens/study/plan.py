@@ -1,11 +1,13 @@
 """Everything about a run that can be known, and refused, before a weight is read."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from sinklens.analysis.inputs import check_layers
 from sinklens.errors import SinklensError
 from sinklens.models.checkpoint import Checkpoint
 from sinklens.models.memory import Budget
+from sinklens.models.source import Source
 from sinklens.prompts.pairs import Pair, make_pairs
 from sinklens.prompts.prompt import Prompt
 from sinklens.prompts.relations import Relation, read_relations
@@ -27,20 +29,20 @@ class Plan:
     relations: list[Relation]
     tasks: list[Task]
 
-    def weight_files(self) -> list[str]:
-        """The files of the checkpoint that this study reads."""
+    def weight_files(self) -> Iterator[tuple[Source, list[str]]]:
+        """The files that this study reads, of its model and of any revisions that it sweeps."""
         needs = [task.need for task in self.tasks]
         last_layer = check_layers(self.checkpoint.cfg, self.study.layers)[-1]
         n_blocks = max(last_layer + 1, *(need.n_blocks for need in needs))
         unembeds = "census" in self.study.analyses or any(need.unembeds for need in needs)
-        return self.checkpoint.weight_files(n_blocks, unembeds)
+        others = [each for task in self.tasks for each in task.other_checkpoints]
+        for checkpoint in (self.checkpoint, *others):
+            yield checkpoint.source, checkpoint.weight_files(n_blocks, unembeds)
 
     def _weights_identity(self) -> str:
-        source = self.checkpoint.source
-        if source.commit:
-            return source.commit
-        return files_digest(
-            [source.folder / name for name in ["config.json", *self.weight_files()]]
+        return ", ".join(
+            source.commit or files_digest(source.folder / name for name in ["config.json", *files])
+            for source, files in self.weight_files()
         )
 
     def manifest(self) -> Manifest:
@@ -88,7 +90,7 @@ def make_plan(study: Study, prompts: list[Prompt]) -> Plan:
         chat_template=study.chat_template,
     )
     budget = Budget.of(study.max_memory, checkpoint.cfg.device)
-    tasks = plan_tasks(study, checkpoint.cfg, budget, pairs, relations)
+    tasks = plan_tasks(study, checkpoint, budget, pairs, relations)
     for task in tasks:
         budget.check(task.need)
     return Plan(study, checkpoint, budget, pairs, relations, tasks)

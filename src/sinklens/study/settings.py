@@ -1,6 +1,6 @@
 """A study's settings: the keys of its TOML file. The command line's flags set the same keys."""
 
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveInt, field_validator
 
@@ -10,7 +10,7 @@ from sinklens.prompts.pairs import CONTROLS, PLACES, check_controls
 from sinklens.prompts.templates import DEFAULT_INSTRUCTION
 from sinklens.sizes import parse_size
 
-ANALYSES = ("attention", "displacement", "census", "patching")
+ANALYSES = ("attention", "displacement", "census", "patching", "sinks", "mlp", "behaviour", "sweep")
 DEFAULT_ANALYSES = ("attention", "displacement", "census")
 
 
@@ -48,6 +48,39 @@ class PatchingSettings(Section):
     batch_size: PositiveInt | None = None
 
 
+class MlpSettings(Section):
+    scope: Literal["question", "all"] = "question"
+
+
+class ArmSettings(Section):
+    enabled: bool = True
+    layer: int = 0
+    c: float = 0.13
+    q: float = 99.5
+    seed: NonNegativeInt = 0
+
+
+class BehaviourSettings(Section):
+    limit: NonNegativeInt | None = None
+    max_new_tokens: PositiveInt = 256
+    n_samples: PositiveInt = 1
+    temperature: float = 0.0
+    top_p: float = 1.0
+    seed: NonNegativeInt = 0
+    batch_size: PositiveInt = 32
+
+
+class SweepSettings(Section):
+    """Fillers and places default to the study's own."""
+
+    limit: PositiveInt | None = None
+    lengths: tuple[NonNegativeInt, ...] = (4, 16, 55, 128)
+    fillers: tuple[str, ...] = ()
+    places: tuple[str, ...] = ()
+    revisions: tuple[str, ...] = ()
+    max_new_tokens: NonNegativeInt = 0
+
+
 class Study(Section):
     model: Annotated[str, Field(min_length=1)]
     revision: str | None = None
@@ -77,6 +110,10 @@ class Study(Section):
     relations: tuple[str, ...] | None = None
     census: CensusSettings = CensusSettings()
     patching: PatchingSettings = PatchingSettings()
+    mlp: MlpSettings = MlpSettings()
+    arm: ArmSettings = ArmSettings()
+    behaviour: BehaviourSettings = BehaviourSettings()
+    sweep: SweepSettings = SweepSettings()
 
     title: str | None = None
     heads: tuple[tuple[int, int], ...] | None = None
@@ -89,8 +126,8 @@ class Study(Section):
         if not names:
             raise SinklensError(f"No analysis was chosen. Choose from: {', '.join(ANALYSES)}.")
         for name in names:
-            check_choice("analysis", name, ANALYSES)
-        return tuple(name for name in ANALYSES if name in names)
+            check_choice("analysis", name, [*ANALYSES, "all"])
+        return tuple(name for name in ANALYSES if name in names or "all" in names)
 
     @field_validator("controls")
     @classmethod

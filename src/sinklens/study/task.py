@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import xarray as xr
 
+from sinklens.models.checkpoint import Checkpoint
 from sinklens.models.memory import Need
 from sinklens.prompts.pairs import Pair
 
@@ -22,6 +23,8 @@ class Task:
     """Called with the model and a chunk's pairs, then the results of `after` if there is one."""
     after: "Task | None" = None
     chunks_at_once: int = 1
+    other_checkpoints: Sequence[Checkpoint] = ()
+    """Those that it reads in place of the study's model."""
 
     @property
     def chunks(self) -> dict[str, list[Pair]]:

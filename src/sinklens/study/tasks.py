@@ -1,73 +1,51 @@
 """The tasks that a study's analyses need."""
 
-from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from sinklens.analysis.attention import Attention
+import xarray as xr
+
+from sinklens.analysis.behaviour import Decoding, check_generation, measure_behaviour
 from sinklens.analysis.census.circuits import census_need
 from sinklens.analysis.census.heads import classify_heads
 from sinklens.analysis.census.relations import score_relations
-from sinklens.analysis.displacement import Displacement
-from sinklens.analysis.inputs import check_layers
-from sinklens.analysis.measurement import N_EXAMPLES, Measurement
-from sinklens.models.batches import carried_bytes, pass_need
+from sinklens.analysis.sweeps import Doses, make_doses, sweep_doses
+from sinklens.models.batches import CHUNK_SIZE, pass_need
 from sinklens.models.blocks import Model
+from sinklens.models.checkpoint import Checkpoint
+from sinklens.models.generation import generation_need
+from sinklens.models.loading import model_on_demand
 from sinklens.models.memory import Budget
-from sinklens.models.passes import run_pass
+from sinklens.prompts.fillers import filler_named
 from sinklens.prompts.pairs import Pair
 from sinklens.prompts.relations import Relation
 from sinklens.study.patching import patching_tasks
 from sinklens.study.settings import Study
+from sinklens.study.shared_pass import arm_of, pass_tasks
 from sinklens.study.task import Results, Task
-
-# Chunks that share a sweep finish together, so this bounds what an interruption can lose.
-_MOST_CHUNKS_AT_ONCE = 8
 
 
 def plan_tasks(
-    study: Study, cfg: Any, budget: Budget, pairs: list[Pair], relations: list[Relation]
+    study: Study,
+    checkpoint: Checkpoint,
+    budget: Budget,
+    pairs: list[Pair],
+    relations: list[Relation],
 ) -> list[Task]:
-    tasks = []
-    if shared := [name for name in study.analyses if name in _MEASUREMENTS]:
-        tasks.append(_pass_task(study, shared, cfg, budget, pairs))
+    cfg = checkpoint.cfg
+    tasks = pass_tasks(study, cfg, budget, pairs)
     if "census" in study.analyses:
-        results = ["census", "relations", *["responses"] * ("attention" in shared)]
+        results = ["census", "relations", *["responses"] * ("attention" in study.analyses)]
         compute = partial(_census, study, relations)
         tasks.append(Task("census", results, [], 1, census_need(cfg), compute))
     if "patching" in study.analyses:
         tasks += patching_tasks(study, cfg, pairs)
+    if "behaviour" in study.analyses and (asked := pairs[: study.behaviour.limit]):
+        tasks.append(_behaviour_task(study, cfg, asked))
+    if "sweep" in study.analyses:
+        tasks.append(_sweep_task(study, checkpoint, pairs[: study.sweep.limit]))
     return tasks
-
-
-def _pass_task(study: Study, names: list[str], cfg: Any, budget: Budget, pairs: list[Pair]) -> Task:
-    n_conditions = len({"plain", "filled", study.baseline, *study.controls})
-    need = pass_need(cfg, pairs, check_layers(cfg, study.layers)[-1] + 1, n_conditions)
-    at_once = 1
-    if budget.spare(need.resident) < 0:
-        fitting = budget.spare(need.least) // carried_bytes(
-            cfg, pairs[: study.chunk_size], n_conditions
-        )
-        at_once = min(max(fitting, 1), _MOST_CHUNKS_AT_ONCE)
-    compute = partial(_shared_pass, study, names)
-    return Task("pass", names, pairs, study.chunk_size, need, compute, chunks_at_once=at_once)
-
-
-_MEASUREMENTS: dict[str, Callable[[Study, Model, list[Pair], int], Measurement]] = {
-    "attention": lambda study, model, pairs, n_examples: Attention(
-        model, pairs, study.layers, study.controls, n_examples
-    ),
-    "displacement": lambda study, model, pairs, n_examples: Displacement(
-        model, pairs, study.layers, study.baseline, study.controls, n_examples
-    ),
-}
-
-
-def _shared_pass(study: Study, names: list[str], model: Model, pairs: list[Pair]) -> Results:
-    n_examples = min(N_EXAMPLES, study.chunk_size) if pairs[0].index == 0 else 0
-    measurements = {name: _MEASUREMENTS[name](study, model, pairs, n_examples) for name in names}
-    run_pass(model, pairs, list(measurements.values()), study.chunk_size, progress=True)
-    return {name: measurement.dataset() for name, measurement in measurements.items()}
 
 
 def _census(study: Study, relations: list[Relation], model: Model, _: list[Pair]) -> Results:
@@ -76,3 +54,78 @@ def _census(study: Study, relations: list[Relation], model: Model, _: list[Pair]
         "census": classify_heads(model, study.layers, progress=True),
         "relations": score_relations(model, relations, study.layers, **options, progress=True),
     }
+
+
+def _behaviour_task(study: Study, cfg: Any, pairs: list[Pair]) -> Task:
+    settings = study.behaviour
+    decoding = Decoding(**settings.model_dump(exclude={"limit", "batch_size"}))
+    check_generation(cfg, pairs, decoding.max_new_tokens)
+    longest = max(len(pair.filled_ids) for pair in pairs) + decoding.max_new_tokens
+    need = generation_need(cfg, longest, min(settings.batch_size, len(pairs) * decoding.n_samples))
+
+    def compute(model: Model, chunk: list[Pair]) -> Results:
+        options = settings.model_dump(exclude={"limit"}) | {"controls": study.controls}
+        return {
+            "behaviour": measure_behaviour(
+                model, chunk, arm=arm_of(study), progress=True, **options
+            )
+        }
+
+    return Task("behaviour", ["behaviour"], pairs, study.chunk_size, need, compute)
+
+
+def _sweep_task(study: Study, checkpoint: Checkpoint, pairs: list[Pair]) -> Task:
+    settings, cfg = study.sweep, checkpoint.cfg
+    fillers = [filler_named(name, study.filler.seed) for name in settings.fillers]
+    doses = make_doses(
+        checkpoint,
+        [pair.prompt for pair in pairs],
+        settings.lengths,
+        fillers or [study.filler.make()],
+        settings.places or [study.place],
+        instruction=study.instruction,
+        chat_template=study.chat_template,
+    )
+    dosed = [pair for each in doses.values() for pair in each]
+    need = pass_need(cfg, dosed, cfg.n_layers, n_conditions=1, unembeds=True, whole=False)
+    if settings.max_new_tokens:
+        check_generation(cfg, dosed, settings.max_new_tokens)
+        longest = max(len(pair.filled_ids) for pair in dosed) + settings.max_new_tokens
+        need = generation_need(cfg, longest, min(CHUNK_SIZE, len(pairs)))
+    revisions = {name: _revision(study, checkpoint, name) for name in settings.revisions}
+    compute = partial(_sweep, doses, settings.max_new_tokens, revisions)
+    task = Task("sweep", ["sweep"], pairs, study.chunk_size, need, compute)
+    return replace(task, other_checkpoints=list(revisions.values()))
+
+
+def _revision(study: Study, checkpoint: Checkpoint, name: str) -> Checkpoint:
+    """A local model's revisions are folders within its own."""
+    if checkpoint.source.commit is None:
+        return Checkpoint(checkpoint.source.folder / name, study.dtype, study.device)
+    return Checkpoint(study.model, study.dtype, study.device, name)
+
+
+def _sweep(
+    doses: Doses,
+    max_new_tokens: int,
+    revisions: dict[str, Checkpoint],
+    model: Model,
+    chunk: list[Pair],
+) -> Results:
+    own = {dose: [pairs[pair.index] for pair in chunk] for dose, pairs in doses.items()}
+    if not revisions:
+        return {"sweep": sweep_doses(model, own, max_new_tokens, progress=True)}
+    model.weight_store.release()
+    parts = []
+    for name, checkpoint in revisions.items():
+        other = model_on_demand(checkpoint, model.weight_store.budget)
+        part = sweep_doses(other, own, max_new_tokens, progress=True)
+        parts.append(part.expand_dims(revision=[name], axis=1))
+        other.weight_store.release()
+    versions = ", ".join(checkpoint.version for checkpoint in revisions.values())
+    attrs = {
+        "model": model.cfg.model_name,
+        "revision": model.checkpoint.version,
+        "swept_revisions": versions,
+    }
+    return {"sweep": xr.concat(parts, "revision").assign_attrs(attrs)}

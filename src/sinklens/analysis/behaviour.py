@@ -1,0 +1,184 @@
+"""Whether filler changes what the model answers."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import asdict, dataclass
+from functools import partial
+from itertools import product
+from math import comb
+
+import numpy as np
+import xarray as xr
+from jaxtyping import Float
+from torch import Tensor
+from tqdm.auto import tqdm
+
+from sinklens.analysis.arm import Arm, arm_attrs, as_arm
+from sinklens.analysis.grading import check_grader, is_correct
+from sinklens.analysis.inputs import check_pairs, prompt_labels, provenance
+from sinklens.errors import SinklensError
+from sinklens.models.blocks import Model, inference
+from sinklens.models.devices import double
+from sinklens.models.generation import Request, generate, generation_need, stop_tokens
+from sinklens.models.on_demand import reserve
+from sinklens.prompts.pairs import CONTROLS, Pair, check_controls, check_fits
+from sinklens.prompts.tokens import storable, tokenizer_of
+from sinklens.results.tables import Table
+
+
+@dataclass(frozen=True)
+class Decoding:
+    max_new_tokens: int = 256
+    n_samples: int = 1
+    temperature: float = 0.0
+    top_p: float = 1.0
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        counts_fit = min(self.max_new_tokens, self.n_samples) >= 1 and self.seed >= 0
+        if not (counts_fit and self.temperature >= 0 and 0 < self.top_p <= 1):
+            raise SinklensError(
+                "max_new_tokens and n_samples must be 1 or more, temperature and seed 0 or more, "
+                f"and top_p above 0 and up to 1; got {asdict(self)}."
+            )
+        if self.n_samples > 1 and not self.temperature:
+            raise SinklensError("Greedy samples are all the same. Give a temperature above 0.")
+
+    def chooser(self, pair: Pair, sample: int) -> Callable[[Tensor], int]:
+        """Every condition of a prompt gets the same random numbers, which tightens the pairing."""
+        if not self.temperature:
+            return lambda logits: int(logits.argmax())
+        return partial(self._sample, np.random.default_rng([self.seed, pair.index, sample]))
+
+    def _sample(self, draws: np.random.Generator, logits: Float[Tensor, " vocab"]) -> int:
+        chances = (double(logits) / self.temperature).softmax(-1).cpu().numpy()
+        if self.top_p < 1:
+            falling = -np.sort(-chances)
+            last = min(np.searchsorted(falling.cumsum(), self.top_p), len(falling) - 1)
+            chances = np.where(chances >= falling[last], chances, 0)
+        return int(draws.choice(len(chances), p=chances / chances.sum()))
+
+
+def measure_behaviour(
+    model: Model,
+    pairs: Iterable[Pair],
+    *,
+    controls: Sequence[str] = CONTROLS,
+    arm: Arm | bool | None = True,
+    max_new_tokens: int = 256,
+    n_samples: int = 1,
+    temperature: float = 0.0,
+    top_p: float = 1.0,
+    seed: int = 0,
+    batch_size: int = 32,
+    progress: bool = False,
+) -> xr.Dataset:
+    """Generate under plain, filled, each control and ARM, and grade against the gold answers.
+
+    A temperature of 0 is greedy. `accuracy` is the share of a prompt's samples that are right, and
+    `pass_at_k` the chance that k of them hold a right one. Both are NaN without a gold answer.
+    """
+    decoding = Decoding(max_new_tokens, n_samples, temperature, top_p, seed)
+    setting = as_arm(arm)
+    conditions = ["plain", "filled", *check_controls(controls), *["arm"] * bool(setting)]
+    return behaviour_under(model, pairs, conditions, setting, decoding, batch_size, progress)
+
+
+def pass_at_k(n_samples: int, n_right: int, k: int) -> float:
+    """The unbiased estimate: 1 less the chance that k of the samples are all wrong."""
+    return 1 - comb(n_samples - n_right, k) / comb(n_samples, k)
+
+
+def behaviour_under(
+    model: Model,
+    pairs: Iterable[Pair],
+    conditions: Sequence[str],
+    arm: Arm | None,
+    decoding: Decoding,
+    batch_size: int,
+    progress: bool,
+) -> xr.Dataset:
+    pairs, tokenizer = check_pairs(model, pairs), tokenizer_of(model)
+    if batch_size < 1:
+        raise SinklensError(f"batch_size must be 1 or more; got {batch_size}.")
+    check_generation(model.cfg, pairs, decoding.max_new_tokens)
+    jobs = list(product(range(len(pairs)), range(decoding.n_samples)))
+    longest = max(len(pair.filled_ids) for pair in pairs) + decoding.max_new_tokens
+    reserve(model, generation_need(model.cfg, longest, min(batch_size, len(jobs))))
+
+    labels, stop = prompt_labels(pairs), stop_tokens(model)
+    table = _declare(labels, conditions, decoding)
+    batches = list(product(conditions, range(0, len(jobs), batch_size)))
+    for condition, start in tqdm(batches, "Generating", leave=False, disable=not progress):
+        batch = jobs[start : start + batch_size]
+        requests = [_request(pairs[row], condition, decoding, sample) for row, sample in batch]
+        intervention = partial(arm.on, model) if arm and condition == "arm" else None
+        with inference():
+            generated = generate(model, requests, decoding.max_new_tokens, stop, intervention)
+        for (row, sample), ids in zip(batch, generated, strict=True):
+            finished = ids[-1] in stop
+            text = tokenizer.decode(
+                ids[:-1] if finished else ids, clean_up_tokenization_spaces=False
+            )
+            values = {
+                "generation": storable(text),
+                "generated_ids": ids,
+                "finished": finished,
+                "n_tokens": len(ids),
+            }
+            if pairs[row].answer:
+                values["correct"] = is_correct(text, pairs[row].prompt.answer or "")
+            for name, value in values.items():
+                table.put(name, value, prompt=labels[row], condition=condition, sample=sample)
+
+    attrs = provenance("behaviour", model, pairs) | asdict(decoding) | arm_attrs(arm)
+    return _with_accuracy(table.dataset(attrs), pairs)
+
+
+def check_generation(cfg: object, pairs: Sequence[Pair], max_new_tokens: int) -> None:
+    for pair in pairs:
+        check_fits(cfg, pair, max_new_tokens)
+    if any(pair.answer for pair in pairs):
+        check_grader()
+
+
+def _request(pair: Pair, condition: str, decoding: Decoding, sample: int) -> Request:
+    choose = decoding.chooser(pair, sample)
+    return Request(pair.context(condition), pair.question, pair.hidden(condition), choose)
+
+
+def _declare(prompts: list[int], conditions: Sequence[str], decoding: Decoding) -> Table:
+    samples, steps = range(decoding.n_samples), range(decoding.max_new_tokens)
+    table = Table(prompt=prompts, condition=conditions, sample=samples, step=steps)
+    each = "prompt condition sample"
+    table.declare("generation", each, "generated text", "")
+    table.declare("generated_ids", f"{each} step", "generated tokens, then -1", -1)
+    table.declare("n_tokens", each, "tokens generated", 0)
+    table.declare("finished", each, "1 if the model stopped by itself", summary="no")
+    table.declare("correct", each, "1 if the answer is right", summary="no")
+    return table
+
+
+def _with_accuracy(result: xr.Dataset, pairs: Sequence[Pair]) -> xr.Dataset:
+    n_samples = result.sizes["sample"]
+    ks = [*(2**power for power in range((n_samples - 1).bit_length())), n_samples]
+    n_right = result["correct"].sum("sample", skipna=False)
+    chances = np.array(
+        [[pass_at_k(n_samples, right, k) for k in ks] for right in range(n_samples + 1)]
+    )
+    passes = xr.DataArray(chances, coords={"k": ks}, dims=("right", "k"))[
+        n_right.fillna(0).astype(int)
+    ]
+    texts = {
+        "question": [pair.prompt.question for pair in pairs],
+        "answer": [pair.prompt.answer or "" for pair in pairs],
+    }
+    return result.assign(
+        accuracy=(n_right / n_samples)
+        .drop_attrs()
+        .assign_attrs(long_name="share of right answers"),
+        pass_at_k=passes.where(n_right.notnull()).drop_attrs().assign_attrs(long_name="pass@k"),
+        **{
+            name: ("prompt", np.array(list(map(storable, each)), object), {"long_name": name})
+            for name, each in texts.items()
+        },
+    )

@@ -1,0 +1,69 @@
+"""Differences from the plain run, paired by prompt."""
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+from jaxtyping import Float
+from scipy import stats
+
+from sinklens.errors import SinklensError, check_choice
+from sinklens.results.statistics import mean_interval
+
+_Z, _Z_POWER = stats.norm.ppf([0.975, 0.8])
+# A sign test needs 6 prompts that all change one way, and 7.9 expected give that 4 times in 5.
+_FEWEST_CHANGES = 7.9
+_SHARES_OF_RIGHT = ("accuracy", "pass_at_k", "accuracy_change")
+_ROUNDING = 1e-6
+
+
+def compare_conditions(result: xr.Dataset, variable: str, baseline: str = "plain") -> pd.DataFrame:
+    """Each condition's mean difference from `baseline`, for every cell of the other dimensions.
+
+    `p_value` is the exact sign test's, which for right and wrong answers is McNemar's. `q_value`
+    controls the false discovery rate over a condition's cells, such as layers or heads.
+    `detectable` is the smallest true difference that this many prompts would show 4 times in 5.
+    """
+    check_choice("variable", variable, list(map(str, result.data_vars)))
+    values = result[variable]
+    if not {"prompt", "condition"} <= set(values.dims):
+        raise SinklensError(
+            f"{variable} is not measured per prompt and condition, so has no pairs."
+        )
+    check_choice("baseline", baseline, values["condition"].values.tolist())
+    differences = values.drop_sel(condition=baseline) - values.sel(condition=baseline, drop=True)
+    table = paired_summary(differences, variable in _SHARES_OF_RIGHT).to_dataframe().reset_index()
+    return table.assign(q_value=table.groupby("condition")["p_value"].transform(_q_values))
+
+
+def paired_summary(differences: xr.DataArray, of_shares: bool = False) -> xr.Dataset:
+    """`mean_interval` of the differences, with `p_value` and `detectable`."""
+    summary = mean_interval(differences)
+    n = summary["n_prompts"].where(summary["n_prompts"] > 0)
+    total, squares = differences.sum("prompt"), (differences**2).sum("prompt")
+    variance = (squares - total**2 / n).clip(min=0) / (n - 1).where(n > 1)
+    summary["detectable"] = (_Z + _Z_POWER) * (variance / n) ** 0.5
+    if of_shares:
+        # When no answer changes, a bootstrap claims [0, 0]. Bonett and Price add one change each way.
+        centre = total / (n + 2)
+        margin = _Z * (((squares + 2) / (n + 2) - centre**2) / (n + 2)) ** 0.5
+        summary["ci_low"], summary["ci_high"] = (
+            (centre - margin).clip(-1),
+            (centre + margin).clip(max=1),
+        )
+        summary["detectable"] = np.fmax(summary["detectable"], _FEWEST_CHANGES / n).clip(max=1)
+    summary["p_value"] = sign_test(differences).where(n > 0)
+    return summary
+
+
+def sign_test(differences: xr.DataArray) -> xr.DataArray:
+    """Two-sided and exact. Prompts that do not change are left out."""
+    up, down = (differences > _ROUNDING).sum("prompt"), (differences < -_ROUNDING).sum("prompt")
+    return up.copy(data=np.minimum(2 * stats.binom.cdf(np.minimum(up, down), up + down, 0.5), 1))
+
+
+def _q_values(p_values: pd.Series) -> Float[np.ndarray, " cell"]:
+    known = p_values.notna().to_numpy()
+    q_values = np.full(len(p_values), np.nan)
+    if known.any():
+        q_values[known] = stats.false_discovery_control(p_values[known])
+    return q_values
