@@ -1,0 +1,48 @@
+import json
+import shutil
+
+import xarray as xr
+
+import sinklens as sl
+from tests.tiny import save_tiny
+
+
+def test_every_analysis_in_one_command(cli, llama, tmp_path):
+    folder = shutil.copytree(llama.folder, tmp_path / "model")
+    shutil.copytree(llama.folder, folder / "late")
+    save_tiny("llama", folder / "early", seed=1)
+    study = tmp_path / "study.toml"
+    study.write_text(
+        "model = 'model'\nanalyses = ['all']\nlimit = 3\nchunk_size = 2\nfiller.n_tokens = 4\n"
+        "patching = {limit = 1, hide = true, kv_heads = true}\nbehaviour.max_new_tokens = 3\n"
+        "sweep = {lengths = [2, 4], revisions = ['early', 'late']}"
+    )
+    assert cli("run", study, "--out", tmp_path / "out").exit_code == 0
+    results = sl.load_run(tmp_path / "out")
+    manifest = json.loads((tmp_path / "out" / "manifest.json").read_text())
+    assert set(results) == set(manifest["expected_results"]) and len(results) == 16
+    assert sl.judge_claims(*results.values())["mean"].notnull().all()
+
+    pairs = sl.make_pairs(llama.model, sl.read_prompts()[:3], sl.Filler(n_tokens=4))
+    alone = sl.measure_mlp(llama.model, pairs, controls=sl.CONTROLS, arm=True)
+    xr.testing.assert_allclose(results["mlp"], alone, atol=1e-3)
+    kl = results["sweep"].kl.sel(length=4).squeeze(drop=True)
+    expected = results["outputs"].kl.sel(condition="filled", drop=True)
+    xr.testing.assert_allclose(kl.sel(revision="late", drop=True), expected, atol=1e-5)
+    assert abs(kl.sel(revision="early") - expected).min() > 1e-4
+    lines = (tmp_path / "out" / "generations.jsonl").read_text().splitlines()
+    assert [json.loads(line)["generation"] for line in lines] == results[
+        "behaviour"
+    ].generation.values.ravel().tolist()
+
+
+def test_generation_that_cannot_fit_is_refused_at_the_start(cli, llama, tmp_path):
+    flags = ["--analyses", "behaviour", "--max-memory", "60MB", "--set", "behaviour.n_samples=900"]
+    flags += ["--set", "behaviour.temperature=1", "--set", "behaviour.batch_size=900"]
+    result = cli("run", "--model", llama.folder, *flags, "--out", tmp_path / "out")
+    assert (
+        result.exit_code == 1
+        and "Generation of" in result.output
+        and "needs about" in result.output
+    )
+    assert not (tmp_path / "out").exists()
