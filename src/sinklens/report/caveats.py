@@ -22,7 +22,7 @@ def caveats(results: Results) -> list[str]:
     """Sentences that lead the findings."""
     rest, sentences = with_filler(results), []
     if empty := [name for name in results if name not in rest]:
-        all_empty = not any("filler" in result.attrs for result in rest.values())
+        all_empty = not any("filler" in (*each.attrs, *each.dims) for each in rest.values())
         sentences.append(_NO_FILLER if all_empty else f"{_NO_FILLER} ({', '.join(empty)} only.)")
     if any(result.attrs.get("place") == "after" for result in rest.values()):
         sentences.append(_AFTER)

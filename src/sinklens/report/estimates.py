@@ -3,12 +3,18 @@
 from collections.abc import Callable
 
 import numpy as np
+import pandas as pd
 import xarray as xr
 
 from sinklens.errors import check_choice
 from sinklens.results.statistics import mean_interval
 
 CONTROL_LABELS = {"position": "position shift", "other_filler": "other filler", "prose": "prose"}
+_CONDITION_LABELS = {"plain": "no filler", "filled": "filler", "arm": "ARM", **CONTROL_LABELS}
+
+
+def condition_label(name: str) -> str:
+    return _CONDITION_LABELS.get(name, name)
 
 
 def estimate(result: xr.Dataset, variable: str, over: tuple[str, ...] = ()) -> xr.Dataset:
@@ -49,11 +55,20 @@ def percent(value: float) -> str:
     return f"{number(100 * value)}%"
 
 
+def signed(value: float) -> str:
+    return f"{'+' if value > 0 else ''}{number(value)}"
+
+
+def points(change: float) -> str:
+    """A change in a share, in percentage points."""
+    return signed(100 * change)
+
+
 def count(n: int, noun: str) -> str:
     return f"{n:,} {noun}{'' if n == 1 else 's'}"
 
 
-def quote(cell: xr.Dataset, form: Callable[[float], str] = number) -> str:
+def quote(cell: xr.Dataset | pd.Series, form: Callable[[float], str] = number) -> str:
     """One estimate in words, such as "0.42 [0.40, 0.45]"."""
     mean, low, high = (float(cell[name]) for name in ("mean", "ci_low", "ci_high"))
     if np.isnan(mean):
@@ -71,7 +86,7 @@ def quote_controls(
         return ""
     controls = overall(result, f"control_{variable}")
     quoted = [
-        f"{CONTROL_LABELS.get(name, name)} {quote(controls.sel(control=name), form)}"
+        f"{condition_label(name)} {quote(controls.sel(control=name), form)}"
         for name in controls["control"].values.tolist()
         if name != but
     ]

@@ -2,14 +2,17 @@
 
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
+
+import pandas as pd
 
 from sinklens.errors import SinklensError
 from sinklens.report.attention.profiles import READING_PROFILES
 from sinklens.report.blocks import Block, Chart
 from sinklens.report.rendering import render
 from sinklens.report.sections import findings
+from sinklens.report.verdicts import verdict_rows
 from sinklens.results.files import write_atomically
 
 __all__ = ["READING_PROFILES", "Chart", "Entry", "findings", "write_index"]
@@ -26,6 +29,8 @@ class Entry:
     findings: Sequence[str] = ()
     failure: str | None = None
     """Why there is no report, and the fix."""
+    verdicts: pd.DataFrame | None = field(default=None, compare=False)
+    """What `judge_claims` gives for the run."""
 
     def __post_init__(self) -> None:
         if bool(self.link) == bool(self.failure):
@@ -40,7 +45,12 @@ def write_index(
     title: str,
     comparisons: Sequence[Block] = (),
 ) -> Path:
-    """Write one self-contained page that quotes each report, below the `comparisons`."""
-    page = render("index.html", title=title, entries=entries, comparisons=comparisons)
+    """Write one self-contained page: the verdicts, the `comparisons`, then each report's findings."""
+    judged = [
+        (entry, rows) for entry in entries if entry.link and (rows := verdict_rows(entry.verdicts))
+    ]
+    page = render(
+        "index.html", title=title, entries=entries, judged=judged, comparisons=comparisons
+    )
     write_atomically(Path(path), page)
     return Path(path)

@@ -11,16 +11,19 @@ from jaxtyping import Float, Real
 
 from sinklens.errors import SinklensError
 from sinklens.report import style
-from sinklens.report.estimates import CONTROL_LABELS, estimate, without_own_baseline
+from sinklens.report.estimates import condition_label, estimate, without_own_baseline
 from sinklens.report.maps import axis_label
 
+READING_INTERVALS = "Bands or bars are 95% intervals over prompts."
 READING_BANDS = (
     "Heads are averaged within each prompt; bands or bars are 95% intervals over prompts."
 )
 
 # Dashes tell the lines apart in greyscale.
 DASHES = ("solid", "dash", "dot", "dashdot")
-_CONTROL_LOOKS = {
+_CONDITION_LOOKS = {
+    **{name: (colour, "solid") for name, colour in style.CONDITION_COLOURS.items()},
+    "arm": (style.INK, "longdash"),
     "position": (style.GREEN, "dash"),
     "other_filler": (style.ORANGE, "dot"),
     "prose": (style.PINK, "dashdot"),
@@ -62,22 +65,21 @@ def variable_lines(result: xr.Dataset, variable: str) -> list[Line]:
         )
     if not further:
         return [Line("filler", means, style.RED)]
-    lines, dimension = [], further[0]
+    (dimension,) = further
+    if dimension in ("condition", "control"):
+        return condition_lines(means, dimension)
+    looks = zip(means[dimension].values.tolist(), cycle(style.PALETTE), cycle(DASHES))
+    return [Line(str(name), means.sel({dimension: name}), *look) for name, *look in looks]
+
+
+def condition_lines(means: xr.Dataset, dimension: str = "condition") -> list[Line]:
     names = means[dimension].values.tolist()
-    if dimension == "control":
-        return [control_line(name, means.sel(control=name)) for name in names]
-    for name, colour, dash in zip(names, cycle(style.PALETTE), cycle(DASHES)):
-        label = str(name)
-        if dimension == "condition" and name in style.CONDITION_COLOURS:
-            label = "filler" if name == "filled" else "no filler"
-            colour, dash = style.CONDITION_COLOURS[name], "solid"
-        lines.append(Line(label, means.sel({dimension: name}), colour, dash))
-    return lines
+    return [condition_line(name, means.sel({dimension: name})) for name in names]
 
 
-def control_line(name: str, means: xr.Dataset) -> Line:
-    colour, dash = _CONTROL_LOOKS.get(name, (style.GREY, "dash"))
-    return Line(CONTROL_LABELS.get(name, name), means, colour, dash)
+def condition_line(name: str, means: xr.Dataset) -> Line:
+    colour, dash = _CONDITION_LOOKS.get(name, (style.GREY, "dash"))
+    return Line(condition_label(name), means, colour, dash)
 
 
 def side_by_side(n_lines: int, gap: float) -> Float[np.ndarray, " line"]:
@@ -110,10 +112,10 @@ def layer_lines(lines: Sequence[Line], label: str) -> go.Figure:
     )
 
 
-def curves(lines: Sequence[Line], along: str) -> list[go.Scatter]:
+def curves(lines: Sequence[Line], along: str, bands: bool = True) -> list[go.Scatter]:
     # Reversed, so that the first line, the effect, lies on top of its controls.
-    bands = [_band(line, along) for line in lines[::-1]]
-    return bands + [_means(line, line.estimate[along].values) for line in lines[::-1]]
+    shaded = [_band(line, along) for line in lines[::-1] if bands]
+    return shaded + [_means(line, line.estimate[along].values) for line in lines[::-1]]
 
 
 def _means(line: Line, x: Real[np.ndarray, " point"]) -> go.Scatter:

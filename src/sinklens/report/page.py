@@ -9,11 +9,13 @@ import xarray as xr
 
 from sinklens.errors import SinklensError, SinklensWarning
 from sinklens.report.blocks import Heads, LayerRanges, Options
-from sinklens.report.caveats import mismatch
+from sinklens.report.caveats import mismatch, with_filler
 from sinklens.report.rendering import render
 from sinklens.report.sections import by_analysis, findings, sections_for
-from sinklens.report.settings import heading_name, settings_rows
+from sinklens.report.settings import controls_of, heading_name, settings_rows
+from sinklens.report.verdicts import verdict_rows
 from sinklens.results.files import write_atomically
+from sinklens.results.verdicts import judge_claims
 
 _FROM_WEIGHTS = {"census", "relations"}
 
@@ -27,7 +29,7 @@ def write_report(
     layer_ranges: LayerRanges = 4,
     settings: Mapping[str, object] | None = None,
 ) -> Path:
-    """Write the findings, settings and figures of one model's results, given in any order.
+    """Write the verdicts, findings, settings and figures of one model's results, in any order.
 
     It takes one result of each analysis, but any number from `patch_heads`, `patch_filler` and
     `patch_head_set`.
@@ -54,10 +56,12 @@ def write_report(
         "report.html",
         title=title or f"{subject} in {heading_name(results[0].attrs['model'])}",
         warning=warning,
+        verdicts=verdict_rows(judge_claims(*with_filler(named).values())),
         findings=findings(*results),
         settings=settings_rows(named, settings or {}),
         has_filler=has_filler,
-        has_controls=any("control" in result.dims for result in named.values()),
+        has_controls=any(map(controls_of, named.values())),
+        has_arm=any("arm" in result.attrs for result in named.values()),
         sections=sections,
     )
     write_atomically(Path(path), page)

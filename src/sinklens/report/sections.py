@@ -6,6 +6,7 @@ import xarray as xr
 
 from sinklens.errors import SinklensError, check_choice
 from sinklens.report.attention.section import ATTENTION
+from sinklens.report.behaviour.section import BEHAVIOUR
 from sinklens.report.blocks import Results, Section
 from sinklens.report.caveats import caveats, with_filler
 from sinklens.report.census.filler_section import TYPES_AND_FILLER
@@ -14,14 +15,21 @@ from sinklens.report.census.responses import RESPONSES
 from sinklens.report.census.section import CENSUS
 from sinklens.report.displacement.section import DISPLACEMENT
 from sinklens.report.estimates import without_own_baseline
+from sinklens.report.mlp.section import MLP
 from sinklens.report.patching.filler_section import FILLER_PATCHING
 from sinklens.report.patching.head_section import HEAD_PATCHING
 from sinklens.report.selections import with_dimensions
+from sinklens.report.sinks.section import SINKS
+from sinklens.report.sweep.section import SWEEP
 from sinklens.report.viewer.section import VIEWER
 
 SECTIONS = (
     ATTENTION,
     DISPLACEMENT,
+    SINKS,
+    MLP,
+    BEHAVIOUR,
+    SWEEP,
     CENSUS,
     RELATIONS,
     RESPONSES,

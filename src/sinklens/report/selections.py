@@ -5,14 +5,33 @@ import xarray as xr
 from sinklens.errors import SinklensError
 
 _PER_HEAD = ("layer", "head")
+_OF_DOSES = ("filler", "place", "length")
+_BY_CONDITION = {
+    "sinks": ("prompt", "condition", *_PER_HEAD, "slot"),
+    "mlp": ("prompt", "condition", "layer", "size"),
+    "outputs": ("prompt", "condition"),
+    "behaviour": ("prompt", "condition", "sample", "k"),
+}
 _NEEDED = {
+    **_BY_CONDITION,
+    "sweep": ("prompt", *_OF_DOSES),
     **dict.fromkeys(("attention", "displacement", "patching", "hiding"), ("prompt", *_PER_HEAD)),
     **dict.fromkeys(("census", "relations", "responses"), _PER_HEAD),
     "filler_patching": ("prompt", "layer"),
     "top_heads": ("prompt", "selection", "k"),
     "head_set": ("prompt",),
 }
-_RESTORED = ("prompt", *_PER_HEAD, "control", "kv_head", "site", "segment", "k")
+_RESTORED = (
+    "prompt",
+    *_PER_HEAD,
+    "control",
+    "kv_head",
+    "site",
+    "segment",
+    "k",
+    "revision",
+    *_OF_DOSES,
+)
 _REFUSED = ("condition", "example", "baseline", "term", "relation", "selection")
 
 # A selection leaves no trace of which variables had the dimension, so those without it are listed.
@@ -31,7 +50,7 @@ def with_dimensions(result: xr.Dataset) -> xr.Dataset:
             {
                 name: variable.expand_dims({dimension: labels})
                 for name, variable in result.data_vars.items()
-                if _had(variable, dimension)
+                if _had(analysis, variable, dimension)
             }
         )
     for dimension in (*_NEEDED.get(analysis, ()), *(name for name in _REFUSED if name in scalars)):
@@ -41,11 +60,22 @@ def with_dimensions(result: xr.Dataset) -> xr.Dataset:
                 "Pass it without averaging, since the report takes its own means and intervals. "
                 "To show a part, select prompts, layers or heads, as in result.sel(layer=[0])."
             )
+    if analysis in _BY_CONDITION and not {"plain", "filled"} <= set(result["condition"].values):
+        raise SinklensError(
+            f'The {analysis} result must keep its "plain" and "filled" conditions, which a report '
+            "compares. Any control, and ARM, may be left out."
+        )
     return result
 
 
-def _had(variable: xr.DataArray, dimension: str) -> bool:
+def _had(analysis: str, variable: xr.DataArray, dimension: str) -> bool:
     name = str(variable.name)
+    if (analysis, dimension) == ("sinks", "head"):
+        return name.endswith(("_score", "_drain", "_mass"))
+    if (analysis, dimension) == ("sinks", "layer"):
+        return "new_sink" not in name
+    if (analysis, dimension) == ("behaviour", "k"):
+        return name == "pass_at_k"
     if dimension == "control":
         return name.startswith("control_")
     if name in _OF_EXAMPLES + _OF_RELATIONS or name.startswith("ranked_"):

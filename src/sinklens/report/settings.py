@@ -7,7 +7,7 @@ from pathlib import Path, PureWindowsPath
 import xarray as xr
 
 from sinklens.report.blocks import Results
-from sinklens.report.estimates import CONTROL_LABELS
+from sinklens.report.estimates import CONTROL_LABELS, condition_label
 from sinklens.report.heads import list_numbers
 
 _LABELS = {
@@ -18,11 +18,20 @@ _LABELS = {
     "place": "Filler's place",
     "threshold": "Relation threshold",
     "redistribute_js": "Redistribute JS",
+    "arm": "ARM",
 }
 # A page can hold many patches, so what tells them apart is left to their captions.
 _IN_CAPTIONS = {
     *("method", "site", "source", "destination", "donor", "layers_patched", "token_scope"),
     *("heads", "position_embedding", "ranked_by", "read_at", "n_ranking_prompts", "seed"),
+}
+_OF_DECODING = ("max_new_tokens", "n_samples", "temperature", "top_p", "seed")
+# These are in captions, or share one row.
+_NOT_LISTED = {
+    "sinks": ("token_scope", "sink_threshold", "new_sink_norm_ratio"),
+    "mlp": ("token_scope",),
+    "behaviour": _OF_DECODING,
+    "sweep": _OF_DECODING,
 }
 _HUB_ID = re.compile(r"\w[\w.-]*(/[\w.-]+)?")
 
@@ -36,6 +45,14 @@ def heading_name(model: str) -> str:
     """A Hub id whole, but only the name of a local folder: its path is of no use to a reader."""
     is_hub_id = _HUB_ID.fullmatch(model) and not Path(model).is_dir()
     return model if is_hub_id else short_name(model)
+
+
+def controls_of(result: xr.Dataset) -> list[str]:
+    """The controls measured, whether they have a dimension of their own or are conditions."""
+    if "control" in result.dims:
+        return result["control"].values.tolist()
+    conditions = result["condition"].values.tolist() if "condition" in result.dims else []
+    return [name for name in conditions if name in CONTROL_LABELS]
 
 
 def settings_rows(results: Results, extra: Mapping[str, object]) -> list[tuple[str, str]]:
@@ -52,10 +69,11 @@ def settings_rows(results: Results, extra: Mapping[str, object]) -> list[tuple[s
 def _describe(result: xr.Dataset) -> dict[str, str]:
     rows, versions = {}, []
     is_patch = "destination" in result.attrs
+    skipped = _IN_CAPTIONS if is_patch else _NOT_LISTED.get(result.attrs["analysis"], ())
     for name, value in result.attrs.items():
         if name.endswith("_version"):
             versions.append(f"{name.removesuffix('_version')} {value}")
-        elif name != "analysis" and not (is_patch and name in _IN_CAPTIONS):
+        elif name != "analysis" and name not in skipped:
             rows[_label(name)] = _text(value)
     if "prompt" in result.dims and not is_patch:
         rows["Prompts"] = f"{result.sizes['prompt']:,}"
@@ -63,19 +81,34 @@ def _describe(result: xr.Dataset) -> dict[str, str]:
         rows["Layers measured"] = list_numbers(result["layer"].values.tolist())
     if "read_at" in result.attrs:
         rows["Patches"] = f"read at the {result.attrs['read_at']}; captions give their own prompts"
-    if "control" in result.dims:
-        rows["Controls"] = _text(
-            [CONTROL_LABELS.get(n, n) for n in result["control"].values.tolist()]
+    if controls := controls_of(result):
+        rows["Controls"] = _text([condition_label(name) for name in controls])
+    if "max_new_tokens" in result.attrs:
+        rows["Generation"] = _decoding(result.attrs)
+    if "length" in result.dims:
+        rows["Sweep"] = "\n".join(
+            f"{name}s: {_text(result[name].values.tolist())}"
+            for name in ("length", "filler", "place", "revision")
+            if name in result.dims
         )
     if versions:
         rows["Versions"] = _text(versions)
     return rows
 
 
+def _decoding(attrs: Mapping[str, object]) -> str:
+    sampled = "{n_samples} sampled at temperature {temperature}, top-p {top_p}, seed {seed}"
+    method = sampled.format_map(attrs) if attrs.get("temperature") else "greedy"
+    return f"{method}, up to {attrs['max_new_tokens']} tokens"
+
+
 def _merge(values: dict[str, str]) -> str:
-    if len(set(values.values())) == 1:
-        return next(iter(values.values()))
-    return "\n".join(f"{analysis}: {value}" for analysis, value in values.items())
+    sharing: dict[str, list[str]] = {}
+    for analysis, value in values.items():
+        sharing.setdefault(value, []).append(analysis)
+    if len(sharing) == 1:
+        return next(iter(sharing))
+    return "\n".join(f"{', '.join(names)}: {value}" for value, names in sharing.items())
 
 
 def _label(name: str) -> str:

@@ -11,7 +11,7 @@ from sinklens.report.census.bars import with_share
 from sinklens.report.census.contrasts import by_type, within_layers
 from sinklens.report.census.types import FUNCTION_LOOKS, RESPONSE_LOOKS, members, types_of
 from sinklens.report.estimates import without_own_baseline
-from sinklens.report.lines import Line, control_line, interval_points, side_by_side
+from sinklens.report.lines import Line, condition_line, interval_points, side_by_side
 
 
 def overlaps(census: xr.Dataset, other: xr.Dataset) -> bool:
@@ -82,7 +82,7 @@ def displacement_by_type(census: xr.Dataset, displacement: xr.Dataset) -> go.Fig
         if "control_relative_norm" in displacement:
             controls = statistic(displacement["control_relative_norm"], types)
             names = controls["control"].values.tolist()
-            lines += [control_line(name, controls.sel(control=name)) for name in names]
+            lines += [condition_line(name, controls.sel(control=name)) for name in names]
         kinds = lines[0].estimate["type"].values.tolist()
         places = np.arange(len(kinds))
         for line, offset in zip(lines, side_by_side(len(lines), 0.15), strict=True):

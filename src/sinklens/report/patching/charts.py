@@ -7,11 +7,10 @@ import xarray as xr
 
 from sinklens.report.blocks import Chart, Results
 from sinklens.report.heads import has_examples
+from sinklens.report.lines import READING_INTERVALS
 from sinklens.report.patching import wording
 from sinklens.report.patching.effects import RATIOS, defined
 from sinklens.report.patching.plots import patching_map
-
-READING_BANDS = "Bands or bars are 95% intervals over prompts."
 
 
 def charts(
@@ -47,7 +46,7 @@ def maps(results: Results, result: xr.Dataset, method: str) -> list[Chart]:
 def curve_charts(
     result: xr.Dataset, draw: Callable[[xr.Dataset, str], go.Figure], by: str, method: str
 ) -> list[Chart]:
-    return charts(result, draw, by, f"{method} {READING_BANDS}", defined(result, RATIOS))
+    return charts(result, draw, by, f"{method} {READING_INTERVALS}", defined(result, RATIOS))
 
 
 def viewable_layers(results: Results) -> list[int]:

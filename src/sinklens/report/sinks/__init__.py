@@ -1,0 +1,1 @@
+"""Sinks and massive activations, under each condition."""
