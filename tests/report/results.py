@@ -72,10 +72,11 @@ def displacement_result(n_prompts=6, layers=(0, 1, 2), n_heads=4, n_tokens=9, co
         "query_token": (("example", "query"), _padded([tokens], n_tokens + 2)),
     }
     result = _result("displacement", variables, layers, n_heads, measures if controls else [])
-    if controls:
-        errors = [result["affine_error"], result["affine_error"] / 4]
-        result["affine_error_by_baseline"] = xr.concat(errors, "baseline").transpose("prompt", ...)
-        result = result.assign_coords(baseline=["plain", "position"])
+    errors = [result["affine_error"], result["affine_error"] / 4]
+    result["affine_error_by_baseline"] = xr.concat(errors, "baseline").transpose("prompt", ...)
+    result = result.assign_coords(baseline=["plain", "position"])
+    if not controls:
+        result = result.sel(baseline=["plain"])
     return result.assign_coords(term=TERMS).assign_attrs(baseline="plain", space="hook_z")
 
 

@@ -1,6 +1,7 @@
 """The means that figures and findings quote, and their wording."""
 
 from collections.abc import Callable
+from math import isclose
 
 import numpy as np
 import pandas as pd
@@ -73,9 +74,9 @@ def quote(cell: xr.Dataset | pd.Series, form: Callable[[float], str] = number) -
     mean, low, high = (float(cell[name]) for name in ("mean", "ci_low", "ci_high"))
     if np.isnan(mean):
         return "an undefined amount"
-    return (
-        form(mean) if np.isnan(low) or low == high else f"{form(mean)} [{form(low)}, {form(high)}]"
-    )
+    if np.isnan(low) or isclose(low, high):
+        return form(mean)
+    return f"{form(mean)} [{form(low)}, {form(high)}]"
 
 
 def quote_controls(

@@ -24,7 +24,7 @@ from sinklens.report.patching.plots import (
     patching_map,
     top_k_curve,
 )
-from sinklens.report.sinks.peaks import peak_activation
+from sinklens.report.sinks.plots import peak_activation, sinks_by_layer
 from sinklens.report.sweep.plots import dose_response, revision_response
 from sinklens.report.viewer.patterns import attention_pattern
 from sinklens.report.viewer.section import head_view
@@ -55,6 +55,7 @@ __all__ = [
     "relation_scores",
     "response_map",
     "revision_response",
+    "sinks_by_layer",
     "stability_map",
     "terms",
     "top_k_curve",

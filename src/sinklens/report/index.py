@@ -45,7 +45,7 @@ def write_index(
     title: str,
     comparisons: Sequence[Block] = (),
 ) -> Path:
-    """Write one self-contained page: the verdicts, the `comparisons`, then each report's findings."""
+    """Write one self-contained page: verdicts, `comparisons`, then each report's findings."""
     judged = [
         (entry, rows) for entry in entries if entry.link and (rows := verdict_rows(entry.verdicts))
     ]

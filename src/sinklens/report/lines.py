@@ -23,7 +23,7 @@ READING_BANDS = (
 DASHES = ("solid", "dash", "dot", "dashdot")
 _CONDITION_LOOKS = {
     **{name: (colour, "solid") for name, colour in style.CONDITION_COLOURS.items()},
-    "arm": (style.INK, "longdash"),
+    "arm": (style.INK, "7px,2px"),
     "position": (style.GREEN, "dash"),
     "other_filler": (style.ORANGE, "dot"),
     "prose": (style.PINK, "dashdot"),
@@ -147,7 +147,7 @@ def _band(line: Line, along: str) -> go.Scatter:
     )
 
 
-def interval_points(line: Line, x: Float[np.ndarray, " point"]) -> go.Scatter:
+def interval_points(line: Line, x: Real[np.ndarray, " point"]) -> go.Scatter:
     means = line.estimate
     return _means(line, x).update(
         mode="markers",

@@ -56,7 +56,7 @@ def _slug(title: str) -> str:
 
 def _quiet_intervals(sentence: str) -> Markup:
     """The sentence, escaped, with its intervals set back so that it reads as prose."""
-    interval = r"\[[-\d][^\[\]]*, [^\[\]]*\]"
+    interval = r"\[[-+\d][^\[\]]*, [^\[\]]*\]"
     text = str(escape(sentence))
     return Markup(re.sub(interval, r'<span class="interval">\g<0></span>', text))
 

@@ -10,7 +10,7 @@ from sinklens.report.conditions import conditions_of
 from sinklens.report.estimates import condition_label, count
 from sinklens.report.rendering import render
 
-_EXAMPLES = 5
+_EXAMPLES = 4
 _CHARACTERS = 900
 _GRADES = {0: "✗ wrong", 1: "✓ right"}
 

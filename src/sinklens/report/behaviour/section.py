@@ -38,15 +38,15 @@ def _accuracy_finding(behaviour: xr.Dataset) -> str:
     shares = behaviour["accuracy"].mean("prompt").to_series()
     change = changes(behaviour, "accuracy").sel(condition="filled")
     power = (
-        f"could show a change of {number(100 * float(change['detectable']))} points or more"
+        f"a change of {_detectable(change)} points or more would show"
         if change["detectable"] < 1
-        else "cannot reliably show a change of any size"
+        else "no change could be shown reliably"
     )
     return (
         f"Accuracy is {percent(shares['plain'])} without the filler and "
         f"{percent(shares['filled'])} with it: a change of {quote(change, points)} points, exact "
         f"p = {number(float(change['p_value']))}. "
-        f"{count(n_graded, 'graded prompt')} {power}. {limit}"
+        f"With {count(n_graded, 'graded prompt')}, {power}. {limit}"
     )
 
 

@@ -11,7 +11,13 @@ from sinklens.report.census.crossings import (
     type_by_response,
 )
 from sinklens.report.displacement.decomposition import BASELINE_LABELS
-from sinklens.report.estimates import CONTROL_LABELS, number, percent, quote
+from sinklens.report.estimates import (
+    condition_label,
+    number,
+    percent,
+    points,
+    quote,
+)
 from sinklens.report.heads import list_numbers
 
 _SIGNIFICANT = 0.05
@@ -49,7 +55,7 @@ def _findings(results: Results) -> list[str]:
         f"{quote(least, percent)} in {_heads(least['type'].item())} to {quote(most, percent)} in "
         f"{_heads(most['type'].item())}; the clearest gap to other heads of the same layers"
         f"{caveat} is in {_heads(name)}, "
-        f"{quote(within_layers(norms, types).sel(type=name), _points)} percentage "
+        f"{quote(within_layers(norms, types).sel(type=name), points)} percentage "
         f"points{_control_gaps(displacement, types, name)}."
     ]
 
@@ -58,16 +64,12 @@ def _heads(name: str) -> str:
     return "heads with no pattern" if name == "none" else f"{name} heads"
 
 
-def _points(value: float) -> str:
-    return f"{'+' if value > 0 else ''}{number(100 * value)}"
-
-
 def _control_gaps(displacement: xr.Dataset, types: xr.DataArray, name: str) -> str:
     if "control_relative_norm" not in displacement:
         return ""
     gaps = within_layers(displacement["control_relative_norm"], types).sel(type=name)
     quoted = [
-        f"{CONTROL_LABELS.get(control, control)} {quote(gaps.sel(control=control), _points)}"
+        f"{condition_label(control)} {quote(gaps.sel(control=control), points)}"
         for control in gaps["control"].values.tolist()
     ]
     return f" (controls: {'; '.join(quoted)})"

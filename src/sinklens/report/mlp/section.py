@@ -45,6 +45,9 @@ def _blocks(results: Results, options: Options) -> list[Chart]:
         "mark layers where a sign test is significant at a false discovery rate of "
         f"{FALSE_DISCOVERY_RATE:.0%} over layers."
     )
+    # The sign test's smallest p-value, against the threshold for a single discovery.
+    if 2.0 ** (1 - mlp.sizes["prompt"]) >= FALSE_DISCOVERY_RATE / mlp.sizes["layer"]:
+        method += " With so few prompts, a change in one layer alone cannot earn a square."
     return [
         *(
             Chart(

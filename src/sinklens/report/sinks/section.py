@@ -1,13 +1,12 @@
 """The report's section on sinks."""
 
-import plotly.graph_objects as go
 import xarray as xr
 
 from sinklens.report.blocks import Block, Chart, Note, Options, Results, Section, Table
 from sinklens.report.conditions import conditions_of
 from sinklens.report.estimates import condition_label, count, number, overall, percent, quote
-from sinklens.report.lines import READING_BANDS, READING_INTERVALS, layer_lines, variable_lines
-from sinklens.report.sinks.peaks import highest_peak, peak_activation, peak_site
+from sinklens.report.lines import READING_BANDS, READING_INTERVALS
+from sinklens.report.sinks.plots import highest_peak, peak_activation, peak_site, sinks_by_layer
 from sinklens.results.new_sinks import list_new_sinks
 
 _ROWS = 20
@@ -19,22 +18,18 @@ _WEIGHTED = (
 _PER_HEAD = {
     "first_token_value_drain": (
         "Value drain of the first token",
-        "First token's value norm / others'",
         f"The first token's value norm over the mean of the other tokens'. {_DRAIN}",
     ),
     "filler_value_drain": (
         "Value drain of the filler",
-        "Filler's value norm / others'",
         f"The mean value norm of the inserted tokens over that of the others. {_DRAIN}",
     ),
     "first_token_weighted_mass": (
         "Norm-weighted attention to the first token",
-        "First token's share",
         f"{_WEIGHTED} A drained sink gets far less of this than of raw attention.",
     ),
     "filler_weighted_mass": (
         "Norm-weighted attention to the filler",
-        "Filler's share",
         f"{_WEIGHTED} This is the share that comes from the inserted tokens.",
     ),
 }
@@ -72,15 +67,17 @@ def _blocks(results: Results, options: Options) -> list[Block]:
             "Sink rate",
             "The share of heads that give the first token more than "
             f"{sinks.attrs['sink_threshold']:g} of their attention, on average over each run's "
-            f"first 64 tokens, which may include the filler. {READING_INTERVALS}",
-            _by_condition(sinks, "sink_rate", "Share of heads"),
+            "first 64 tokens. A long filler takes up most of those, so the runs are not compared "
+            f"on the same tokens. {READING_INTERVALS}",
+            sinks_by_layer(sinks),
             half_width=True,
         ),
         Chart(
             "Peak activation",
             "The size of the largest entry of each block's output, on a log axis. The label gives "
             "the commonest dimension and position of the highest; hover for the others. Positions "
-            f"are each run's own. {READING_INTERVALS}",
+            "are each run's own. The lines coincide where the peak comes before the filler. "
+            f"{READING_INTERVALS}",
             peak_activation(sinks),
             half_width=True,
         ),
@@ -88,21 +85,14 @@ def _blocks(results: Results, options: Options) -> list[Block]:
             Chart(
                 title,
                 f"{caption} {READING_BANDS}",
-                _by_condition(sinks, variable, label),
+                sinks_by_layer(sinks, variable),
                 half_width=True,
             )
-            for variable, (title, label, caption) in _PER_HEAD.items()
+            for variable, (title, caption) in _PER_HEAD.items()
             if sinks[variable].notnull().any()
         ),
         _new_sinks(sinks),
     ]
-
-
-def _by_condition(sinks: xr.Dataset, variable: str, label: str) -> go.Figure:
-    if variable.startswith("filler_"):
-        # These two runs have no filler that a question token could see.
-        sinks = sinks.drop_sel(condition=["plain", "position"], errors="ignore")
-    return layer_lines(variable_lines(sinks, variable), label).update_layout(showlegend=True)
 
 
 def _new_sinks(sinks: xr.Dataset) -> Table | Note:

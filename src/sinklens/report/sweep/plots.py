@@ -11,7 +11,14 @@ from plotly.subplots import make_subplots
 from sinklens.errors import SinklensError, check_choice
 from sinklens.report import style
 from sinklens.report.estimates import estimate
-from sinklens.report.lines import DASHES, Line, curves, interval_points, side_by_side
+from sinklens.report.lines import (
+    DASHES,
+    Line,
+    condition_line,
+    curves,
+    interval_points,
+    side_by_side,
+)
 from sinklens.report.selections import with_dimensions
 from sinklens.results.paired import paired_summary
 
@@ -22,8 +29,8 @@ RESPONSES = {
     "filler_mass": "Filler mass",
     "relative_norm": "Displacement / output size",
 }
-# Blue is left to the end, since elsewhere it stands for the plain run.
-_COLOURS = (*style.PALETTE[1:], style.BLUE)
+# Pink is left to prose, as in the figures of the controls.
+_COLOURS = (style.RED, style.SKY, style.ORANGE, style.GREEN, style.INK)
 
 
 def dose_response(
@@ -79,11 +86,16 @@ def _panels(
     figure = make_subplots(
         cols=len(places),
         subplot_titles=[f"Place: {style.as_text(place)}" for place in places],
-        horizontal_spacing=0.06,
+        horizontal_spacing=0.03,
+        shared_yaxes=True,
     )
-    looks = list(zip(means["filler"].values.tolist(), cycle(_COLOURS), cycle(DASHES)))
+    looks = zip(cycle(_COLOURS), cycle(DASHES))
+    fillers = {name: next(looks) for name in means["filler"].values.tolist() if name != "prose"}
     for column, place in enumerate(places, 1):
-        lines = [Line(name, means.sel(filler=name, place=place), *look) for name, *look in looks]
+        here = means.sel(place=place)
+        lines = [Line(name, here.sel(filler=name), *look) for name, look in fillers.items()]
+        if "prose" in here["filler"]:
+            lines.append(condition_line("prose", here.sel(filler="prose")))
         if len(x) > 1:
             traces = curves(lines, along)
             for trace in traces[len(lines) :]:

@@ -78,8 +78,6 @@ def _blocks(results: Results, options: Options) -> list[Chart]:
 def _charts(
     sweep: xr.Dataset, draw: Callable[[xr.Dataset, str], go.Figure], by: str, method: str
 ) -> list[Chart]:
-    one_place = sweep.sizes["place"] == 1
-    method += "" if one_place else " Each panel has its own scale."
     n_known = {name: _n_prompts(sweep[name]) for name in _READING if name in sweep}
     return [
         Chart(
@@ -87,7 +85,7 @@ def _charts(
             f"{_READING[name][1]} {method} Bands or bars are 95% intervals over "
             f"{count(n_known[name], 'prompt')}.",
             draw(sweep, name),
-            half_width=one_place,
+            half_width=sweep.sizes["place"] == 1,
             starts_row=at == 0,
         )
         for at, name in enumerate(filter(n_known.get, n_known))

@@ -1,4 +1,4 @@
-"""The largest entry of the residual stream, and where it lies."""
+"""Sinks by layer, and the largest entry of the residual stream with where it lies."""
 
 from collections import Counter
 from math import log10
@@ -6,11 +6,31 @@ from math import log10
 import plotly.graph_objects as go
 import xarray as xr
 
+from sinklens.errors import check_choice
 from sinklens.report import style
 from sinklens.report.conditions import conditions_of
 from sinklens.report.estimates import condition_label
 from sinklens.report.lines import layer_lines, variable_lines
 from sinklens.report.selections import with_dimensions
+
+_LABELS = {
+    "sink_rate": "Share of heads",
+    "first_token_value_drain": "First token's value norm / others'",
+    "filler_value_drain": "Filler's value norm / others'",
+    "first_token_weighted_mass": "First token's share",
+    "filler_weighted_mass": "Filler's share",
+}
+
+
+def sinks_by_layer(sinks: xr.Dataset, variable: str = "sink_rate") -> go.Figure:
+    """The sink rate, a value drain or a share of norm-weighted attention, under each condition."""
+    check_choice("variable", variable, list(_LABELS))
+    sinks = with_dimensions(sinks)
+    if variable.startswith("filler_"):
+        # These two runs have no filler that a question token could see.
+        sinks = sinks.drop_sel(condition=["plain", "position"], errors="ignore")
+    figure = layer_lines(variable_lines(sinks, variable), _LABELS[variable])
+    return figure.update_layout(showlegend=True)
 
 
 def peak_activation(sinks: xr.Dataset) -> go.Figure:
@@ -19,7 +39,7 @@ def peak_activation(sinks: xr.Dataset) -> go.Figure:
     figure = layer_lines(variable_lines(sinks, "peak_activation"), "Size of the largest entry")
     for name in conditions_of(sinks):
         figure.update_traces(
-            text=[peak_site(sinks, name, layer) for layer in sinks["layer"].values],
+            text=[peak_site(sinks, name, layer) for layer in sinks["layer"].values.tolist()],
             hovertemplate="%{y:,.4~r} at %{text}",
             selector={"name": style.as_text(condition_label(name))},
         )
