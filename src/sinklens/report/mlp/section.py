@@ -42,8 +42,8 @@ def _blocks(results: Results, options: Options) -> list[Chart]:
     scope = _SCOPES[mlp.attrs["token_scope"]]
     method = (
         f"Changes from the plain run are paired by prompt, {scope}. {READING_INTERVALS} Squares "
-        "mark layers where a sign test is significant at a false discovery rate of "
-        f"{FALSE_DISCOVERY_RATE:.0%} over layers."
+        "in the top strip mark layers where a sign test is significant at a false discovery rate "
+        f"of {FALSE_DISCOVERY_RATE:.0%} over layers."
     )
     # The sign test's smallest p-value, against the threshold for a single discovery.
     if 2.0 ** (1 - mlp.sizes["prompt"]) >= FALSE_DISCOVERY_RATE / mlp.sizes["layer"]:
