@@ -6,12 +6,14 @@ from scipy import stats
 import sinklens as sl
 
 
-def behaviour(n_gained, n_lost, n_prompts):
+def behaviour(n_gained, n_lost, n_prompts, finished=1.0):
     plain, filled = np.zeros((2, n_prompts))
     filled[:n_gained], plain[n_gained : n_gained + n_lost] = 1, 1
     accuracy = (("condition", "prompt"), [plain, filled])
     return xr.Dataset(
-        {"accuracy": accuracy}, {"condition": ["plain", "filled"]}, {"analysis": "behaviour"}
+        {"accuracy": accuracy, "finished": finished},
+        {"condition": ["plain", "filled"]},
+        {"analysis": "behaviour"},
     )
 
 
@@ -45,6 +47,7 @@ def test_the_detectable_effect_is_found_four_times_in_five():
         ((2, 20, 200), "fails"),
         ((0, 0, 32), "undecided"),
         ((0, 0, 500), "fails"),
+        ((0, 0, 500, 0.2), "undecided"),
     ],
 )
 def test_the_verdict_on_answers(counts, verdict):

@@ -43,7 +43,7 @@ def paired_summary(differences: xr.DataArray, of_shares: bool = False) -> xr.Dat
     variance = (squares - total**2 / n).clip(min=0) / (n - 1).where(n > 1)
     summary["detectable"] = (_Z + _Z_POWER) * (variance / n) ** 0.5
     if of_shares:
-        # When no answer changes, a bootstrap claims [0, 0]. Bonett and Price add one change each way.
+        # If no answer changes, a bootstrap claims [0, 0]. Bonett and Price add a change each way.
         centre = total / (n + 2)
         margin = _Z * (((squares + 2) / (n + 2) - centre**2) / (n + 2)) ** 0.5
         summary["ci_low"], summary["ci_high"] = (

@@ -1,15 +1,26 @@
 """The claims of Shi et al. 2025, each judged by a stated rule. The rules are sinklens's own."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import asdict, dataclass
-from math import nan, sqrt
+from dataclasses import asdict
+from math import sqrt
 
 import numpy as np
 import pandas as pd
 import xarray as xr
 from scipy.stats import false_discovery_control
 
-from sinklens.results.paired import compare_conditions, sign_test
+from sinklens.results.evidence import (
+    Evidence,
+    against_limit,
+    decide,
+    evidence_of,
+    not_measured,
+    other_conditions,
+    paired_changes,
+    quoted,
+    quoted_controls,
+)
+from sinklens.results.paired import sign_test
 from sinklens.results.statistics import mean_interval, pooled
 
 _LITTLE = 0.5
@@ -17,18 +28,9 @@ _AFFINE = sqrt(0.1)
 _MOST_OF_THE_EFFECT = 0.5
 # The smaller of the two gains that the paper reports for Qwen2.5-Math on MATH-500.
 _CLAIMED_GAIN = 0.02
+_MOST_CUT_OFF = 0.5
 _LEVEL = 0.05
 _ROUNDING = 1e-6
-
-
-@dataclass(frozen=True)
-class Evidence:
-    verdict: str = "undecided"
-    mean: float = nan
-    ci_low: float = nan
-    ci_high: float = nan
-    controls: str = ""
-    note: str = ""
 
 
 def judge_claims(*results: xr.Dataset) -> pd.DataFrame:
@@ -36,6 +38,7 @@ def judge_claims(*results: xr.Dataset) -> pd.DataFrame:
 
     A claim whose analysis is not among `results` is undecided, with NaN for its figure.
     """
+    results = tuple(each for each in results if each.attrs.get("filler_tokens") != 0)
     rows = [
         {"claim": claim, "figure": figure, **asdict(judge(results)), "rule": rule}
         for claim, figure, rule, judge in _CLAIMS
@@ -46,7 +49,7 @@ def judge_claims(*results: xr.Dataset) -> pd.DataFrame:
 def _little_attention(results: Sequence[xr.Dataset]) -> Evidence:
     attention = _find(results, "attention")
     if attention is None or not attention["uniform_filler_mass"].any():
-        return _missing("attention, with a filler")
+        return not_measured("attention, with a filler")
     uniform = attention["uniform_filler_mass"]
 
     def ratio(mass: xr.DataArray, even: xr.DataArray) -> xr.Dataset:
@@ -58,11 +61,11 @@ def _little_attention(results: Sequence[xr.Dataset]) -> Evidence:
     above = (q_values < _LEVEL) & (excess.median("prompt").values.ravel() > 0)
     first = ratio(attention["filler_mass"].isel(layer=[0]), uniform.isel(layer=[0]))
     note = (
-        f"In layer {attention['layer'].values[0]} alone: {_text(first)}. Heads above uniform, at a "
-        f"false discovery rate of {_LEVEL:.0%}: {above.sum()} of {above.size}."
+        f"In layer {attention['layer'].values[0]} alone: {quoted(first)}. Heads above uniform, at "
+        f"a false discovery rate of {_LEVEL:.0%}: {above.sum()} of {above.size}."
     )
-    controls = _controls(attention, "filler_mass", lambda mass: ratio(mass, uniform))
-    return _against(ratio(attention["filler_mass"], uniform), _LITTLE, False, controls, note)
+    controls = quoted_controls(attention, "filler_mass", lambda mass: ratio(mass, uniform))
+    return against_limit(ratio(attention["filler_mass"], uniform), _LITTLE, False, controls, note)
 
 
 def _affine(results: Sequence[xr.Dataset]) -> Evidence:
@@ -70,27 +73,33 @@ def _affine(results: Sequence[xr.Dataset]) -> Evidence:
         results, "displacement", lambda each: "plain" in each["baseline"] and 0 in each["layer"]
     )
     if shift is None:
-        return _missing("displacement of layer 0, against the plain run")
+        return not_measured("displacement of layer 0, against the plain run")
     first = shift.sel(layer=0)
-    controls = _controls(first, "affine_error", lambda error: mean_interval(error.mean("head")))
+    controls = quoted_controls(
+        first, "affine_error", lambda error: mean_interval(error.mean("head"))
+    )
     error = mean_interval(first["affine_error_by_baseline"].sel(baseline="plain").mean("head"))
     note = "Against the position control the error is 0 by construction: what is left is position."
-    return _against(error, _AFFINE, False, controls, note)
+    return against_limit(error, _AFFINE, False, controls, note)
 
 
 def _activations(results: Sequence[xr.Dataset]) -> Evidence:
     mlp = _find(results, "mlp", lambda each: 0 in each["layer"])
     if mlp is None:
-        return _missing("mlp, in layer 0")
-    changes = {name: _changes(mlp.sel(layer=[0]), name) for name in ("near_zero", "l1", "l2")}
+        return not_measured("mlp, in layer 0")
+    changes = {name: paired_changes(mlp.sel(layer=[0]), name) for name in ("near_zero", "l1", "l2")}
     zeros, l1, l2 = (each.loc["filled"] for each in changes.values())
-    rises = [(-zeros.ci_high, -zeros.ci_low), (l1.ci_low, l1.ci_high), (l2.ci_low, l2.ci_high)]
-    verdict = _verdict(
-        holds=all(low > _ROUNDING for low, _ in rises),
-        fails=any(high <= _ROUNDING for _, high in rises),
-    )
-    note = f"Mean size: {_text(l1, '+')}; root mean square: {_text(l2, '+')}. Tokens: {mlp.token_scope}."
-    return _evidence(verdict, zeros, _others(changes["near_zero"], "filled"), note)
+    rises = {
+        "the near-zero share does not fall": (-zeros.ci_high, -zeros.ci_low),
+        "the mean size does not rise": (l1.ci_low, l1.ci_high),
+        "the root mean square does not rise": (l2.ci_low, l2.ci_high),
+    }
+    failed = [part for part, (_, high) in rises.items() if high <= _ROUNDING]
+    verdict = decide(all(low > _ROUNDING for low, _ in rises.values()), bool(failed))
+    norms = f"Mean size: {quoted(l1, '+')}; root mean square: {quoted(l2, '+')}."
+    reason = f"{', '.join(failed).capitalize()}. " if failed else ""
+    note = f"{reason}{norms} Tokens: {mlp.token_scope}."
+    return evidence_of(verdict, zeros, other_conditions(changes["near_zero"], "filled"), note)
 
 
 def _first_layer(results: Sequence[xr.Dataset]) -> Evidence:
@@ -98,19 +107,19 @@ def _first_layer(results: Sequence[xr.Dataset]) -> Evidence:
         whole = set(swap.dims) <= {"prompt", "site", "layer"} and 0 in swap["layer"]
         alone = (swap.source, swap.layers_patched) == ("donor", "one at a time")
         return (
-            whole and alone and "kv" in np.atleast_1d(swap["site"] if "site" in swap else swap.site)
+            whole and alone and "kv" in np.atleast_1d(swap.coords.get("site", swap.attrs["site"]))
         )
 
     swap = _find(results, "filler_patching", suits)
     if swap is None:
-        return _missing("patching of the filler's keys and values")
+        return not_measured("patching of the filler's keys and values")
     by_layer = pooled(swap.sel(site="kv") if "site" in swap.dims else swap, "projection")
     later, controls = by_layer.drop_sel(layer=0), ""
     if later["mean"].notnull().any():
         best = int(later["mean"].idxmax())
-        controls = f"strongest later layer ({best}): {_text(later.sel(layer=best))}"
-    note = f"The effect is that of this filler against {swap.donor}, on {swap.sizes['prompt']} prompts."
-    return _against(by_layer.sel(layer=0), _MOST_OF_THE_EFFECT, True, controls, note)
+        controls = f"strongest later layer ({best}): {quoted(later.sel(layer=best))}"
+    note = f"This filler against {swap.donor}, on {swap.sizes['prompt']} prompts."
+    return against_limit(by_layer.sel(layer=0), _MOST_OF_THE_EFFECT, True, controls, note)
 
 
 def _answers(condition: str) -> Callable[[Sequence[xr.Dataset]], Evidence]:
@@ -122,18 +131,23 @@ def _answers(condition: str) -> Callable[[Sequence[xr.Dataset]], Evidence]:
 
         aside = ""
         if (outputs := _find(results, "outputs", having("answer_logprob"))) is not None:
-            change = _changes(outputs, "answer_logprob").loc[condition]
-            aside = f" The gold answer's log-probability changes by {_text(change, '+')} nats."
+            change = paired_changes(outputs, "answer_logprob").loc[condition]
+            aside = f" The gold answer's log-probability changes by {quoted(change, '+')} nats."
         if (behaviour := _find(results, "behaviour", having("accuracy"))) is None:
-            return _missing("behaviour, on prompts with answers", aside)
-        changes = _changes(behaviour, "accuracy")
+            return not_measured("behaviour, on prompts with answers", aside)
+        changes = paired_changes(behaviour, "accuracy")
         own, plain = changes.loc[condition], behaviour["accuracy"].sel(condition="plain").mean()
-        verdict = _verdict(own.p_value < _LEVEL and own.ci_low > 0, own.ci_high < _CLAIMED_GAIN)
+        verdict = decide(own.p_value < _LEVEL and own.ci_low > 0, own.ci_high < _CLAIMED_GAIN)
+        reach = f"could show a change of {own.detectable:.2g} or more"
         note = (
-            f"Plain accuracy {plain.item():.1%}; exact p = {own.p_value:.2g}. {own.n_prompts:.0f} "
-            f"prompts could show a change of {100 * own.detectable:.0f} points or more.{aside}"
+            f"Plain accuracy is {plain.item():.2g} (exact p = {own.p_value:.2g}). These "
+            f"{own.n_prompts:.0f} prompts {reach if own.detectable < 1 else 'are too few'}."
         )
-        return _evidence(verdict, own, _others(changes, condition), note)
+        if (cut_off := 1 - behaviour["finished"].mean().item()) > _MOST_CUT_OFF:
+            verdict = "undecided"
+            note += f" The token limit cut off {cut_off:.0%} of the generations."
+        note += aside
+        return evidence_of(verdict, own, other_conditions(changes, condition), note)
 
     return judge
 
@@ -145,61 +159,9 @@ def _find(
     return next(found, None)
 
 
-def _missing(what: str, aside: str = "") -> Evidence:
-    return Evidence(note=f"Not measured: it needs {what}.{aside}")
-
-
-def _verdict(holds: bool | np.bool_, fails: bool | np.bool_) -> str:
-    return "holds" if holds else "fails" if fails else "undecided"
-
-
-def _against(summary: xr.Dataset, limit: float, above: bool, controls: str, note: str) -> Evidence:
-    over, under = bool(summary["ci_low"] > limit), bool(summary["ci_high"] < limit)
-    verdict = _verdict(over, under) if above else _verdict(under, over)
-    return _evidence(verdict, summary, controls, note)
-
-
-def _evidence(verdict: str, summary: xr.Dataset | pd.Series, controls: str, note: str) -> Evidence:
-    return Evidence(verdict, *_interval(summary), controls, note)
-
-
-def _interval(summary: xr.Dataset | pd.Series) -> tuple[float, float, float]:
-    return float(summary["mean"]), float(summary["ci_low"]), float(summary["ci_high"])
-
-
-def _text(summary: xr.Dataset | pd.Series, sign: str = "") -> str:
-    mean, low, high = (f"{value:{sign}.2g}" for value in _interval(summary))
-    return mean if "nan" in low else f"{mean} [{low}, {high}]"
-
-
-def _changes(result: xr.Dataset, variable: str) -> pd.DataFrame:
-    return compare_conditions(result, variable).set_index("condition")
-
-
-def _others(changes: pd.DataFrame, condition: str) -> str:
-    rows = changes.drop(index=condition).iterrows()
-    return "; ".join(f"{_label(name)}: {_text(row, '+')}" for name, row in rows)
-
-
-def _controls(
-    result: xr.Dataset, name: str, summarise: Callable[[xr.DataArray], xr.Dataset]
-) -> str:
-    """The position control is left out: it hides the filler, so these are constants in it."""
-    controls = result["control"].values.tolist() if "control" in result.dims else []
-    return "; ".join(
-        f"{_label(each)}: {_text(summarise(result[f'control_{name}'].sel(control=each)))}"
-        for each in controls
-        if each != "position"
-    )
-
-
-def _label(condition: object) -> str:
-    return {"filled": "filler", "arm": "ARM"}.get(str(condition), str(condition).replace("_", " "))
-
-
 _ACCURACY_RULE = (
     f"Holds if the interval is above 0 and the exact test gives p < {_LEVEL}; fails if it is below "
-    f"the paper's gain of {_CLAIMED_GAIN}."
+    f"the paper's gain of {_CLAIMED_GAIN}. Undecided if most generations were cut off."
 )
 _CLAIMS = (
     (

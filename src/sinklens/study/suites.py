@@ -11,6 +11,7 @@ from sinklens.prompts.reading import read_prompts
 from sinklens.report.figures import compare_profiles
 from sinklens.report.index import READING_PROFILES, Chart, Entry, findings, write_index
 from sinklens.results.runs import load_run
+from sinklens.results.verdicts import judge_claims
 from sinklens.study.downloads import announce_downloads
 from sinklens.study.plan import Plan, make_plan
 from sinklens.study.ranks import Share
@@ -43,8 +44,11 @@ def run_suite(studies: Mapping[str, Study], out: Path, overwrite: bool) -> list[
             tqdm.write(f"{name}: {study.model}")
             try:
                 run_study(plans[name], out / name, Share(), overwrite)
-                found = findings(*load_run(out / name).values())
-                entries[name] = Entry(title, study.model, f"{name}/report.html", found)
+                results, link = load_run(out / name).values(), f"{name}/report.html"
+                verdicts = judge_claims(*results)
+                entries[name] = Entry(
+                    title, study.model, link, findings(*results), verdicts=verdicts
+                )
                 continue
             except SinklensError as error:
                 failures[name] = str(error)
