@@ -5,7 +5,17 @@ from importlib import import_module
 
 from sinklens.errors import check_choice
 
-BENCHMARKS = ("loading", "attention", "census", "classifier", "patching", "generation", "large")
+BENCHMARKS = (
+    "loading",
+    "attention",
+    "census",
+    "classifier",
+    "patching",
+    "generation",
+    "long",
+    "page",
+    "large",
+)
 
 missed = False
 for name in sys.argv[1:] or BENCHMARKS:

@@ -1,7 +1,7 @@
 """Peak memory of whole commands at the papers' widths, and what streaming costs in time.
 
-Streamed, memory does not grow with depth, so 8 layers are used unless SINKLENS_BENCH_LAYERS says otherwise.
-The real models have 32, which takes 16 GB of temporary disk space.
+Streamed, memory does not grow with depth, so 8 layers are used unless SINKLENS_BENCH_LAYERS says
+otherwise. The real models have 32, which takes 16 GB of temporary disk space.
 """
 
 import os

@@ -68,10 +68,13 @@ def in_fresh_process(work: Callable[..., Any], *arguments: object) -> Any:
         return pool.submit(work, *arguments).result()
 
 
-def command_figure(name: str, gigabytes: float, model: Path | str, flags: str) -> Figure:
+def command_figure(
+    name: str, gigabytes: float, model: Path | str, flags: str, out: Path | None = None
+) -> Figure:
     """The peak memory of `sinklens run`, with `gigabytes` as its --max-memory and its target."""
-    with TemporaryDirectory() as out:
-        words = ["run", "--model", str(model), "--device", "cpu", "--out", out, *flags.split()]
+    with TemporaryDirectory() as scratch:
+        words = ["run", "--model", str(model), "--device", "cpu", *flags.split()]
+        words += ["--out", str(out or scratch)]
         start = time.perf_counter()
         peak = in_fresh_process(_command_peak, [*words, "--max-memory", f"{gigabytes}GB"])
         detail = f"{time.perf_counter() - start:.0f} s"

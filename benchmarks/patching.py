@@ -1,4 +1,4 @@
-"""Patching all of GPT-2's heads against a hooked pass each, and how well attribution ranks heads."""
+"""Patching GPT-2's heads against a hooked pass each, and how well attribution ranks heads."""
 
 from collections.abc import Iterator
 from dataclasses import replace

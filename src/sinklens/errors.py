@@ -16,7 +16,8 @@ def unknown(what: str, name: object, known: Collection[str]) -> SinklensError:
     """The error for a name that is not among `known`, with the nearest one that is."""
     nearest = get_close_matches(str(name), list(known), n=1)
     hint = f" Did you mean {nearest[0]!r}?" if nearest else ""
-    return SinklensError(f"Unknown {what} {name!r}.{hint} Choose from: {', '.join(known)}.")
+    choices = "" if nearest and len(known) > 12 else f" Choose from: {', '.join(known)}."
+    return SinklensError(f"Unknown {what} {name!r}.{hint}{choices}")
 
 
 def check_choice(what: str, name: object, known: Collection[str]) -> None:

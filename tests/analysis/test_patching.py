@@ -1,4 +1,4 @@
-"""Patching against its identities, a hooked forward pass per patch, and transformer_lens.patching."""
+"""Patching against its identities, a hooked pass per patch, and transformer_lens.patching."""
 
 from itertools import product
 

@@ -53,7 +53,7 @@ class Decoding:
         chances = (double(logits) / self.temperature).softmax(-1).cpu().numpy()
         if self.top_p < 1:
             falling = -np.sort(-chances)
-            last = min(np.searchsorted(falling.cumsum(), self.top_p), len(falling) - 1)
+            last = min(int(np.searchsorted(falling.cumsum(), self.top_p)), len(falling) - 1)
             chances = np.where(chances >= falling[last], chances, 0)
         return int(draws.choice(len(chances), p=chances / chances.sum()))
 
@@ -172,13 +172,11 @@ def _with_accuracy(result: xr.Dataset, pairs: Sequence[Pair]) -> xr.Dataset:
         "question": [pair.prompt.question for pair in pairs],
         "answer": [pair.prompt.answer or "" for pair in pairs],
     }
+    for name, each in texts.items():
+        result[name] = ("prompt", np.array(list(map(storable, each)), object), {"long_name": name})
     return result.assign(
         accuracy=(n_right / n_samples)
         .drop_attrs()
         .assign_attrs(long_name="share of right answers"),
         pass_at_k=passes.where(n_right.notnull()).drop_attrs().assign_attrs(long_name="pass@k"),
-        **{
-            name: ("prompt", np.array(list(map(storable, each)), object), {"long_name": name})
-            for name, each in texts.items()
-        },
     )

@@ -98,7 +98,7 @@ class Sinks(Measurement):
         own = self._per_head(values.transpose(0, 1))
         return ((own @ self.gram[layer]) * own).sum(-1).clamp(min=0).sqrt()
 
-    def _per_head(self, grouped: Float[Tensor, "kv_head *rest"]) -> Float[Tensor, "head *rest"]:
+    def _per_head(self, grouped: Float[Tensor, "kv_head ..."]) -> Float[Tensor, "head ..."]:
         return grouped.repeat_interleave(self.model.cfg.n_heads // len(grouped), dim=0)
 
     def finish_layer(self, row: int, layer: int) -> None:
@@ -118,7 +118,8 @@ class Sinks(Measurement):
             self.new_sinks.finish(row)
 
     def dataset(self) -> xr.Dataset:
-        attrs = provenance("sinks", self.model, self.pairs) | {
+        attrs = provenance("sinks", self.model, self.pairs)
+        attrs |= {
             "token_scope": "all; question for weighted attention and new sinks",
             "sink_threshold": SINK_SCORE,
             "new_sink_norm_ratio": NORM_RATIO,

@@ -107,7 +107,7 @@ def sweep_doses(model: Model, doses: Doses, max_new_tokens: int, progress: bool)
 
 
 class _Dose(Measurement):
-    """One condition's run of some pairs. It keeps only what is needed to compare it with another."""
+    """One condition's run of some pairs. It keeps only what a comparison needs."""
 
     reads_output = True
 

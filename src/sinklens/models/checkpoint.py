@@ -92,7 +92,7 @@ class Checkpoint:
         return self._scaled(self.tensors.read_rows(self.family.embedding, tokens))
 
     def weight_files(self, n_blocks: int, unembeds: bool) -> list[str]:
-        """The files that hold the embedding, the first blocks, and the output's weights if asked."""
+        """The files that hold the embedding, the first blocks, and if asked the output."""
         family = self.family
         prefixes = [family.embedding, *(f"{family.blocks}.{n}." for n in range(n_blocks)), "wpe."]
         prefixes += [*family.unembeddings, f"{family.final_norm}."] * unembeds

@@ -41,7 +41,7 @@ def run_pass(
     whole = bool(interventions or user_hooks(model))
     spare = reserve(model, pass_need(model.cfg, pairs, n_layers, len(wanted), bool(readers), whole))
     bar = tqdm(total=len(pairs) * n_layers, desc="Blocks", leave=False, disable=not progress)
-    with bar, blocks.inference():
+    with bar, torch.no_grad():
         for sweep in plan_sweeps(model.cfg, pairs, conditions, chunk_size, spare):
             groups = _make_groups(route, sweep)
             for layer in range(n_layers):
@@ -73,6 +73,7 @@ def _make_groups(route: Route, batches: list[Batch]) -> Sequence[SharedContext |
     return [SharedContext(route, list(same)) for _, same in groups]
 
 
+@blocks.inference()
 def _read_outputs(
     route: Route, group: SharedContext | Unshared, readers: Sequence[Observer]
 ) -> None:

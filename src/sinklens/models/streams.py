@@ -139,6 +139,7 @@ class Stream:
                         (stack.enter_context(nonlinearity(self.model, layer)), keeper(kept, "mlp"))
                     )
                 stack.enter_context(hooked(hooks))
+                stack.enter_context(blocks.inference())
                 kept["output"] = self.residuals[index] = blocks.run_block(
                     self.model, layer, residual, cache
                 )

@@ -12,7 +12,7 @@ _BOX = "\\boxed{"
 
 @dataclass(frozen=True)
 class Answer:
-    """`The answer is \\boxed{42}` after the prompt. Only `42}` is scored, which 421 does not begin."""
+    """`The answer is \\boxed{42}` after the prompt. Only `42}` is scored: 421 does not match."""
 
     lead_in: tuple[int, ...]
     scored: tuple[int, ...]

@@ -137,16 +137,16 @@ def _explained(problem: Mapping[str, Any]) -> SinklensError:
     if isinstance(cause := problem.get("ctx", {}).get("error"), SinklensError):
         return cause
     if problem["type"] == "extra_forbidden":
-        return unknown("setting", key, _keys(Study))
+        return unknown("setting", key, setting_names())
     if problem["loc"] == ("model",) and problem["type"] == "missing":
         return SinklensError("No model was given. Pass --model, or a study file that names one.")
     return SinklensError(f"The setting {key} cannot be {problem['input']!r}. {problem['msg']}.")
 
 
-def _keys(section: type[BaseModel]) -> list[str]:
+def setting_names(section: type[BaseModel] = Study) -> list[str]:
     keys = []
     for name, field in section.model_fields.items():
         keys.append(name)
         if isinstance(field.default, BaseModel):
-            keys += [f"{name}.{key}" for key in _keys(type(field.default))]
+            keys += [f"{name}.{key}" for key in setting_names(type(field.default))]
     return keys

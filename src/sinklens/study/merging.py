@@ -73,6 +73,6 @@ def _locate(manifest: Manifest, shards: Sequence[Path]) -> dict[str, ChunkStore]
     if gaps := [name for name, holders in found.items() if not holders]:
         raise SinklensError(
             f"{len(gaps)} of {len(found)} chunks are missing or damaged ({', '.join(gaps[:5])}). "
-            "Run the shards that lack them again, and give every shard's folder to `sinklens merge`."
+            "Run the shards that lack them again, and give `sinklens merge` every folder."
         )
     return {name: holders[0] for name, holders in found.items()}

@@ -64,7 +64,8 @@ def _behaviour_task(study: Study, cfg: Any, pairs: list[Pair]) -> Task:
     need = generation_need(cfg, longest, min(settings.batch_size, len(pairs) * decoding.n_samples))
 
     def compute(model: Model, chunk: list[Pair]) -> Results:
-        options = settings.model_dump(exclude={"limit"}) | {"controls": study.controls}
+        options = settings.model_dump(exclude={"limit"})
+        options |= {"controls": study.controls}
         return {
             "behaviour": measure_behaviour(
                 model, chunk, arm=arm_of(study), progress=True, **options

@@ -3,7 +3,7 @@
 import warnings
 from collections.abc import Iterable
 from numbers import Integral
-from os import PathLike
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -25,7 +25,7 @@ IMPLEMENTS_FROM = 0.15
 
 def score_relations(
     model: Model,
-    relations: Iterable[str | PathLike[str] | Relation] | str | PathLike[str] | None = None,
+    relations: Iterable[str | Path | Relation] | str | Path | None = None,
     layers: Layers = None,
     *,
     k: int = 10,
@@ -60,8 +60,8 @@ def score_relations(
                 scored[relation.name] = [(*pair, int(top)) for pair in pairs]
             elif relation.category == "user":
                 warnings.warn(
-                    f"The relation {relation.name!r} is not scored: {len(set(pairs))} of its distinct "
-                    f"pairs are single tokens in this model, and a score needs {MIN_PAIRS}.",
+                    f"The relation {relation.name!r} is not scored: {len(set(pairs))} of its "
+                    f"distinct pairs are single tokens here, and a score needs {MIN_PAIRS}.",
                     SinklensWarning,
                     stacklevel=2,
                 )

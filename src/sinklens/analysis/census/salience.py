@@ -1,4 +1,4 @@
-"""Each head's salient mappings: the tokens that it amplifies most, and what it promotes for them."""
+"""Each head's salient mappings: the tokens that it amplifies most, and what it then promotes."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass

@@ -153,7 +153,7 @@ def _head_axis(
         if is_index(head, cfg.n_heads):
             raise SinklensError(
                 f"{head} is a query head, but keys and values have KV heads 0 to {count - 1}. "
-                f"Query head {head} reads KV head {head // (cfg.n_heads // count)}."  # type: ignore[operator]
+                f"Query head {head} reads KV head {head // (cfg.n_heads // count)}."
             )
         raise SinklensError(
             f'Unknown head {head!r}. Give "each", or numbers from 0 to {count - 1}.'
@@ -172,10 +172,7 @@ def _edits(
     for layer, point in product(range(cell["layer"], stop), SITES[cell["site"]]):
         # Up to the filler's end, the position control is the filled run.
         recorded = runs.source.get(layer, point)
-        if donor == "mean":
-            values = recorded[filler].mean(0, keepdim=True)
-        else:
-            values = recorded[span]
+        values = recorded[filler].mean(0, keepdim=True) if donor == "mean" else recorded[span]
         head = cell.get("kv_head", cell.get("head"))
         edits.append(Edit(layer, point, span, 0.0 if donor == "zero" else values, head))
     return edits

@@ -72,8 +72,8 @@ def patch_top_heads(
     """The effect recovered by the top k heads together, beside `n_random` draws of k random ones.
 
     `ranking` is what `patch_heads` gave on other prompts, and sets the site and the direction. Left
-    out, the first half of `pairs` ranks the heads and the second scores them. `sizes` are the values
-    of k: by default the powers of 2, then all heads.
+    out, the first half of `pairs` ranks the heads and the second scores them. `sizes` are the
+    values of k: by default the powers of 2, then all heads.
     """
     pairs = check_pairs(model, pairs)
     if ranking is None:

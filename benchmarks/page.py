@@ -1,0 +1,34 @@
+"""The largest report of `make analyses` in Chromium: its size, and how soon it draws."""
+
+import os
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+
+from playwright.sync_api import sync_playwright
+
+from benchmarks.measuring import Figure, seconds
+
+
+def run() -> Iterator[Figure]:
+    reports = list(Path("results").glob("*/report.html"))
+    browser_path = os.environ.get("SINKLENS_CHROMIUM") or shutil.which("chromium")
+    if not reports or not browser_path:
+        print("Report: skipped. It needs Chromium, and the results of `make analyses`.")
+        return
+    report = max(reports, key=lambda path: path.stat().st_size)
+    yield Figure("Report, MB", report.stat().st_size / 1e6, str(report), at_most=20)
+    with sync_playwright() as playwright:
+        page = playwright.chromium.launch(executable_path=browser_path).new_page(offline=True)
+
+        def first_figure() -> None:
+            page.goto(report.resolve().as_uri())
+            page.locator("figure").first.scroll_into_view_if_needed()
+            page.wait_for_selector(".main-svg")
+
+        def head_view() -> None:
+            page.evaluate("openHead(1, 2)")
+            page.wait_for_selector("canvas")
+
+        yield Figure("First figure, seconds", seconds(first_figure), "from opening", at_most=5)
+        yield Figure("Head view, seconds", seconds(head_view), "from choosing it", at_most=3)
