@@ -1,0 +1,89 @@
+"""What released programs and stored runs rely on."""
+
+import inspect
+import json
+import shutil
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+import typer
+
+import sinklens as sl
+from sinklens.cli import app
+from sinklens.study.files import setting_names
+
+ROOT = Path(__file__).parents[1]
+DATA = ROOT / "tests" / "data"
+
+
+def public_surface():
+    """A line per name, parameter, flag and setting, so that adding one changes no other line."""
+    names = {name: getattr(sl, name) for name in sl.__all__}
+    names |= {f"figures.{name}": getattr(sl.figures, name) for name in sl.figures.__all__}
+    for name, value in names.items():
+        yield name
+        if callable(value) and not name.startswith("Sinklens"):
+            for place, each in enumerate(inspect.signature(value).parameters.values()):
+                position = "keyword" if each.kind is each.KEYWORD_ONLY else place
+                default = "" if each.default is each.empty else f" = {each.default!r}"
+                yield f"{name} {position} {each.name}{default}"
+    for name, command in typer.main.get_command(app).commands.items():
+        yield from (f"sinklens {name} {each.opts[0]}" for each in command.params)
+    yield from (f"setting {name}" for name in setting_names())
+
+
+def test_the_public_surface_is_the_pinned_one():
+    assert set(public_surface()) == set((DATA / "public-surface.txt").read_text().splitlines())
+
+
+def test_a_run_of_format_1_opens_whole(cli, tmp_path):
+    """The fixture is of a tiny random checkpoint, so its numbers say nothing about any model."""
+    folder = shutil.copytree(DATA / "format-1", tmp_path / "run")
+    results = sl.load_run(folder)
+    assert set(results) == {path.stem for path in folder.glob("*.nc")} and len(results) == 16
+    stored = sl.summarize(*results.values())["mean"].astype(float)
+    written = pd.read_csv(folder / "summary.csv")["mean"]
+    np.testing.assert_allclose(stored, written, rtol=1e-6, atol=1e-12)
+    assert cli("report", folder).exit_code == 0
+
+
+def test_a_newer_format_is_refused(cli, tmp_path):
+    (tmp_path / "manifest.json").write_text(json.dumps({"format_version": 2}))
+    result = cli("report", tmp_path)
+    assert result.exit_code == 1 and "Upgrade sinklens" in result.output
+
+
+def test_importing_and_help_load_nothing_heavy():
+    script = (
+        "import sys; from sinklens.cli import app; app(['--help'], standalone_mode=False); "
+        "assert not {'torch', 'pandas', 'numpy'} & set(sys.modules)"
+    )
+    subprocess.run([sys.executable, "-c", script], check=True, capture_output=True)
+
+
+def test_the_wheel_ships_the_data_and_the_studies(tmp_path):
+    build = [sys.executable, "-m", "build", "--wheel", "--no-isolation", "--outdir", tmp_path, ROOT]
+    subprocess.run(build, check=True, capture_output=True)
+    with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
+        shipped = set(wheel.namelist())
+    files = [path for path in (ROOT / "src").rglob("*.*") if "__pycache__" not in path.parts]
+    expected = {path.relative_to(ROOT / "src").as_posix() for path in files}
+    expected |= {
+        f"sinklens/study/{p.relative_to(ROOT).as_posix()}" for p in ROOT.glob("analyses/*/*")
+    }
+    assert "sinklens/py.typed" in expected and expected <= shipped
+
+
+def test_a_transformer_bridge_is_told_what_to_pass(llama):
+    from transformer_lens.model_bridge import TransformerBridge
+
+    bridge = TransformerBridge.boot_transformers(str(llama.folder), device="cpu")
+    with pytest.raises(
+        sl.SinklensError, match=r"got a TransformerBridge. Pass sinklens.load_model"
+    ):
+        sl.measure_attention(bridge, sl.make_pairs(bridge, ["Why?"]))
