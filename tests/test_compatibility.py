@@ -14,6 +14,7 @@ import pytest
 import typer
 
 import sinklens as sl
+from sinklens.analysis.inputs import check_pairs
 from sinklens.cli import app
 from sinklens.study.files import setting_names
 
@@ -86,4 +87,5 @@ def test_a_transformer_bridge_is_told_what_to_pass(llama):
     with pytest.raises(
         sl.SinklensError, match=r"got a TransformerBridge. Pass sinklens.load_model"
     ):
-        sl.measure_attention(bridge, sl.make_pairs(bridge, ["Why?"]))
+        # What every analysis calls first; the type checks of the test run would answer before it.
+        check_pairs(bridge, sl.make_pairs(bridge, ["Why?"]))

@@ -125,6 +125,9 @@ def test_accuracy_and_pass_at_k_follow_from_the_grades(llama, monkeypatch):
         ("First 7.\n#### 1000\nNext, 5 apples", "#### 1,000", True),
         ("She has 4, so she pays $12.", "12", True),
         ("I cannot say.", "0", False),
+        (r"\boxed{silent}", "listen", False),
+        (r"\boxed{\text{paris}}", "Paris", True),
+        ("The answer is yes.", "Yes", True),
     ],
 )
 def test_grading(generation, answer, right):

@@ -314,3 +314,15 @@ def test_bad_arguments_name_their_fix(llama, patch, options, message):
     with pytest.raises(sl.SinklensError, match=message):
         patch(llama.model, llama.pairs, **options)
     assert hook_count(llama.model) == 0
+
+
+def test_a_metric_may_edit_its_logits_and_a_ranking_may_be_transposed(llama):
+    model, pairs = llama.model, llama.pairs
+    expected = sl.patch_heads(model, pairs[:1])
+    result = sl.patch_heads(model, pairs[:1], metric=lambda logits: logits.zero_()[0])
+    assert result.kl_from_destination.equals(expected.kl_from_destination)
+    curves = [
+        sl.patch_top_heads(model, pairs[1:], each, sizes=[1])
+        for each in (result, result.transpose())
+    ]
+    xr.testing.assert_equal(*curves)

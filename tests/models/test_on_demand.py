@@ -40,6 +40,14 @@ def test_a_streamed_model_can_be_called(tiny):
     assert hooked_run(streamed, ids).logits.equal(hooked_run(tiny.model, ids).logits)
 
 
+def test_an_edit_that_streaming_would_lose_is_refused(llama):
+    model = sl.load_model(llama.folder, on_demand=True)
+    with torch.no_grad():
+        model.blocks[1].attn.W_O.zero_()
+    with pytest.raises(sl.SinklensError, match="would be lost"):
+        sl.measure_attention(model, llama.pairs)
+
+
 @pytest.fixture
 def reads(monkeypatch):
     parts, read_part = [], Checkpoint.read_part

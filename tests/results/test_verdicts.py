@@ -46,8 +46,9 @@ def test_the_detectable_effect_is_found_four_times_in_five():
         ((20, 2, 200), "holds"),
         ((2, 20, 200), "fails"),
         ((0, 0, 32), "undecided"),
-        ((0, 0, 500), "fails"),
-        ((0, 0, 500, 0.2), "undecided"),
+        ((1, 1, 500), "fails"),
+        ((0, 0, 500), "undecided"),
+        ((1, 1, 500, 0.2), "undecided"),
     ],
 )
 def test_the_verdict_on_answers(counts, verdict):
@@ -57,7 +58,7 @@ def test_the_verdict_on_answers(counts, verdict):
 
 
 def test_verdicts_quote_the_results(llama):
-    model, pairs = llama.model, llama.pairs
+    model, pairs = llama.model, llama.pairs * 2
     attention, shift = sl.measure_attention(model, pairs), sl.measure_displacement(model, pairs)
     mlp, swap = sl.measure_mlp(model, pairs), sl.patch_filler(model, pairs, site="kv")
     residual = sl.patch_filler(model, pairs)
@@ -71,3 +72,4 @@ def test_verdicts_quote_the_results(llama):
     np.testing.assert_allclose(table["mean"][:4], expected, atol=1e-6)
     attention["filler_mass"] = attention.filler_mass / 10
     assert (table.verdict[0], sl.judge_claims(attention).verdict[0]) == ("fails", "holds")
+    assert sl.judge_claims(attention.isel(prompt=range(5))).verdict[0] == "undecided"

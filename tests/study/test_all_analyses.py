@@ -38,7 +38,7 @@ def test_every_analysis_in_one_command(cli, llama, tmp_path):
 
 def test_generation_that_cannot_fit_is_refused_at_the_start(cli, llama, tmp_path):
     flags = ["--analyses", "behaviour", "--max-memory", "60MB", "--set", "behaviour.n_samples=900"]
-    flags += ["--set", "behaviour.temperature=1", "--set", "behaviour.batch_size=900"]
+    flags += ["--limit", 3, "--set", "behaviour.temperature=1", "--set", "behaviour.batch_size=900"]
     result = cli("run", "--model", llama.folder, *flags, "--out", tmp_path / "out")
     assert (
         result.exit_code == 1

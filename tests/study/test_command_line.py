@@ -10,6 +10,7 @@ import xarray as xr
 from safetensors.torch import load_file, save_file
 
 import sinklens as sl
+from sinklens.study.files import read_studies
 
 QUICK = ["--limit", 3, "--filler-tokens", 5, "--analyses", "attention,displacement"]
 
@@ -127,3 +128,10 @@ def test_a_default_run_has_a_census_that_can_be_relabelled(cli, llama, tmp_path)
     pd.read_csv(sheet).assign(type="Semantic").to_csv(sheet, index=False)
     assert cli("report", tmp_path, "--labels", sheet, "--layer-ranges", "0,1,3").exit_code == 0
     assert "sheet.csv" in (tmp_path / "report.html").read_text()
+
+
+def test_a_compared_model_overrides_single_keys(tmp_path):
+    study = tmp_path / "two.toml"
+    study.write_text("filler = ' ?'\n[[compare]]\nmodel = 'a/b'\nfiller.n_tokens = 16")
+    (compared,) = read_studies([study], {}).values()
+    assert (compared.filler.text, compared.filler.n_tokens) == (" ?", 16)

@@ -19,7 +19,7 @@ from sinklens.models.batches import CHUNK_SIZE
 from sinklens.models.blocks import Model
 from sinklens.models.passes import run_pass
 from sinklens.models.streams import Rows
-from sinklens.prompts.fillers import Filler
+from sinklens.prompts.fillers import Filler, filler_named
 from sinklens.prompts.pairs import Pair, check_fits, make_pairs
 from sinklens.prompts.prompt import Prompt
 from sinklens.results.tables import Table
@@ -48,6 +48,7 @@ def measure_sweep(
 ) -> xr.Dataset:
     """The change from the plain run, which is computed once, for every filler, place and length.
 
+    A filler may be given as its text, or as "prose" or "random". Every layer is measured.
     With `max_new_tokens`, answers are also generated greedily, for `accuracy_change`.
     `pair_options` are `make_pairs`'s `instruction` and `chat_template`.
     """
@@ -64,7 +65,10 @@ def make_doses(
     **pair_options: Any,
 ) -> Doses:
     read = [pair.prompt for pair in make_pairs(model, prompts, Filler(n_tokens=0), **pair_options)]
-    kinds = [each if isinstance(each, Filler) else Filler(each) for each in as_list(fillers)]
+    kinds = [
+        each if isinstance(each, Filler) else filler_named(each, seed=0)
+        for each in as_list(fillers)
+    ]
     doses = {
         (filler.name, place, length): make_pairs(
             model, read, replace(filler, n_tokens=length), place=place, **pair_options

@@ -7,10 +7,12 @@ import torch
 from accelerate import init_empty_weights
 from transformer_lens import HookedTransformer
 
+from sinklens.errors import SinklensWarning
 from sinklens.models.checkpoint import Checkpoint
 from sinklens.models.devices import check_precision
 from sinklens.models.memory import Budget, block_bytes, vocabulary_bytes
 from sinklens.models.on_demand import WeightStore, assign, parts_of
+from sinklens.sizes import format_size
 
 # Room for activations beside a resident model's weights.
 _HEADROOM = 1.1
@@ -38,9 +40,16 @@ def load_model(
     cfg = checkpoint.cfg
     budget = Budget.of(max_memory, cfg.device)
     weights = cfg.n_layers * block_bytes(cfg) + 2 * vocabulary_bytes(cfg)
-    if on_demand or budget.spare(int(weights * _HEADROOM)) < 0:
-        return model_on_demand(checkpoint, budget)
-    return _resident_model(checkpoint)
+    if not on_demand and budget.spare(int(weights * _HEADROOM)) >= 0:
+        return _resident_model(checkpoint)
+    if not on_demand and max_memory is None:
+        warnings.warn(
+            f"{cfg.model_name} takes {format_size(weights)} and {format_size(budget.limit)} is "
+            "free, so its blocks will be read as they are called.",
+            SinklensWarning,
+            stacklevel=2,
+        )
+    return model_on_demand(checkpoint, budget)
 
 
 def model_on_demand(checkpoint: Checkpoint, budget: Budget) -> HookedTransformer:

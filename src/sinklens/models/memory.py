@@ -94,7 +94,7 @@ def _free_bytes(device: torch.device) -> int:
     if device.type == "cuda":
         return torch.cuda.mem_get_info(device)[0]
     free = min([psutil.virtual_memory().available, *_container_limits()])
-    return free // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    return max(free, 0) // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
 
 
 def _container_limits() -> list[int]:

@@ -42,10 +42,12 @@ class WeightStore:
         self.held: set[str] = set()
         self.streaming = True
         self.spare = 0
+        self.versions: dict[str, list[int]] = {}
         # Not torch hooks, which would be taken for the user's.
         model.embed.forward = self._embed
         for part in (*parts_of(model), "unembed"):
             module = model.get_submodule(part)
+            self.versions[part] = self._versions(part)
             module.forward = partial(self._call, part, module.forward)
 
     def reserve(self, need: Need) -> None:
@@ -59,18 +61,36 @@ class WeightStore:
         )
 
     def hold(self, part: str) -> nn.Module:
+        self._check_unedited(part)
         if part not in self.held:
             if self.streaming and part not in _SMALL_PARTS:
                 self.release()
-            assign(self.model, part, self.checkpoint.read_part(part))
+            self._assign(part, self.checkpoint.read_part(part))
             self.held.add(part)
         return self.model.get_submodule(part)
 
     def release(self, keep: set[str] | None = None) -> None:
         for part in self.held - set(_SMALL_PARTS) - (keep or set()):
+            self._check_unedited(part)
             self.held.remove(part)
             weights = self.model.get_submodule(part).named_parameters()
-            assign(self.model, part, {name: weight.to("meta") for name, weight in weights})
+            self._assign(part, {name: weight.to("meta") for name, weight in weights})
+
+    def _assign(self, part: str, state: State) -> None:
+        assign(self.model, part, state)
+        self.versions[part] = self._versions(part)
+
+    def _versions(self, part: str) -> list[int]:
+        """torch counts each tensor's in-place changes."""
+        weights = self.model.get_submodule(part).parameters()
+        return [0 if weight.is_inference() else weight._version for weight in weights]
+
+    def _check_unedited(self, part: str) -> None:
+        if self._versions(part) != self.versions[part]:
+            raise SinklensError(
+                f"The weights of {part} were edited, but this model reads them from its checkpoint "
+                "as it goes, so the edit would be lost. Use a hook, or load a resident model."
+            )
 
     def _call(self, part: str, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         self.hold(part)

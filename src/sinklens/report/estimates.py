@@ -45,22 +45,22 @@ def without_own_baseline(result: xr.Dataset) -> xr.Dataset:
     return others if others.sizes["control"] else others.drop_dims("control")
 
 
-def number(value: float) -> str:
+def number(value: float | np.floating) -> str:
     """Two significant digits, or more where the number is 10 or above."""
     if abs(value) >= 10:
         return f"{value:,.0f}"
     return f"{value:#.2g}".rstrip(".") if value else "0"
 
 
-def percent(value: float) -> str:
+def percent(value: float | np.floating) -> str:
     return f"{number(100 * value)}%"
 
 
-def signed(value: float) -> str:
+def signed(value: float | np.floating) -> str:
     return f"{'+' if value > 0 else ''}{number(value)}"
 
 
-def points(change: float) -> str:
+def points(change: float | np.floating) -> str:
     """A change in a share, in percentage points."""
     return signed(100 * change)
 

@@ -10,6 +10,9 @@ import xarray as xr
 
 from sinklens.results.paired import compare_conditions
 
+# With fewer, even the whole range of the values is not a 95% interval.
+_FEWEST_PROMPTS = 6
+
 
 @dataclass(frozen=True)
 class Evidence:
@@ -40,6 +43,8 @@ def against_limit(
 def evidence_of(
     verdict: str, summary: xr.Dataset | pd.Series, controls: str, note: str
 ) -> Evidence:
+    if summary["n_prompts"] < _FEWEST_PROMPTS:
+        verdict, note = "undecided", f"A verdict needs {_FEWEST_PROMPTS} prompts. {note}"
     return Evidence(verdict, *_interval(summary), controls, note)
 
 

@@ -9,6 +9,7 @@ import pandas as pd
 import xarray as xr
 from scipy.stats import false_discovery_control
 
+from sinklens.errors import SinklensError
 from sinklens.results.evidence import (
     Evidence,
     against_limit,
@@ -39,6 +40,15 @@ def judge_claims(*results: xr.Dataset) -> pd.DataFrame:
     A claim whose analysis is not among `results` is undecided, with NaN for its figure.
     """
     results = tuple(each for each in results if each.attrs.get("filler_tokens") != 0)
+    for result in results:
+        if lost := [
+            name
+            for name in ("prompt", "layer", "head", "condition")
+            if name in result.coords and name not in result.dims
+        ]:
+            raise SinklensError(
+                f"A result has lost its {lost[0]} dimension. Select with a list: .sel(layer=[0])."
+            )
     rows = [
         {"claim": claim, "figure": figure, **asdict(judge(results)), "rule": rule}
         for claim, figure, rule, judge in _CLAIMS
@@ -73,7 +83,7 @@ def _affine(results: Sequence[xr.Dataset]) -> Evidence:
         results, "displacement", lambda each: "plain" in each["baseline"] and 0 in each["layer"]
     )
     if shift is None:
-        return not_measured("displacement of layer 0, against the plain run")
+        return not_measured("displacement of layer 0 against the plain run, with a filler")
     first = shift.sel(layer=0)
     controls = quoted_controls(
         first, "affine_error", lambda error: mean_interval(error.mean("head"))
@@ -86,7 +96,7 @@ def _affine(results: Sequence[xr.Dataset]) -> Evidence:
 def _activations(results: Sequence[xr.Dataset]) -> Evidence:
     mlp = _find(results, "mlp", lambda each: 0 in each["layer"])
     if mlp is None:
-        return not_measured("mlp, in layer 0")
+        return not_measured("mlp in layer 0, with a filler")
     changes = {name: paired_changes(mlp.sel(layer=[0]), name) for name in ("near_zero", "l1", "l2")}
     zeros, l1, l2 = (each.loc["filled"] for each in changes.values())
     rises = {
@@ -112,7 +122,7 @@ def _first_layer(results: Sequence[xr.Dataset]) -> Evidence:
 
     swap = _find(results, "filler_patching", suits)
     if swap is None:
-        return not_measured("patching of the filler's keys and values")
+        return not_measured("a swap of the filler's keys and values with a donor filler's")
     by_layer = pooled(swap.sel(site="kv") if "site" in swap.dims else swap, "projection")
     later, controls = by_layer.drop_sel(layer=0), ""
     if later["mean"].notnull().any():
@@ -146,6 +156,9 @@ def _answers(condition: str) -> Callable[[Sequence[xr.Dataset]], Evidence]:
         if (cut_off := 1 - behaviour["finished"].mean().item()) > _MOST_CUT_OFF:
             verdict = "undecided"
             note += f" The token limit cut off {cut_off:.0%} of the generations."
+        if not behaviour["accuracy"].sel(condition=["plain", condition]).max() > 0:
+            verdict = "undecided"
+            note += " No answer is right in either run."
         note += aside
         return evidence_of(verdict, own, other_conditions(changes, condition), note)
 
@@ -161,7 +174,8 @@ def _find(
 
 _ACCURACY_RULE = (
     f"Holds if the interval is above 0 and the exact test gives p < {_LEVEL}; fails if it is below "
-    f"the paper's gain of {_CLAIMED_GAIN}. Undecided if most generations were cut off."
+    f"the paper's gain of {_CLAIMED_GAIN}. Undecided if most generations were cut off, or "
+    "none is right."
 )
 _CLAIMS = (
     (

@@ -47,9 +47,7 @@ def stand_in(studies: Mapping[str, Study], assignments: Sequence[str]) -> dict[s
     for name, study in studies.items():
         if folder := folders.get(study.model, ""):
             title = f"{study.title or name} (weights from the local folder {Path(folder).name})"
-            replaced[name] = study.model_copy(
-                update={"model": folder, "revision": None, "title": title}
-            )
+            replaced[name] = study.model_copy(update={"model": folder, "title": title})
     return replaced
 
 
@@ -66,7 +64,10 @@ def _variants(path: Path) -> dict[str, dict[str, Any]]:
         raise SinklensError(f"In {path}, write each model to compare as a [[compare]] table.")
     variants = {}
     for number, member in enumerate(members, 1):
-        settings = _normalised(path, deepcopy(shared) | member)
+        settings = _normalised(path, deepcopy(shared))
+        for key, value in _normalised(path, member).items():
+            is_table = isinstance(value, dict) and isinstance(settings.get(key), dict)
+            settings[key] = settings[key] | value if is_table else value
         variants[f"{path.stem}/{number}-{Path(str(settings.get('model'))).name}"] = settings
     return variants
 

@@ -46,6 +46,8 @@ def _generations(behaviour: xr.Dataset) -> str:
 
 
 def _gather(shards: Sequence[Path], out: Path) -> None:
+    if out.resolve() in [shard.resolve() for shard in shards]:
+        raise SinklensError(f"{out} is one of the shards. Merge them into a folder of its own.")
     manifest = read_manifest(shards[0])
     for shard in shards[1:]:
         if changes := differences(manifest["identity"], read_manifest(shard)["identity"]):

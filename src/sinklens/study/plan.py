@@ -97,6 +97,7 @@ def make_plan(study: Study, prompts: list[Prompt]) -> Plan:
 
 
 def _read_relations(study: Study) -> list[Relation]:
-    if study.relations is None:
-        return read_relations()
+    # The encoding and the delimiter are the prompt file's, where there is one.
+    if study.relations is None or study.prompts:
+        return read_relations(study.relations)
     return read_relations(study.relations, encoding=study.encoding, delimiter=study.delimiter)

@@ -138,6 +138,8 @@ class Study(Section):
         check_choice("place", self.place, PLACES)
         check_choice("baseline", self.baseline, ("plain", "position"))
         self.filler.make()
+        if self.relations and "census" not in self.analyses:
+            raise SinklensError("Relations are scored by the census. Add it to the analyses.")
         if self.max_memory is not None:
             parse_size(self.max_memory)
 
@@ -151,8 +153,10 @@ class Study(Section):
         """The settings that decide the numbers. Prompts and weights are compared by content."""
         elsewhere = {"model", "prompts", "limit", "relations", "device", "max_memory"}
         elsewhere |= {name for name in ANALYSES if name not in self.analyses}
+        elsewhere |= {key for key, users in _USED_BY.items() if not users & set(self.analyses)}
         return self.model_dump(mode="json", exclude=_LOOKS | _READING | elsewhere)
 
 
+_USED_BY = {"arm": {"mlp", "behaviour"}, "baseline": {"displacement"}}
 _LOOKS = {"title", "heads", "skip_first_token", "layer_ranges"}
 _READING = {"column", "answer_column", "split", "subset", "encoding", "delimiter"}

@@ -129,7 +129,7 @@ def filler_axes(
         axes |= _head_axis(cfg, sites, heads)
     if segments is not None:
         shortest = min(len(pair.fillers["filled"]) for pair in pairs)
-        if not 1 <= segments <= shortest:
+        if not is_index(as_list(segments)[0], shortest + 1) or not segments:
             raise SinklensError(
                 f"segments must be from 1 to the filler's {shortest} tokens; got {segments}."
             )

@@ -71,7 +71,9 @@ def patch_heads(
 
 def rank_heads(effect: xr.Dataset, by_size: bool = False) -> list[tuple[int, int]]:
     """Heads by their pooled projection, highest first; `by_size` ignores its sign."""
-    means = pooled(effect, "projection", n_resamples=1)["mean"].to_series()
+    means = (
+        pooled(effect, "projection", n_resamples=1)["mean"].transpose("layer", "head").to_series()
+    )
     ranked = (means.abs() if by_size else means).sort_values(ascending=False, kind="stable")
     return [(int(layer), int(head)) for layer, head in ranked.index]
 

@@ -54,12 +54,12 @@ class Scorer:
         if self.answer:
             values["answer_logprob"] = answer_logprob(logits, self.answer)
         if self.metric:
-            values["metric"] = torch.stack([_one_number(self.metric(row)) for row in last])
+            values["metric"] = torch.stack([_one_number(self.metric(row.clone())) for row in last])
         return values
 
 
 def _one_number(value: object) -> Float[Tensor, ""]:
-    number = torch.as_tensor(value)
+    number = torch.as_tensor(() if value is None else value)
     if number.numel() != 1:
         raise SinklensError(
             f"The metric returned the shape {tuple(number.shape)}. It gets one run's logits at the "

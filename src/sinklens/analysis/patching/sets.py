@@ -3,6 +3,7 @@
 import random
 from collections.abc import Iterable, Sequence
 from itertools import product
+from typing import Any
 
 import numpy as np
 import xarray as xr
@@ -132,12 +133,14 @@ def _check_heads(model: Model, heads: Iterable[Sequence[int]]) -> list[tuple[int
     return [(layer, head) for layer, head in chosen]
 
 
-def _check_ranking(model: Model, ranking: xr.Dataset, pairs: Sequence[Pair]) -> None:
-    if (ranking.attrs.get("analysis"), ranking.attrs.get("model")) != (
-        "patching",
-        model.cfg.model_name,
-    ):
-        raise SinklensError("The ranking must be what patch_heads gave for this model.")
+def _check_ranking(model: Model, ranking: Any, pairs: Sequence[Pair]) -> None:
+    attrs = getattr(ranking, "attrs", {})
+    fits = (attrs.get("analysis"), attrs.get("model")) == ("patching", model.cfg.model_name)
+    if not fits or not {"prompt", "layer", "head"} <= set(ranking.dims):
+        raise SinklensError(
+            "The ranking must be what patch_heads gave for this model, with its prompt, layer and "
+            "head dimensions. For heads of your own choice, use patch_head_set."
+        )
     if ranking["projection"].isnull().all():
         raise SinklensError(
             "The ranking is all NaN, as its two runs barely differ. Use another filler."
