@@ -10,6 +10,9 @@ import torch
 import sinklens as sl
 from benchmarks.measuring import GPT2, PYTHIA, SMOLLM2, Figure, seconds, speed_up
 
+# A dense top-k costs the same for every head, so it is timed on two layers and scaled to all.
+_DENSE_LAYERS = [5, 10]
+
 
 def run() -> Iterator[Figure]:
     model = sl.load_model(GPT2, device="cpu")
@@ -34,25 +37,23 @@ def _against_dense(model: Any, n_pairs: int, target: int) -> Figure:
     pairs = tuple(islice(cycle(usable[:: max(len(usable) // n_pairs, 1)]), n_pairs))
     relation = sl.Relation("sample", pairs, "user")
     sources, targets = torch.tensor([ids(pair) for pair in pairs]).T
-    dense = torch.empty(2, model.cfg.n_layers, model.cfg.n_heads)
+    dense = torch.empty(2, len(_DENSE_LAYERS), model.cfg.n_heads)
 
     @torch.no_grad()
     def rank_everything() -> None:
         first, embedded = model.blocks[0], model.W_E[sources]
-        for layer, block in enumerate(model.blocks):
-            if layer == 1:
-                embedded = first.mlp(first.ln2(embedded[None]))[0]
+        embedded = first.mlp(first.ln2(embedded[None]))[0]
+        for place, block in enumerate(model.blocks[layer] for layer in _DENSE_LAYERS):
             for head in range(model.cfg.n_heads):
                 logits = embedded @ block.attn.W_V[head] @ block.attn.W_O[head] @ model.W_U
                 for side, largest in enumerate((True, False)):
                     hits = logits.topk(10, largest=largest).indices == targets[:, None]
-                    dense[side, layer, head] = hits.sum()
+                    dense[side, place, head] = hits.sum()
 
     ours = seconds(lambda: sl.score_relations(model, [relation]), repeats=2)
-    figure = speed_up(
-        f"Relations, {n_pairs} pairs, speed-up", seconds(rank_everything), ours, target
-    )
-    result = sl.score_relations(model, [relation]).squeeze()
+    baseline = seconds(rank_everything) * model.cfg.n_layers / len(_DENSE_LAYERS)
+    figure = speed_up(f"Relations, {n_pairs} pairs, speed-up", baseline, ours, target)
+    result = sl.score_relations(model, [relation], _DENSE_LAYERS).squeeze()
     pruned = torch.tensor(result[["score", "suppression"]].to_array().values) * n_pairs
     # Rounding can swap a target with a near tie at rank 10.
     if (pruned - dense).abs().max() > 2.5:
