@@ -26,7 +26,7 @@ def test_every_analysis_in_one_command(cli, llama, tmp_path):
     pairs = sl.make_pairs(llama.model, sl.read_prompts()[:3], sl.Filler(n_tokens=4))
     alone = sl.measure_mlp(llama.model, pairs, controls=sl.CONTROLS, arm=True)
     xr.testing.assert_allclose(results["mlp"], alone, atol=1e-3)
-    kl = results["sweep"].kl.sel(length=4).squeeze(drop=True)
+    kl = results["sweep"].kl.sel(length=4, drop=True).squeeze(drop=True)
     expected = results["outputs"].kl.sel(condition="filled", drop=True)
     xr.testing.assert_allclose(kl.sel(revision="late", drop=True), expected, atol=1e-5)
     assert abs(kl.sel(revision="early") - expected).min() > 1e-4

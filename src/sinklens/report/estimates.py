@@ -47,7 +47,7 @@ def without_own_baseline(result: xr.Dataset) -> xr.Dataset:
 
 def number(value: float | np.floating) -> str:
     """Two significant digits, or more where the number is 10 or above."""
-    if abs(value) >= 10:
+    if abs(float(value)) >= 10:
         return f"{value:,.0f}"
     return f"{value:#.2g}".rstrip(".") if value else "0"
 
