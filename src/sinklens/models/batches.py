@@ -13,7 +13,7 @@ CHUNK_SIZE = 32
 _TOKENS = 640
 # A new batch costs about as much as this many tokens of padding.
 _PADDING = 48
-_PATTERN_ENTRIES = 2**22
+_PATTERN_ENTRIES = 2**21
 _GPU_FACTOR = 8
 _MIN_PIECE = 16
 _RESIDENT_SWEEP_BYTES = 2**28
