@@ -10,7 +10,7 @@ from transformer_lens import patching as lens_patching
 from transformer_lens.utilities import get_act_name
 
 import sinklens as sl
-from sinklens.models.resuming import record
+from sinklens.models.recording import record
 from sinklens.prompts.answers import final_result
 from tests.oracles import hook_count
 

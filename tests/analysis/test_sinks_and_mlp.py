@@ -99,7 +99,7 @@ def test_mlp_statistics_equal_their_definitions(tiny, scope):
 
 
 def test_pythias_first_mlp_changes_only_if_the_filler_is_counted(real):
-    pairs = sl.make_pairs(real("pythia"))[:3]
+    pairs = sl.make_pairs(real("pythia"))[:6]
     question, everything = (
         sl.measure_mlp(real("pythia"), pairs, 0, scope=s) for s in ("question", "all")
     )

@@ -1,7 +1,7 @@
 """A model's own modules, called one at a time."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any, TypeAlias
 
 import torch
@@ -12,11 +12,16 @@ from transformer_lens.utilities.activation_functions import apply_softcap
 
 from sinklens.errors import SinklensError
 from sinklens.models.devices import check_precision, dtype_name
+from sinklens.models.fusing import fused
 from sinklens.models.hooks import hooked, user_hooks
 from sinklens.models.kernels import fast_kernels
 
 Model: TypeAlias = HookedTransformer
 KeyValues: TypeAlias = TransformerLensKeyValueCacheEntry
+
+
+class LeaveBlock(Exception):
+    """Leaves a block of which nothing more will be read."""
 
 
 def check_model(model: object) -> None:
@@ -90,7 +95,7 @@ def key_values(
 
 def run_block(
     model: Model, layer: int, residual: Float[Tensor, "batch pos d_model"], cache: KeyValues
-) -> Float[Tensor, "batch pos d_model"]:
+) -> Float[Tensor, "batch_after_hooks pos d_model"]:
     """Run one block on the positions that follow `cache`, and extend it with them."""
     block = model.blocks[layer]
 
@@ -103,10 +108,31 @@ def run_block(
         check_finite(model, z, f"The head output of layer {layer}")
 
     checks = [(block.attn.hook_pattern, check_rows), (block.attn.hook_z, check_output)]
-    with hooked(checks, first=True):
+    # Fused first: these checks are no reason to spell attention out, and NaN still reaches z.
+    with fused(block), hooked(checks, first=True):
         residual = block(residual.to(device_of(model, layer)), past_kv_cache_entry=cache)
     check_finite(model, residual, f"The output of layer {layer}")
     return residual
+
+
+def extend_cache(
+    model: Model, layer: int, residual: Float[Tensor, "batch pos d_model"], cache: KeyValues
+) -> None:
+    """Run a block only until it has these positions' keys and values, and add them to `cache`."""
+    collector = _Collector(cache.past_keys, cache.past_values)
+    with suppress(LeaveBlock):
+        run_block(model, layer, residual, collector)
+    cache.past_keys, cache.past_values = collector.past_keys, collector.past_values
+
+
+class _Collector(KeyValues):
+    def append(
+        self,
+        new_keys: Float[Tensor, "batch pos kv_head d_head"],
+        new_values: Float[Tensor, "batch pos kv_head d_head"],
+    ) -> Any:
+        super().append(new_keys, new_values)
+        raise LeaveBlock
 
 
 def logits_at(

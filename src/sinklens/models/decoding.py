@@ -5,8 +5,7 @@ each query head, which costs several times what the weights do. Here the model's
 rotations feed a cache that is written in place, and torch's fused attention reads it.
 """
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -17,14 +16,7 @@ from torch import Tensor
 
 from sinklens.models import blocks
 from sinklens.models.blocks import KeyValues, Model
-
-_ARCHITECTURES = ("GPT2", "GPTNeoX", "Llama", "Qwen2", "Gemma3")
-
-
-def can_fuse(model: Model) -> bool:
-    cfg = model.cfg
-    known = str(cfg.original_architecture).startswith(_ARCHITECTURES)
-    return known and cfg.attn_scores_soft_cap <= 0 and cfg.n_devices == 1
+from sinklens.models.fusing import forwards, fused, project_heads
 
 
 class BatchDecoder:
@@ -72,21 +64,11 @@ class BatchDecoder:
     def step(self, tokens: Int[Tensor, " batch"]) -> Float[Tensor, "batch vocab"]:
         model, mask = self.model, self.real[:, : self.n_filled + 1].long()
         residual = blocks.embed(model, tokens[:, None], self.n_filled, mask)
-        with self._fused():
-            for block in model.blocks:
+        for layer, block in enumerate(model.blocks):
+            with forwards({block.attn: partial(self._attend, layer)}), fused(block):
                 residual = block(residual, attention_mask=mask)
         self.n_filled += 1
         return blocks.logits_at(model, residual, [-1])[:, 0]
-
-    @contextmanager
-    def _fused(self) -> Iterator[None]:
-        try:
-            for layer, block in enumerate(self.model.blocks):
-                block.attn.forward = partial(self._attend, layer)
-            yield
-        finally:
-            for block in self.model.blocks:
-                vars(block.attn).pop("forward", None)
 
     def _attend(
         self,
@@ -111,7 +93,7 @@ class BatchDecoder:
             self.visible[:, None, None, seen],
             scale=1 / attn.attn_scale,
         )
-        return F.linear(z.flatten(1)[:, None], attn.W_O.flatten(0, 1).T, attn.b_O)
+        return project_heads(attn, z.flatten(1, 2)[:, None])
 
     def _rotated(
         self,

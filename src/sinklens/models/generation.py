@@ -15,7 +15,8 @@ from torch import Tensor
 from sinklens.models import blocks
 from sinklens.models.batches import piece_lengths
 from sinklens.models.blocks import KeyValues, Model
-from sinklens.models.decoding import BatchDecoder, can_fuse
+from sinklens.models.decoding import BatchDecoder
+from sinklens.models.fusing import can_fuse
 from sinklens.models.hooks import hide_keys, hooked, user_hooks
 from sinklens.models.memory import Need, call_bytes, key_value_bytes
 from sinklens.models.observers import Intervention
@@ -59,7 +60,7 @@ def generate(
     has_hooks = bool(user_hooks(model))
     with (intervention or nullcontext)():
         prompts = _Prompts(model, whole=has_hooks or intervention is not None)
-        if has_hooks or not can_fuse(model):
+        if has_hooks or not can_fuse(model.cfg):
             return [
                 _decode(*prompts.alone(each), [each], max_new_tokens, stop)[0] for each in requests
             ]

@@ -1,11 +1,13 @@
 """Faster float32 matrix products on the CPU.
 
 torch sends them to MKL, which leaves AVX-512 unused on AMD processors. oneDNN, which torch also
-ships, uses it there and is about twice as fast. `torch.backends.mkldnn.enabled = False` opts out.
+ships, uses it there and is about twice as fast. On Intel's it gains nothing.
+`torch.backends.mkldnn.enabled = False` opts out.
 """
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
+from functools import cache
 from typing import Any
 
 import torch
@@ -23,10 +25,17 @@ def fast_kernels() -> AbstractContextManager[Any]:
     usable = (
         torch.backends.mkldnn.is_available()
         and torch.backends.mkldnn.enabled
+        and not _is_intel()
         and torch.backends.cpu.get_cpu_capability() == "AVX512"
         and hasattr(torch.ops.mkldnn, "_linear_pointwise")
     )
     return _OneDnnLinear() if usable else nullcontext()
+
+
+@cache
+def _is_intel() -> bool:
+    described = hasattr(torch.cpu, "get_capabilities")
+    return described and "Intel" in torch.cpu.get_capabilities().get("cpu_name", "")
 
 
 class _OneDnnLinear(TorchFunctionMode):

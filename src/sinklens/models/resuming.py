@@ -1,4 +1,4 @@
-"""Recording a run, and resuming it in the middle with some activations replaced.
+"""Resuming a recorded run in the middle with some activations replaced.
 
 A patched run starts at the first layer and position that it changes, and takes everything before
 them from the recording. A model with a user's hook, which may index positions, resumes whole
@@ -6,7 +6,6 @@ prompts one at a time.
 """
 
 from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass, field
 from functools import partial
 from itertools import groupby, product
 from typing import Any
@@ -17,98 +16,36 @@ from torch import Tensor, nn
 
 from sinklens.models import blocks
 from sinklens.models.batches import rows_per_batch
-from sinklens.models.blocks import KeyValues, Model
-from sinklens.models.hooks import Hook, hide_keys, hooked, keeper, user_hooks
+from sinklens.models.blocks import Model
+from sinklens.models.hooks import Hook, hooked, user_hooks
 from sinklens.models.memory import Need, call_bytes, key_value_bytes, residual_bytes
 from sinklens.models.on_demand import store_of
+from sinklens.models.recording import Edit, Patch, Recording, hook_point
 
-_POINTS = {
-    "resid": "hook_resid_pre",
-    "k": "attn.hook_k",
-    "v": "attn.hook_v",
-    "scores": "attn.hook_attn_scores",
-    "pattern": "attn.hook_pattern",
-    "z": "attn.hook_z",
-    "mlp": "hook_mlp_out",
-}
-
-
-def hook_point(model: Model, layer: int, point: str) -> nn.Module:
-    return model.blocks[layer].get_submodule(_POINTS[point])
-
-
-def by_position(point: str, activation: Float[Tensor, "..."]) -> Float[Tensor, "..."]:
-    """A view of one sequence's activation with positions first, then heads if it has them."""
-    return activation.transpose(0, 1) if point in ("scores", "pattern") else activation
-
-
-@dataclass
-class Recording:
-    """One sequence's run: what each block was given, and the activations that were asked for."""
-
-    ids: Sequence[int]
-    read: Sequence[int]
-    """The positions whose logits are wanted, counted from the end: -1 is the last."""
-    inputs: list[Tensor] = field(default_factory=list)
-    caches: list[KeyValues] = field(default_factory=list)
-    activations: list[dict[str, Tensor]] = field(default_factory=list)
-    logits: Tensor = field(init=False)
-
-    def get(self, layer: int, point: str) -> Float[Tensor, "pos ..."]:
-        return by_position(point, self.activations[layer][point][0])
-
-
-@dataclass(frozen=True)
-class Edit:
-    layer: int
-    point: str
-    positions: slice
-    values: Tensor | float
-    """What those positions get: one number, or an activation with all its heads."""
-    head: int | None = None
-    keys: slice | None = None
-
-    def apply(self, activation: Float[Tensor, "..."], first: int) -> None:
-        """Change one sequence's activation, which begins at position `first`, in place."""
-        positions = slice(self.positions.start - first, self.positions.stop - first)
-        target, values = by_position(self.point, activation)[positions], self.values
-        if self.head is not None:
-            target = target[:, self.head]
-            values = values[:, self.head] if isinstance(values, Tensor) else values
-        target[..., self.keys or slice(None)] = values
-
-
-Patch = Sequence[Edit]
-
-
-def record(
-    model: Model,
-    ids: Sequence[int],
-    read: Sequence[int],
-    points: Collection[str] = (),
-    hidden: slice | None = None,
-) -> Recording:
-    run = Recording(ids, read)
-    residual = blocks.embed(model, blocks.padded([ids]))
-    for layer in range(model.cfg.n_layers):
-        kept: dict[str, Tensor] = {}
-        hooks = [(hook_point(model, layer, point), keeper(kept, point)) for point in points]
-        if hidden is not None:
-            hooks.append((hook_point(model, layer, "scores"), partial(hide_keys, hidden=hidden)))
-        run.inputs.append(residual)
-        run.caches.append(blocks.key_values(model, layer, 1))
-        run.activations.append(kept)
-        with hooked(hooks):
-            # A copy, because a user's hook may change the residual in place.
-            residual = blocks.run_block(model, layer, residual.clone(), run.caches[-1])
-    run.logits = blocks.logits_at(model, residual, read)[0]
-    return run
+_LOGITS = 2**21
 
 
 def resume(
     model: Model, run: Recording, patches: Sequence[Patch], batch_size: int | None = None
 ) -> Iterator[tuple[list[int], Float[Tensor, "patch read vocab"]]]:
-    """Yield the logits of each patch, a batch at a time, with their places in `patches`."""
+    """Yield the logits of the patches, a few at a time, with their places in `patches`."""
+    # Reading W_U costs as much as using it on dozens of rows, so batches share one reading.
+    enough = 1 if user_hooks(model) else _LOGITS // (model.cfg.d_vocab * len(run.read))
+    places: list[int] = []
+    residuals: list[Tensor] = []
+    n_left = len(patches)
+    for indices, residual in _final_residuals(model, run, patches, batch_size):
+        places += indices
+        residuals.append(residual)
+        n_left -= len(indices)
+        if len(places) >= enough or not n_left:
+            yield places, blocks.logits_at(model, torch.cat(residuals), run.read)
+            places, residuals = [], []
+
+
+def _final_residuals(
+    model: Model, run: Recording, patches: Sequence[Patch], batch_size: int | None
+) -> Iterator[tuple[list[int], Float[Tensor, "patch pos d_model"]]]:
     whole = bool(user_hooks(model))
 
     def first_position(index: int) -> int:
@@ -127,8 +64,7 @@ def resume(
             batches = [_Batch(model, run, [patches[i] for i in each], first) for each in wave]
             for layer, batch in product(range(model.cfg.n_layers), batches):
                 batch.advance(layer)
-            for each, batch in zip(wave, batches, strict=True):
-                yield each, blocks.logits_at(model, batch.residual, run.read)
+            yield from zip(wave, (batch.residual for batch in batches), strict=True)
 
 
 def patching_need(cfg: Any, n_tokens: int, points: Collection[str], gradients: bool) -> Need:
@@ -158,26 +94,47 @@ class _Batch:
     def __init__(self, model: Model, run: Recording, patches: Sequence[Patch], first: int) -> None:
         self.model, self.run, self.patches, self.first = model, run, patches, first
         self.residual = run.inputs[0][:0, first:]
+        self.whole = bool(user_hooks(model))
 
     def advance(self, layer: int) -> None:
         n_started = sum(_start(patch) <= layer for patch in self.patches)
         if not n_started:
             return
+        edits = [
+            (row, edit)
+            for row, patch in enumerate(self.patches)
+            for edit in patch
+            if edit.layer == layer
+        ]
+        # Runs that first differ in z share one computation of it.
+        shared = not len(self.residual) and all(edit.point == "z" for _, edit in edits)
+        n_rows = 1 if shared else n_started
         recorded = self.run.inputs[layer][:, self.first :]
-        joining = recorded.expand(n_started - len(self.residual), -1, -1)
+        joining = recorded.expand(n_rows - len(self.residual), -1, -1)
         residual = torch.cat([self.residual.to(joining.device), joining])
-        cache = blocks.key_values(self.model, layer, n_started, self.run.caches[layer], self.first)
-        with hooked(self._hooks(layer)):
-            self.residual = blocks.run_block(self.model, layer, residual, cache)
+        cache = blocks.key_values(self.model, layer, n_rows, self.run.caches[layer], self.first)
 
-    def _hooks(self, layer: int) -> Iterator[tuple[nn.Module, Hook]]:
-        for row, patch in enumerate(self.patches):
-            for edit in patch:
-                if edit.layer == layer:
-                    yield hook_point(self.model, layer, edit.point), partial(self._apply, row, edit)
+        # In the last layer, the positions that are not read matter only as keys and values.
+        is_last = layer == self.model.cfg.n_layers - 1 and not self.whole
+        n_unread = residual.shape[1] + min(self.run.read) if is_last else 0
+        if n_unread:
+            with hooked(self._hooks(edits, self.first)):
+                blocks.extend_cache(self.model, layer, residual[:, :n_unread], cache)
+        hooks = self._hooks(edits, self.first + n_unread)
+        if n_rows < n_started:
+            z = hook_point(self.model, layer, "z")
+            hooks.insert(0, (z, lambda one: one.repeat(n_started, 1, 1, 1)))
+        with hooked(hooks):
+            self.residual = blocks.run_block(self.model, layer, residual[:, n_unread:], cache)
 
-    def _apply(self, row: int, edit: Edit, activation: Float[Tensor, "batch ..."]) -> None:
-        edit.apply(activation[row], self.first)
+    def _hooks(self, edits: list[tuple[int, Edit]], first: int) -> list[tuple[nn.Module, Hook]]:
+        def apply(row: int, edit: Edit, activation: Float[Tensor, "batch ..."]) -> None:
+            edit.apply(activation[row], first)
+
+        return [
+            (hook_point(self.model, edit.layer, edit.point), partial(apply, row, edit))
+            for row, edit in edits
+        ]
 
 
 def resume_with_gradients(

@@ -97,10 +97,6 @@ class Reach(Enum):
     MLP = auto()
 
 
-class _AttentionDone(Exception):
-    """Leaves a block whose MLP nothing will read."""
-
-
 @dataclass
 class Stream:
     """A batch of sequences that all begin at position `start`, run in pieces of given lengths."""
@@ -133,7 +129,7 @@ class Stream:
                 hooks.append((attn.hook_attn_scores, keeper(kept, "scores")))
             if reach is Reach.ATTENTION:
                 hooks.append((attn.hook_z, _leave_block))
-            with ExitStack() as stack, suppress(_AttentionDone):
+            with ExitStack() as stack, suppress(blocks.LeaveBlock):
                 if reach is Reach.MLP:
                     hooks.append(
                         (stack.enter_context(nonlinearity(self.model, layer)), keeper(kept, "mlp"))
@@ -154,4 +150,4 @@ class Stream:
 
 
 def _leave_block(z: Float[Tensor, "batch pos head d_head"]) -> None:
-    raise _AttentionDone
+    raise blocks.LeaveBlock

@@ -10,7 +10,7 @@ from torch import Tensor
 from sinklens.analysis.inputs import Attributes
 from sinklens.analysis.patching.experiment import Runs
 from sinklens.errors import check_choice
-from sinklens.models.resuming import Edit
+from sinklens.models.recording import Edit
 from sinklens.models.streams import without
 
 SITES = ("z", "pattern")

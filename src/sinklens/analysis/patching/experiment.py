@@ -20,7 +20,8 @@ from sinklens.errors import SinklensError, SinklensWarning
 from sinklens.models.blocks import Model
 from sinklens.models.hooks import user_hooks
 from sinklens.models.on_demand import reserve
-from sinklens.models.resuming import Patch, Recording, patching_need, record, resume
+from sinklens.models.recording import Patch, Recording, record
+from sinklens.models.resuming import patching_need, resume
 from sinklens.prompts.answers import read_positions
 from sinklens.prompts.pairs import Pair, check_fits
 from sinklens.results.tables import Table

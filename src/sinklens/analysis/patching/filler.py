@@ -12,7 +12,7 @@ from sinklens.analysis.patching.experiment import Experiment, Runs
 from sinklens.analysis.patching.metrics import Metric
 from sinklens.errors import SinklensError, check_choice
 from sinklens.models.blocks import Model, inference, n_kv_heads
-from sinklens.models.resuming import Edit
+from sinklens.models.recording import Edit
 from sinklens.prompts.fillers import Filler
 from sinklens.prompts.pairs import Pair, stand_in
 from sinklens.prompts.tokens import tokenizer_of
@@ -172,7 +172,9 @@ def _edits(
     for layer, point in product(range(cell["layer"], stop), SITES[cell["site"]]):
         # Up to the filler's end, the position control is the filled run.
         recorded = runs.source.get(layer, point)
-        values = recorded[filler].mean(0, keepdim=True) if donor == "mean" else recorded[span]
+        values = recorded[span]
+        if donor == "mean":
+            values = recorded[filler].mean(0).expand_as(values)
         head = cell.get("kv_head", cell.get("head"))
         edits.append(Edit(layer, point, span, 0.0 if donor == "zero" else values, head))
     return edits

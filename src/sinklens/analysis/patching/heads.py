@@ -14,7 +14,8 @@ from sinklens.analysis.patching.metrics import Metric
 from sinklens.errors import SinklensError, check_choice
 from sinklens.models.blocks import Model, inference
 from sinklens.models.devices import double
-from sinklens.models.resuming import by_position, resume_with_gradients
+from sinklens.models.recording import by_position
+from sinklens.models.resuming import resume_with_gradients
 from sinklens.prompts.pairs import Pair
 from sinklens.results.statistics import pooled
 from sinklens.results.tables import Table

@@ -15,7 +15,7 @@ from sinklens.analysis.patching.heads import patch_heads, rank_heads
 from sinklens.analysis.patching.metrics import Metric
 from sinklens.errors import SinklensError
 from sinklens.models.blocks import Model, inference
-from sinklens.models.resuming import Edit
+from sinklens.models.recording import Edit
 from sinklens.prompts.pairs import Pair
 
 
