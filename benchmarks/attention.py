@@ -1,10 +1,13 @@
 """`measure_attention` on GPT-2: against `run_with_cache`, and with ten times the prompts."""
 
 from collections.abc import Iterator
+from functools import partial
+from typing import Any
 
 import torch
 
 import sinklens as sl
+from benchmarks.baselines import against_both
 from benchmarks.measuring import (
     GB,
     GPT2,
@@ -13,7 +16,6 @@ from benchmarks.measuring import (
     in_fresh_process,
     peak_bytes,
     seconds,
-    speed_up,
 )
 
 
@@ -22,13 +24,13 @@ def run() -> Iterator[Figure]:
     pairs = sl.make_pairs(model, gsm8k(32))
 
     @torch.no_grad()
-    def cache_every_prompt() -> None:
+    def cache_every_prompt(model: Any) -> None:
         for pair in pairs:
             for ids in (pair.plain_ids, pair.filled_ids):
                 model.run_with_cache(torch.tensor([ids]))
 
-    ours = seconds(lambda: sl.measure_attention(model, pairs), repeats=3)
-    yield speed_up("Attention, speed-up", seconds(cache_every_prompt, repeats=3), ours, 4)
+    ours = partial(sl.measure_attention, model, pairs)
+    yield from against_both(model, cache_every_prompt, {"Attention": (ours, 4)})
 
     (few_time, few_peak), (time, peak) = (in_fresh_process(_measure, n) for n in (32, 320))
     detail = f"{time:.1f} s against {few_time:.1f} s"

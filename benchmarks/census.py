@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 import sinklens as sl
-from benchmarks.measuring import GPT2, PYTHIA, SMOLLM2, Figure, seconds, speed_up
+from benchmarks.measuring import GPT2, PYTHIA, SMOLLM2, Figure, best_times, seconds, speed_up
 
 # A dense top-k costs the same for every head, so it is timed on two layers and scaled to all.
 _DENSE_LAYERS = [5, 10]
@@ -50,8 +50,10 @@ def _against_dense(model: Any, n_pairs: int, target: int) -> Figure:
                     hits = logits.topk(10, largest=largest).indices == targets[:, None]
                     dense[side, place, head] = hits.sum()
 
-    ours = seconds(lambda: sl.score_relations(model, [relation]), repeats=2)
-    baseline = seconds(rank_everything) * model.cfg.n_layers / len(_DENSE_LAYERS)
+    ours, some = best_times(
+        lambda: sl.score_relations(model, [relation]), rank_everything, rounds=2
+    )
+    baseline = some * model.cfg.n_layers / len(_DENSE_LAYERS)
     figure = speed_up(f"Relations, {n_pairs} pairs, speed-up", baseline, ours, target)
     result = sl.score_relations(model, [relation], _DENSE_LAYERS).squeeze()
     pruned = torch.tensor(result[["score", "suppression"]].to_array().values) * n_pairs

@@ -40,14 +40,16 @@ class Figure:
         return f"{self.name}: {self.value:.2f} ({target}, {verdict}); {self.detail}"
 
 
-def seconds(work: Callable[[], object], repeats: int = 1) -> float:
-    """The shortest of a few runs."""
-    times = []
-    for _ in range(repeats):
-        start = time.perf_counter()
-        work()
-        times.append(time.perf_counter() - start)
-    return min(times)
+def seconds(work: Callable[[], object]) -> float:
+    start = time.perf_counter()
+    work()
+    return time.perf_counter() - start
+
+
+def best_times(*works: Callable[[], object], rounds: int) -> list[float]:
+    """Each one's shortest run. They take turns, so that a busy spell slows them all."""
+    times = [[seconds(work) for work in works] for _ in range(rounds)]
+    return [min(own) for own in zip(*times, strict=True)]
 
 
 def speed_up(name: str, baseline: float, ours: float, at_least: float) -> Figure:

@@ -10,7 +10,8 @@ import torch
 from scipy.stats import spearmanr
 
 import sinklens as sl
-from benchmarks.measuring import GPT2, PYTHIA, SMOLLM2, Figure, seconds, speed_up
+from benchmarks.baselines import against_both
+from benchmarks.measuring import GPT2, PYTHIA, SMOLLM2, Figure
 from sinklens.results.statistics import pooled
 
 _N_PREFIX, _N_QUESTION = 17, 50
@@ -21,10 +22,11 @@ def run() -> Iterator[Figure]:
     longest = max(sl.make_pairs(model), key=lambda pair: len(pair.question))
     question = longest.question[:_N_QUESTION]
     pair = replace(longest, prefix=longest.prefix[:_N_PREFIX], question=question, answer=None)
-    naive = seconds(partial(_hook_each_head, model, pair))
-    for method, target in (("exact", 8), ("attribution", 50)):
-        ours = seconds(partial(sl.patch_heads, model, [pair], method=method), repeats=3)
-        yield speed_up(f"Patching, {method}, speed-up", naive, ours, target)
+    ours = {
+        f"Patching, {method}": (partial(sl.patch_heads, model, [pair], method=method), target)
+        for method, target in (("exact", 8), ("attribution", 50))
+    }
+    yield from against_both(model, partial(_hook_each_head, pair=pair), ours)
     for name in (SMOLLM2, PYTHIA, GPT2):
         yield _rank_correlation(name)
 
