@@ -73,9 +73,8 @@ def decompose(base: Rows, run: Rows) -> Float[Tensor, "head term query d_head"]:
 
 
 def _kept_mass(run: Rows) -> Float[Tensor, "head query"]:
-    return run.pattern[..., : run.filler.start].sum(-1) + run.pattern[..., run.filler.stop :].sum(
-        -1
-    )
+    before, after = run.pattern[..., : run.filler.start], run.pattern[..., run.filler.stop :]
+    return before.sum(-1) + after.sum(-1)
 
 
 def _mix(

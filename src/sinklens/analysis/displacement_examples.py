@@ -1,6 +1,6 @@
 """What the displacement figure shows: each head's outputs in both runs, on one PCA plane."""
 
-from collections import defaultdict
+from collections import Counter
 from collections.abc import Sequence
 
 import numpy as np
@@ -35,7 +35,8 @@ class DisplacementExamples:
     def __init__(self, model: Model, pairs: Sequence[Pair], layers: Sequence[int]) -> None:
         self.labels = prompt_labels(pairs)
         self.queries = [_sampled(len(pair.question)) for pair in pairs]
-        self.outputs: dict[int, list[Tensor]] = defaultdict(list)
+        self.outputs: dict[int, Tensor] = {}
+        self.n_seen: Counter[int] = Counter()
         self.table = table = Table(
             example=self.labels,
             condition=["plain", "filled"],
@@ -57,13 +58,21 @@ class DisplacementExamples:
         baseline: Float[Tensor, "query head d_head"],
         filled: Float[Tensor, "query head d_head"],
     ) -> None:
-        if row < len(self.labels):
-            self.outputs[row].append(torch.stack([baseline, filled]))
+        """Take the next stretch of the question."""
+        if row >= len(self.labels):
+            return
+        # Allocated once, because a tensor kept from every stretch would fragment the heap.
+        if row not in self.outputs:
+            self.outputs[row] = filled.new_empty(2, self.queries[row][-1] + 1, *filled.shape[1:])
+        stretch = slice(self.n_seen[row], self.n_seen[row] + len(filled))
+        self.outputs[row][:, stretch] = torch.stack([baseline, filled])
+        self.n_seen[row] = stretch.stop
 
     def finish_layer(self, row: int, layer: int) -> None:
         if row not in self.outputs:
             return
-        outputs = torch.cat(self.outputs.pop(row), dim=1)[:, self.queries[row]]
+        del self.n_seen[row]
+        outputs = self.outputs.pop(row)[:, self.queries[row]]
         plane, explained = principal_plane(outputs.flatten(0, 1).transpose(0, 1))
         cell = {"example": self.labels[row], "layer": layer}
         self.table.put("plane", plane.unflatten(1, (2, -1)).transpose(0, 1), **cell)

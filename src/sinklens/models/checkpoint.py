@@ -14,7 +14,7 @@ from sinklens.errors import SinklensError, check_choice
 from sinklens.models.devices import choose_device, choose_dtype
 from sinklens.models.families import FAMILIES, Family
 from sinklens.models.source import Source
-from sinklens.models.tensors import TensorReader
+from sinklens.models.tensors import TensorReader, View
 from sinklens.models.weights import State
 
 
@@ -79,13 +79,15 @@ class Checkpoint:
             weight = read(self.unembedding)
             return {"W_U": weight.T, "b_U": weight.new_zeros(len(weight))}
         prefix = part.removesuffix(".attn").replace("blocks", family.blocks)
-        if not part.endswith(".attn"):
-            return family.block(lambda name: read(f"{prefix}.{name}"), self.cfg, self.config)
+        attention_only = part.endswith(".attn")
 
-        def read_unless_mlp(name: str) -> Float[Tensor, "..."]:
-            return torch.empty(0, 0) if name.startswith("mlp.") else read(f"{prefix}.{name}")
+        def read_own(name: str, *view: View) -> Float[Tensor, "..."]:
+            skipped = attention_only and name.startswith("mlp.")
+            return torch.empty(0, 0) if skipped else read(f"{prefix}.{name}", *view)
 
-        state = family.block(read_unless_mlp, self.cfg, self.config)
+        state = family.block(read_own, self.cfg, self.config)
+        if not attention_only:
+            return state
         return {name[5:]: each for name, each in state.items() if name.startswith("attn.")}
 
     def read_embedding(self, tokens: Int[Tensor, "*batch"]) -> Float[Tensor, "*batch d_model"]:

@@ -22,7 +22,7 @@ from sinklens.models.memory import Need, call_bytes, key_value_bytes, residual_b
 from sinklens.models.on_demand import store_of
 from sinklens.models.recording import Edit, Patch, Recording, hook_point
 
-_LOGITS = 2**21
+_LOGITS = 2**20
 
 
 def resume(

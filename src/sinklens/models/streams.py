@@ -136,12 +136,19 @@ class Stream:
                     )
                 stack.enter_context(hooked(hooks))
                 stack.enter_context(blocks.inference())
-                kept["output"] = self.residuals[index] = blocks.run_block(
-                    self.model, layer, residual, cache
-                )
+                kept["output"] = blocks.run_block(self.model, layer, residual, cache)
+                self._store(index, kept["output"])
             kept["values"] = cache.past_values
             yield Step(position, kept)
             position += residual.shape[1]
+
+    def _store(self, index: int, output: Float[Tensor, "batch pos d_model"]) -> None:
+        # Kept among the temporaries, a long prompt's many pieces would fragment the heap. A prompt
+        # under hooks has two at most, and a hook may have kept the old tensor.
+        if len(self.residuals) > 2:
+            self.residuals[index].copy_(output)
+        else:
+            self.residuals[index] = output
 
     def residual_of(self, sequence: int) -> Float[Tensor, "pos d_model"]:
         return torch.cat([each[sequence] for each in self.residuals])[

@@ -17,6 +17,8 @@ from torch import Tensor
 from sinklens.errors import SinklensError
 from sinklens.models.source import Source
 
+View = Callable[[Tensor], Tensor]
+
 _WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
 _BYTES_AT_ONCE = 2**25
 # Multimodal Gemma nests its text tower as `language_model.model.` or `model.language_model.`.
@@ -30,16 +32,19 @@ class TensorReader:
     def __contains__(self, name: str) -> bool:
         return name in self._locations
 
-    def read(self, name: str) -> Float[Tensor, "..."]:
+    def read(self, name: str, view: View = torch.detach) -> Float[Tensor, "..."]:
+        """A contiguous copy of the tensor, or of a view of it."""
         stored = self._stored(name)
+        # In one copy: a temporary of this size would leave a hole that the heap does not reuse.
         if stored.nbytes <= _BYTES_AT_ONCE:
-            return stored.to(self.device, self.dtype, copy=True)
+            layout = torch.contiguous_format
+            return view(stored).to(self.device, self.dtype, copy=True, memory_format=layout)
         # A page stays resident while its file is mapped, so each slice maps the file anew.
         tensor = torch.empty(stored.shape, dtype=self.dtype, device=self.device)
         step = max(_BYTES_AT_ONCE // stored[0].nbytes, 1)
         for start in range(0, len(tensor), step):
             tensor[start : start + step] = self._stored(name)[start : start + step]
-        return tensor
+        return view(tensor).contiguous()
 
     def read_rows(self, name: str, rows: Int[Tensor, "*batch"]) -> Float[Tensor, "*batch width"]:
         return self._stored(name)[rows.cpu()].to(self.device, self.dtype)

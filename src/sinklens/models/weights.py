@@ -6,20 +6,23 @@ into on every call.
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import einops
+import torch
 from jaxtyping import Float
 from torch import Tensor
 
 State = dict[str, Tensor]
-Read = Callable[[str], Tensor]
+Read = Callable[..., Tensor]
+"""From a tensor's name, and optionally a function that rearranges it, to a contiguous copy."""
 
 
 def gpt2(read: Read, cfg: Any, config: Any) -> State:
     def matrix(name: str) -> Float[Tensor, "d_out d_in"]:
         # GPT-2 alone stores [input, output].
-        return read(f"{name}.weight").T.contiguous()
+        return read(f"{name}.weight", torch.t)
 
     weights = matrix("attn.c_attn").chunk(3)
     return {
@@ -36,9 +39,9 @@ def gpt2(read: Read, cfg: Any, config: Any) -> State:
 
 def pythia(read: Read, cfg: Any, config: Any) -> State:
     def unfused(kind: str) -> list[Tensor]:
-        fused = read(f"attention.query_key_value.{kind}")
-        pattern = "(head qkv d_head) ... -> qkv (head d_head) ..."
-        return list(einops.rearrange(fused, pattern, qkv=3, d_head=cfg.d_head))
+        pattern = "(head qkv d_head) ... -> qkv head d_head ..."
+        view = partial(einops.rearrange, pattern=pattern, qkv=3, d_head=cfg.d_head)
+        return list(read(f"attention.query_key_value.{kind}", view).flatten(1, 2))
 
     output = read("attention.dense.weight")
     biased = config.attention_bias
