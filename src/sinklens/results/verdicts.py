@@ -150,7 +150,7 @@ def _answers(condition: str) -> Callable[[Sequence[xr.Dataset]], Evidence]:
         verdict = decide(own.p_value < _LEVEL and own.ci_low > 0, own.ci_high < _CLAIMED_GAIN)
         reach = f"could show a change of {own.detectable:.2g} or more"
         note = (
-            f"Plain accuracy is {plain.item():.2g} (exact p = {own.p_value:.2g}). These "
+            f"Exact p = {own.p_value:.2g}. Plain accuracy is {plain.item():.2g}. These "
             f"{own.n_prompts:.0f} prompts {reach if own.detectable < 1 else 'are too few'}."
         )
         if (cut_off := 1 - behaviour["finished"].mean().item()) > _MOST_CUT_OFF:

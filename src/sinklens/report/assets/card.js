@@ -6,7 +6,7 @@
   const link = card.querySelector("a");
   const picked = () => [Number(layerPicker.value), Number(headPicker.value)];
 
-  const decimal = (value) => value?.toFixed(2) ?? "undefined";
+  const decimal = (value, digits = 2) => value?.toFixed(digits) ?? "undefined";
   // Control characters would not show at all, so they are written as in JSON.
   const visible = (token) =>
     token.replaceAll(" ", "·").replaceAll("\n", "↵").replace(/[\0-\x1f]/g, (c) => JSON.stringify(c).slice(1, -1));
@@ -26,7 +26,7 @@
     const best = top[`${layer}.${head}`];
     if (!best || !names.length) return [["not scored"]];
     if (!best.length) return [["none above 0"]];
-    return best.map(([at, ...scores]) => [names[at], ...scores.map(decimal)]);
+    return best.map(([at, ...scores]) => [names[at], ...scores.map((score) => decimal(score))]);
   }
 
   function show(layer, head) {
@@ -39,7 +39,7 @@
       "mappings",
       own(data.mappings).map((tokens, at) => [
         ...tokens.map((token) => visible(data.tokens[token])),
-        decimal(own(data.salience)[at]),
+        decimal(own(data.salience)[at], 3),
       ]),
     );
     fill("scores", named(data.scores));
