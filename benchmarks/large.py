@@ -12,7 +12,7 @@ from tempfile import TemporaryDirectory
 
 import sinklens as sl
 from benchmarks.checkpoints import llama_8b, pythia_7b
-from benchmarks.measuring import GB, Figure, command_figure, seconds
+from benchmarks.measuring import GB, Figure, best_times, command_figure
 
 N_LAYERS = int(os.environ.get("SINKLENS_BENCH_LAYERS", 8))
 
@@ -33,11 +33,13 @@ def run() -> Iterator[Figure]:
 
 
 def _streaming_cost(folder: Path) -> Figure:
-    times = []
-    for max_memory in (int(3 * GB), None):
-        model = sl.load_model(folder, device="cpu", max_memory=max_memory)
-        times.append(seconds(partial(sl.measure_attention, model, sl.make_pairs(model))))
-        if bool(max_memory) != model.blocks[0].attn.W_O.is_meta:
-            raise AssertionError("The model was not streamed, or not resident, as planned.")
+    streamed, resident = (
+        sl.load_model(folder, device="cpu", max_memory=limit) for limit in (int(3 * GB), None)
+    )
+    pairs = sl.make_pairs(resident)
+    works = [partial(sl.measure_attention, model, pairs) for model in (streamed, resident)]
+    times = best_times(*works, rounds=2)
+    if not streamed.blocks[0].attn.W_O.is_meta or resident.blocks[0].attn.W_O.is_meta:
+        raise AssertionError("The models were not streamed and resident, as planned.")
     detail = f"{times[0]:.1f} s against {times[1]:.1f} s, 64 prompts, 3 layers at Llama 8B's width"
     return Figure("Streamed over resident, time", times[0] / times[1], detail, at_most=1.3)
