@@ -63,11 +63,14 @@ def _sources(circuits: Circuits, layers: Iterable[int]) -> Iterator[tuple[int, _
 def _most_amplified(heads: Heads, embedded: Float[Tensor, "token d_model"]) -> _Sources:
     # |v W_O|^2 = v (W_O W_O^T) v^T, which never forms a d_model vector per token and head.
     gram = heads.W_O @ heads.W_O.mT
-    gains = []
-    for part in embedded.split(TOKENS_AT_ONCE):
+    # Filled in place: a small result kept from each part would pin its temporaries in the heap.
+    gains = embedded.new_empty(len(gram), len(embedded))
+    for part, own in zip(
+        embedded.split(TOKENS_AT_ONCE), gains.split(TOKENS_AT_ONCE, 1), strict=True
+    ):
         values = heads.values(part)
-        gains.append(((values @ gram) * values).sum(-1) / part.square().sum(-1))
-    squared, rows = torch.cat(gains, dim=1).nan_to_num(0).topk(min(N_SOURCES, len(embedded)))
+        own.copy_(((values @ gram) * values).sum(-1) / part.square().sum(-1))
+    squared, rows = gains.nan_to_num(0).topk(min(N_SOURCES, len(embedded)))
     group_size = len(heads.W_O) // len(heads.W_V)
     chosen = [embedded[own] @ heads.W_V[head // group_size] for head, own in enumerate(rows)]
     return _Sources(rows, torch.stack(chosen), squared.sqrt())
