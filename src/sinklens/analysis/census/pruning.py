@@ -31,34 +31,51 @@ def top_k_hits(
     n_heads, _, d_head = values.shape
     target_directions = F.linear(unembedding[targets], heads.W_O.flatten(0, 1))
     target_logits = (values * target_directions.unflatten(1, (n_heads, -1)).transpose(0, 1)).sum(-1)
-    rivals = values.new_zeros(2, *target_logits.shape)
+    # Suppression is promotion by the negated output, so each pair is two rows.
+    values, target_logits = (torch.cat([each, -each], dim=1) for each in (values, target_logits))
+    targets, k = targets.repeat(2), k.repeat(2)
+    rivals = torch.zeros_like(target_logits)
+
+    def count(
+        logits: Float[Tensor, "row token"],
+        head: int | Int[Tensor, " row"],
+        rows: Int[Tensor, " row"],
+        start: int,
+    ) -> None:
+        rivals[head, rows] += _count_rivals(
+            logits, target_logits[head, rows], targets[rows] - start
+        )
 
     for block in _blocks(len(unembedding)):
-        alive = [each.nonzero().flatten() for each in (rivals < k).any(0)]
-        # With fewer pairs left than d_head, their outputs are cheaper to unembed than W_O is.
-        factors = [
-            heads.W_O[head] if len(pairs) > d_head else values[head, pairs] @ heads.W_O[head]
-            for head, pairs in enumerate(alive)
+        alive = rivals < k
+        # With fewer rows left than d_head, their outputs are cheaper to unembed than W_O is.
+        crowded = alive.sum(-1) > d_head
+        few_heads, few_rows = (alive & ~crowded[:, None]).nonzero().T
+        outputs = [
+            values[head, alive[head]] @ heads.W_O[head] for head in few_heads.unique().tolist()
         ]
-        products = F.linear(torch.cat(factors), unembedding[block]).split(list(map(len, factors)))
-        for head, (pairs, product) in enumerate(zip(alive, products, strict=True)):
-            logits = values[head, pairs] @ product if len(pairs) > d_head else product
-            columns = targets[pairs] - block.start
-            rivals[:, head, pairs] += _count_rivals(logits, target_logits[head, pairs], columns)
-    return rivals < k
+        factors = torch.cat([*outputs, heads.W_O[crowded].flatten(0, 1)])
+        if not len(factors):
+            break
+        products = F.linear(factors, unembedding[block])
+        count(products[: len(few_rows)], few_heads, few_rows, block.start)
+        for place, head in enumerate(crowded.nonzero().flatten().tolist()):
+            rows = alive[head].nonzero().flatten()
+            product = products[len(few_rows) + place * d_head :][:d_head]
+            count(values[head, rows] @ product, head, rows, block.start)
+    return (rivals < k).unflatten(1, (2, -1)).transpose(0, 1)
 
 
 def _count_rivals(
-    logits: Float[Tensor, "pair token"],
-    target_logits: Float[Tensor, " pair"],
-    target_columns: Int[Tensor, " pair"],
-) -> Float[Tensor, "2 pair"]:
-    # Rounding could make a target outscore itself. NaN is neither above nor below anything.
+    logits: Float[Tensor, "row token"],
+    target_logits: Float[Tensor, " row"],
+    target_columns: Int[Tensor, " row"],
+) -> Float[Tensor, " row"]:
+    # Rounding could make a target outscore itself.
     inside = (target_columns >= 0) & (target_columns < logits.shape[1])
-    logits[inside, target_columns[inside]] = torch.nan
+    logits[inside, target_columns[inside]] = -torch.inf
     # Sums of floats are vectorised, where sums of booleans are not.
-    above = torch.ge(logits, target_logits[:, None], out=torch.empty_like(logits)).sum(-1)
-    return torch.stack([above, logits.le_(target_logits[:, None]).sum(-1)])
+    return logits.ge_(target_logits[:, None]).sum(-1)
 
 
 def _blocks(n_tokens: int) -> Iterator[slice]:
