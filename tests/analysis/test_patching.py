@@ -326,3 +326,10 @@ def test_a_metric_may_edit_its_logits_and_a_ranking_may_be_transposed(llama):
         for each in (result, result.transpose())
     ]
     xr.testing.assert_equal(*curves)
+
+
+@pytest.mark.parametrize("measure", [sl.patch_heads, sl.measure_behaviour])
+@pytest.mark.parametrize("size", [0, 2.5, "3"])
+def test_a_batch_size_must_be_a_positive_integer(llama, measure, size):
+    with pytest.raises(sl.SinklensError, match="batch_size must be 1 or more"):
+        measure(llama.model, llama.pairs, batch_size=size)

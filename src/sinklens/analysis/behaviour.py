@@ -14,7 +14,7 @@ from tqdm.auto import tqdm
 
 from sinklens.analysis.arm import Arm, arm_attrs, as_arm
 from sinklens.analysis.grading import check_grader, is_correct
-from sinklens.analysis.inputs import check_pairs, prompt_labels, provenance
+from sinklens.analysis.inputs import check_batch_size, check_pairs, prompt_labels, provenance
 from sinklens.errors import SinklensError
 from sinklens.models.blocks import Model, inference
 from sinklens.models.devices import double
@@ -98,8 +98,7 @@ def behaviour_under(
     progress: bool,
 ) -> xr.Dataset:
     pairs, tokenizer = check_pairs(model, pairs), tokenizer_of(model)
-    if batch_size < 1:
-        raise SinklensError(f"batch_size must be 1 or more; got {batch_size}.")
+    check_batch_size(batch_size)
     check_generation(model.cfg, pairs, decoding.max_new_tokens)
     jobs = list(product(range(len(pairs)), range(decoding.n_samples)))
     longest = max(len(pair.filled_ids) for pair in pairs) + decoding.max_new_tokens

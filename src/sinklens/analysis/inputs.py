@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Iterable, Sequence
+from numbers import Integral
 from typing import Any
 
 from sinklens.errors import SinklensError, SinklensWarning
@@ -41,6 +42,11 @@ def warn_if_processed(model: Model, affected: str) -> None:
             SinklensWarning,
             stacklevel=4,
         )
+
+
+def check_batch_size(size: object) -> None:
+    if not isinstance(size, Integral) or int(size) < 1:
+        raise SinklensError(f"batch_size must be 1 or more, as an integer; got {size!r}.")
 
 
 def check_layers(cfg: Any, layers: Any) -> list[int]:

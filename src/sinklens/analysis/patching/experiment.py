@@ -13,7 +13,13 @@ from jaxtyping import Float
 from torch import Tensor
 from tqdm.auto import tqdm
 
-from sinklens.analysis.inputs import Attributes, check_pairs, prompt_labels, provenance
+from sinklens.analysis.inputs import (
+    Attributes,
+    check_batch_size,
+    check_pairs,
+    prompt_labels,
+    provenance,
+)
 from sinklens.analysis.logits import kl_divergence
 from sinklens.analysis.patching.metrics import Metric, Scorer
 from sinklens.errors import SinklensError, SinklensWarning
@@ -65,8 +71,8 @@ class Experiment:
         progress: bool,
     ) -> None:
         self.pairs = check_pairs(model, pairs)
-        if batch_size is not None and batch_size < 1:
-            raise SinklensError(f"batch_size must be 1 or more; got {batch_size}.")
+        if batch_size is not None:
+            check_batch_size(batch_size)
         if metric is not None and not callable(metric):
             raise SinklensError(
                 "metric must be a function of the logits. KL, recovery and projection always come."
