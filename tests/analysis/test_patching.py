@@ -10,6 +10,7 @@ from transformer_lens import patching as lens_patching
 from transformer_lens.utilities import get_act_name
 
 import sinklens as sl
+from sinklens.analysis.inputs import check_batch_size
 from sinklens.models.recording import record
 from sinklens.prompts.answers import final_result
 from tests.oracles import hook_count
@@ -328,8 +329,8 @@ def test_a_metric_may_edit_its_logits_and_a_ranking_may_be_transposed(llama):
     xr.testing.assert_equal(*curves)
 
 
-@pytest.mark.parametrize("measure", [sl.patch_heads, sl.measure_behaviour])
 @pytest.mark.parametrize("size", [0, 2.5, "3"])
-def test_a_batch_size_must_be_a_positive_integer(llama, measure, size):
+def test_a_batch_size_must_be_a_positive_integer(size):
+    # Through a public function, the tests' own type checks would object first.
     with pytest.raises(sl.SinklensError, match="batch_size must be 1 or more"):
-        measure(llama.model, llama.pairs, batch_size=size)
+        check_batch_size(size)
