@@ -67,7 +67,8 @@ def parquet(columns):
         ("a.parquet", parquet(CLEAN)),
         ("a.xlsx", workbook(one=[list(CLEAN), ["café, noir", "007"], [], ["NA", "0.50"]])),
     ],
-    ids=lambda value: ascii(value[:12]),
+    # No further: a workbook's next bytes are the time, and test workers must agree on ids.
+    ids=lambda value: ascii(value[:10]),
 )
 def test_every_form_reads_as_the_clean_one(tmp_path, name, content):
     assert read(tmp_path, name, content).columns == CLEAN
