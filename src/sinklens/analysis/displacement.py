@@ -127,7 +127,7 @@ class Displacement(Measurement):
             self.add(row, (baseline, name), _inner_products(runs[baseline], runs[name]))
         for name in ("filled", *self.controls):
             self.add(row, name, _kept_mass(runs[name]).sum(-1))
-        self.examples.keep(row, runs[self.baseline].z, runs["filled"].z)
+        self.examples.keep(row, runs[self.baseline], runs["filled"])
 
     def finish_layer(self, row: int, layer: int) -> None:
         sums = self.sums.pop(row)

@@ -1,6 +1,5 @@
 """What the displacement figure shows: each head's outputs in both runs, on one PCA plane."""
 
-from collections import Counter
 from collections.abc import Sequence
 
 import numpy as np
@@ -11,6 +10,7 @@ from torch import Tensor
 
 from sinklens.analysis.inputs import prompt_labels
 from sinklens.models.blocks import Model
+from sinklens.models.streams import Rows
 from sinklens.prompts.pairs import Pair
 from sinklens.prompts.tokens import token_texts
 from sinklens.results.tables import Table
@@ -36,7 +36,6 @@ class DisplacementExamples:
         self.labels = prompt_labels(pairs)
         self.queries = [_sampled(len(pair.question)) for pair in pairs]
         self.outputs: dict[int, Tensor] = {}
-        self.n_seen: Counter[int] = Counter()
         self.table = table = Table(
             example=self.labels,
             condition=["plain", "filled"],
@@ -52,26 +51,18 @@ class DisplacementExamples:
             tokens = token_texts(model.tokenizer, [pair.question[query] for query in queries])
             table.put("query_token", np.array(tokens, object), example=label)
 
-    def keep(
-        self,
-        row: int,
-        baseline: Float[Tensor, "query head d_head"],
-        filled: Float[Tensor, "query head d_head"],
-    ) -> None:
-        """Take the next stretch of the question."""
+    def keep(self, row: int, baseline: Rows, filled: Rows) -> None:
         if row >= len(self.labels):
             return
+        z, start = filled.z, filled.queries.start - filled.filler.stop
         # Allocated once, because a tensor kept from every stretch would fragment the heap.
         if row not in self.outputs:
-            self.outputs[row] = filled.new_empty(2, self.queries[row][-1] + 1, *filled.shape[1:])
-        stretch = slice(self.n_seen[row], self.n_seen[row] + len(filled))
-        self.outputs[row][:, stretch] = torch.stack([baseline, filled])
-        self.n_seen[row] = stretch.stop
+            self.outputs[row] = z.new_empty(2, self.queries[row][-1] + 1, *z.shape[1:])
+        self.outputs[row][:, start : start + len(z)] = torch.stack([baseline.z, z])
 
     def finish_layer(self, row: int, layer: int) -> None:
         if row not in self.outputs:
             return
-        del self.n_seen[row]
         outputs = self.outputs.pop(row)[:, self.queries[row]]
         plane, explained = principal_plane(outputs.flatten(0, 1).transpose(0, 1))
         cell = {"example": self.labels[row], "layer": layer}

@@ -9,7 +9,6 @@ from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from typing import Any
 
-import torch
 import torch.nn.functional as F
 from jaxtyping import Float
 from torch import Tensor, nn
@@ -95,7 +94,7 @@ def _attend(
         query = attn.hook_rot_q(attn.apply_rotary(query, start))
         key = attn.hook_rot_k(attn.apply_rotary(key))
     # Zeros where a query may look, and -inf elsewhere.
-    mask = attn.apply_causal_mask(torch.zeros(query.shape[1], key.shape[1]).to(query), start)
+    mask = attn.apply_causal_mask(query.new_zeros(query.shape[1], key.shape[1]), start)
     grouped = query.shape[2] != key.shape[2]
     query, key, value = (each.transpose(1, 2) for each in (query, key, value))
     z = F.scaled_dot_product_attention(

@@ -29,12 +29,13 @@ def resume(
     model: Model, run: Recording, patches: Sequence[Patch], batch_size: int | None = None
 ) -> Iterator[tuple[list[int], Float[Tensor, "patch read vocab"]]]:
     """Yield the logits of the patches, a few at a time, with their places in `patches`."""
+    whole = bool(user_hooks(model))
     # Reading W_U costs as much as using it on dozens of rows, so batches share one reading.
-    enough = 1 if user_hooks(model) else _LOGITS // (model.cfg.d_vocab * len(run.read))
+    enough = 1 if whole else _LOGITS // (model.cfg.d_vocab * len(run.read))
     places: list[int] = []
     residuals: list[Tensor] = []
     n_left = len(patches)
-    for indices, residual in _final_residuals(model, run, patches, batch_size):
+    for indices, residual in _final_residuals(model, run, patches, batch_size, whole):
         places += indices
         residuals.append(residual)
         n_left -= len(indices)
@@ -44,10 +45,8 @@ def resume(
 
 
 def _final_residuals(
-    model: Model, run: Recording, patches: Sequence[Patch], batch_size: int | None
+    model: Model, run: Recording, patches: Sequence[Patch], batch_size: int | None, whole: bool
 ) -> Iterator[tuple[list[int], Float[Tensor, "patch pos d_model"]]]:
-    whole = bool(user_hooks(model))
-
     def first_position(index: int) -> int:
         first = min(edit.positions.start for edit in patches[index])
         return 0 if whole else min(first, len(run.ids) + min(run.read))
@@ -61,7 +60,9 @@ def _final_residuals(
         spare = store.spare if store and store.streaming else 0
         n_batches = max(spare // residual_bytes(model.cfg, 2 * size * n_queries), 1)
         for wave in _cut(_cut(indices, size), n_batches):
-            batches = [_Batch(model, run, [patches[i] for i in each], first) for each in wave]
+            batches = [
+                _Batch(model, run, [patches[i] for i in each], first, whole) for each in wave
+            ]
             for layer, batch in product(range(model.cfg.n_layers), batches):
                 batch.advance(layer)
             yield from zip(wave, (batch.residual for batch in batches), strict=True)
@@ -91,10 +92,12 @@ def _start(patch: Patch) -> int:
 class _Batch:
     """Patches in the order of their first layers. Each joins the batch when its layer comes."""
 
-    def __init__(self, model: Model, run: Recording, patches: Sequence[Patch], first: int) -> None:
+    def __init__(
+        self, model: Model, run: Recording, patches: Sequence[Patch], first: int, whole: bool
+    ) -> None:
         self.model, self.run, self.patches, self.first = model, run, patches, first
         self.residual = run.inputs[0][:0, first:]
-        self.whole = bool(user_hooks(model))
+        self.whole = whole
 
     def advance(self, layer: int) -> None:
         n_started = sum(_start(patch) <= layer for patch in self.patches)
