@@ -1,21 +1,101 @@
-"""One question, as it was written."""
+"""One problem, as it was written."""
 
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from numbers import Integral
+from string import ascii_uppercase as LETTERS
+from typing import Any
+
+from sinklens.errors import SinklensError, check_choice
+
+ROLES = ("system", "user", "assistant")
 
 
 @dataclass(frozen=True)
 class Prompt:
+    """A question, with what is needed to ask it and to grade it.
+
+    Args:
+        question: The text to ask.
+        answer: The gold answer. For multiple choice it is the right choice's letter, and either
+            it or `correct` is enough.
+        origin: Where it was read, such as "row 7 of questions.csv", for error messages.
+        choices: The choices' texts, without their letters.
+        correct: The right choice's place among them, from 0.
+        other_answers: Further answers that are also right.
+        history: The turns of a conversation before the question, as (role, text).
+    """
+
     question: str
     answer: str | None = None
     origin: str | None = field(default=None, compare=False)
-    """Where it was read, such as "row 7 of questions.csv", for error messages."""
+    choices: Sequence[str] = ()
+    correct: int | None = None
+    other_answers: Sequence[str] = ()
+    history: Sequence[Any] = ()
+
+    def __post_init__(self) -> None:
+        for name in ("choices", "other_answers"):
+            if isinstance(texts := getattr(self, name), str):
+                raise SinklensError(f"{name} takes a list of texts, not the one text {texts!r}.")
+            object.__setattr__(self, name, tuple(map(str, () if texts is None else texts)))
+        object.__setattr__(self, "history", as_turns(self.history))
+        if len(self.choices) == 1 or len(self.choices) > len(LETTERS):
+            raise SinklensError(f"{self._name} has {len(self.choices)} choices. Give from 2 to 26.")
+        if self.correct is not None or (self.choices and self.answer is not None):
+            correct = self._right_choice()
+            object.__setattr__(self, "correct", correct)
+            object.__setattr__(self, "answer", LETTERS[correct])
+
+    @property
+    def _name(self) -> str:
+        return f"The prompt in {self.origin}" if self.origin else f"{self.question[:40]!r}"
+
+    def _right_choice(self) -> int:
+        letters, answer = list(LETTERS[: len(self.choices)]), str(self.answer).strip()
+        places = [at for at, letter in enumerate(letters) if answer == letter]
+        places += [at for at, text in enumerate(self.choices) if answer == text.strip()]
+        if self.correct is None and places:
+            return places[0]
+        if isinstance(self.correct, Integral) and 0 <= self.correct < len(letters):
+            if self.answer is None or self.correct in places:
+                return int(self.correct)
+        raise SinklensError(
+            f"{self._name} has {len(letters)} choices, correct={self.correct!r} and "
+            f"answer={self.answer!r}, which do not name one of them. Give the right choice's "
+            "place, from 0, as correct, or its letter or text as answer."
+        )
+
+    @property
+    def lettered_choices(self) -> str:
+        """A line per choice, such as "A. iron"."""
+        return "".join(f"{LETTERS[at]}. {text}\n" for at, text in enumerate(self.choices))
+
+    def as_record(self) -> dict[str, Any]:
+        """As JSON values, which `read_prompts` reads back. Parts that it lacks are left out."""
+        record: dict[str, Any] = {"question": self.question, "answer": self.answer}
+        if self.choices:
+            record |= {"choices": list(self.choices), "correct": self.correct}
+        if self.other_answers:
+            record["other_answers"] = list(self.other_answers)
+        if self.history:
+            record["history"] = [{"role": role, "content": text} for role, text in self.history]
+        return record
+
+
+def as_turns(turns: Iterable[Any] | None) -> tuple[tuple[str, str], ...]:
+    """(role, text) pairs, from such pairs or from chat messages with `role` and `content`."""
+    checked = []
+    for turn in turns or ():
+        parts = (turn.get("role"), turn.get("content")) if isinstance(turn, dict) else turn
+        if not isinstance(parts, tuple | list) or [type(part) for part in parts] != [str, str]:
+            raise SinklensError(f'Write a turn as ("user", "Some text"); got {turn!r}.')
+        check_choice("role", parts[0], ROLES)
+        checked.append((parts[0], parts[1]))
+    return tuple(checked)
 
 
 def as_json_lines(prompts: Iterable[Prompt]) -> str:
     """In ASCII, so that no terminal's encoding and no Unicode line separator can alter a line."""
-    return "".join(
-        json.dumps({"question": prompt.question, "answer": prompt.answer}) + "\n"
-        for prompt in prompts
-    )
+    return "".join(json.dumps(prompt.as_record()) + "\n" for prompt in prompts)
