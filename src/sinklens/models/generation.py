@@ -1,14 +1,17 @@
 """Batched, cached generation, whose result does not depend on the batch."""
 
 import json
+import re
 from collections.abc import Callable, Collection, Sequence
 from contextlib import nullcontext
 from copy import copy
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
+from huggingface_hub import try_to_load_from_cache
 from jaxtyping import Float, Int
 from torch import Tensor
 
@@ -38,14 +41,28 @@ def generation_need(cfg: Any, n_tokens: int, batch_size: int) -> Need:
 
 
 def stop_tokens(model: Model) -> set[int]:
-    """The tokenizer's EOS, and those that the checkpoint's generation config adds."""
-    ids = [model.tokenizer.eos_token_id]
+    """The ids that end a generation: every EOS of the checkpoint, and the end of a chat turn."""
+    tokenizer = model.tokenizer
+    ids = [tokenizer.eos_token_id]
+    # A model that the user built has no checkpoint, but its tokenizer knows where it came from.
     checkpoint = getattr(model, "checkpoint", None)
-    if checkpoint and (path := checkpoint.source.folder / "generation_config.json").is_file():
-        more = json.loads(path.read_bytes()).get("eos_token_id")
-        ids += more if isinstance(more, list) else [more]
-    # A model that came through TransformerLens has lost that config, and Gemma's chat needs it.
-    ids.append(model.tokenizer.get_added_vocab().get("<end_of_turn>"))
+    origin = str(checkpoint.source.folder) if checkpoint else tokenizer.name_or_path
+    on_hub = not Path(origin).is_dir() and re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", origin)
+    for name in ("generation_config.json", "config.json") if origin else ():
+        path = try_to_load_from_cache(origin, name) if on_hub else Path(origin, name)
+        if isinstance(path, str | Path) and Path(path).is_file():
+            config = json.loads(Path(path).read_bytes())
+            for part in (config, config.get("text_config") or {}):
+                more = part.get("eos_token_id")
+                ids += more if isinstance(more, list) else [more]
+    added = tokenizer.get_added_vocab()
+    if tokenizer.chat_template:
+        turns = [{"role": "user", "content": "Why?"}, {"role": "assistant", "content": "Because."}]
+        after = tokenizer.apply_chat_template(turns, tokenize=False).rpartition("Because.")[2]
+        ends = [token for token in added if token.strip() and after.lstrip().startswith(token)]
+        ids.append(added.get(max(ends, key=len, default=None)))
+    # Base Gemma has no chat template, and names this token nowhere else.
+    ids.append(added.get("<end_of_turn>"))
     return {index for index in ids if index is not None}
 
 
