@@ -7,12 +7,11 @@ from jaxtyping import Float
 from scipy import stats
 
 from sinklens.errors import SinklensError, check_choice
-from sinklens.results.statistics import mean_interval
+from sinklens.results.statistics import SHARES, mean_interval, share_change_interval
 
 _Z, _Z_POWER = stats.norm.ppf([0.975, 0.8])
 # A sign test needs 6 prompts that all change one way, and 7.9 expected give that 4 times in 5.
 _FEWEST_CHANGES = 7.9
-_SHARES_OF_RIGHT = ("accuracy", "pass_at_k", "accuracy_change")
 _ROUNDING = 1e-6
 
 
@@ -31,7 +30,8 @@ def compare_conditions(result: xr.Dataset, variable: str, baseline: str = "plain
         )
     check_choice("baseline", baseline, values["condition"].values.tolist())
     differences = values.drop_sel(condition=baseline) - values.sel(condition=baseline, drop=True)
-    table = paired_summary(differences, variable in _SHARES_OF_RIGHT).to_dataframe().reset_index()
+    of_shares = variable in (*SHARES, "accuracy_change")
+    table = paired_summary(differences, of_shares).to_dataframe().reset_index()
     return table.assign(q_value=table.groupby("condition")["p_value"].transform(_q_values))
 
 
@@ -43,13 +43,7 @@ def paired_summary(differences: xr.DataArray, of_shares: bool = False) -> xr.Dat
     variance = (squares - total**2 / n).clip(min=0) / (n - 1).where(n > 1)
     summary["detectable"] = (_Z + _Z_POWER) * (variance / n) ** 0.5
     if of_shares:
-        # If no answer changes, a bootstrap claims [0, 0]. Bonett and Price add a change each way.
-        centre = total / (n + 2)
-        margin = _Z * (((squares + 2) / (n + 2) - centre**2) / (n + 2)) ** 0.5
-        summary["ci_low"], summary["ci_high"] = (
-            (centre - margin).clip(-1),
-            (centre + margin).clip(max=1),
-        )
+        summary.update(share_change_interval(differences))
         summary["detectable"] = np.fmax(summary["detectable"], _FEWEST_CHANGES / n).clip(max=1)
     summary["p_value"] = sign_test(differences).where(n > 0)
     return summary

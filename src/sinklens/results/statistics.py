@@ -1,4 +1,4 @@
-"""Means over prompts, with percentile bootstrap intervals."""
+"""Means over prompts, with percentile bootstrap intervals, or Wilson's for shares."""
 
 import warnings
 from typing import Any
@@ -6,10 +6,13 @@ from typing import Any
 import numpy as np
 import xarray as xr
 from jaxtyping import Float
+from scipy.special import ndtri
 
 from sinklens.errors import SinklensError
 
 N_RESAMPLES = 2000
+# Known by name, since stored runs carry no mark of it.
+SHARES = ("accuracy", "pass_at_k", "unfinished", "unreadable")
 _CELLS_AT_ONCE = 2048
 
 
@@ -42,8 +45,7 @@ def mean_interval(
     With a ratio's denominators as `weights`, the mean is the ratio of sums. A single prompt has no
     interval (NaN).
     """
-    if not 0 < confidence < 1:
-        raise SinklensError(f"confidence must lie between 0 and 1, such as 0.95; got {confidence}.")
+    _check_confidence(confidence)
     values = values.transpose("prompt", ...)
     table = _as_table(values)
     weight = np.ones_like(table)
@@ -73,10 +75,50 @@ def mean_interval(
     )
 
 
+def share_interval(shares: xr.DataArray, confidence: float = 0.95) -> xr.Dataset:
+    """As `mean_interval`, with Wilson's interval. A bootstrap claims [0, 0] if nothing is right.
+
+    A prompt is one trial however many samples it has, since they are not independent.
+    """
+    _check_confidence(confidence)
+    shares, z = shares.astype(float).drop_attrs(), ndtri((1 + confidence) / 2)
+    n = shares.count("prompt")
+    mean = shares.sum("prompt") / n.where(n > 0)
+    centre = (n * mean + z**2 / 2) / (n + z**2)
+    margin = z * (n * mean * (1 - mean) + z**2 / 4) ** 0.5 / (n + z**2)
+    low, high = (centre - margin).where(mean != 0, 0), (centre + margin).where(mean != 1, 1)
+    return xr.Dataset({"mean": mean, "ci_low": low, "ci_high": high, "n_prompts": n})
+
+
+def share_change_interval(changes: xr.DataArray, confidence: float = 0.95) -> xr.Dataset:
+    """As `mean_interval`, for paired changes in a share, with Bonett and Price's interval."""
+    _check_confidence(confidence)
+    changes, counted = changes.astype(float).drop_attrs(), changes.count("prompt").drop_attrs()
+    n, total, squares = (
+        counted.where(counted > 0),
+        changes.sum("prompt"),
+        (changes**2).sum("prompt"),
+    )
+    # If no answer changes, a bootstrap claims [0, 0]. This adds a change each way.
+    centre = total / (n + 2)
+    margin = ndtri((1 + confidence) / 2) * (((squares + 2) / (n + 2) - centre**2) / (n + 2)) ** 0.5
+    low, high = (centre - margin).clip(-1), (centre + margin).clip(max=1)
+    return xr.Dataset({"mean": total / n, "ci_low": low, "ci_high": high, "n_prompts": counted})
+
+
 def pooled(result: xr.Dataset, variable: str, **options: Any) -> xr.Dataset:
-    """`mean_interval` of one variable, as a ratio of sums where its `pooled_by` attribute asks."""
+    """One variable's mean and interval, as a ratio of sums where its `pooled_by` attribute asks."""
+    if variable in SHARES:
+        return share_interval(result[variable], options.get("confidence", 0.95))
+    if variable == "accuracy_change":
+        return share_change_interval(result[variable], options.get("confidence", 0.95))
     weights = result[variable].attrs.get("pooled_by")
     return mean_interval(result[variable], result[weights] if weights else None, **options)
+
+
+def _check_confidence(confidence: float) -> None:
+    if not 0 < confidence < 1:
+        raise SinklensError(f"confidence must lie between 0 and 1, such as 0.95; got {confidence}.")
 
 
 def _as_table(values: xr.DataArray) -> Float[np.ndarray, "prompt cell"]:

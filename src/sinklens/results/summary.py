@@ -16,8 +16,11 @@ def summarize(
 ) -> pd.DataFrame:
     """The mean over prompts of every variable and head, with a percentile bootstrap interval.
 
+    Accuracy and the other shares of answers take Wilson's interval instead, and a change in
+    accuracy Bonett and Price's, as in the report.
+
     A control's rows stand beside the effect's, under the same `variable`: `condition` tells them
-    apart. `n_prompts` counts the prompts that were not NaN; with one there is no interval.
+    apart. `n_prompts` counts the prompts that were not NaN; one gives no bootstrap.
     The census has no prompts: its scores stand under `mean`, and its types under `label`.
     """
     frames = []
