@@ -1,3 +1,5 @@
+import json
+import shutil
 from itertools import combinations
 
 import numpy as np
@@ -5,10 +7,12 @@ import pytest
 import torch
 import transformers as hf
 import xarray as xr
+from scipy.stats import binomtest
+from transformer_lens import HookedTransformer
 
 import sinklens as sl
 from sinklens.analysis import behaviour, sweeps
-from sinklens.analysis.grading import is_correct
+from sinklens.report.page import write_report
 from tests.conftest import REAL_MODELS
 from tests.oracles import hook_count, transformers_run
 
@@ -102,8 +106,8 @@ def test_sampling_follows_temperature_and_top_p(llama):
 
 
 def test_accuracy_and_pass_at_k_follow_from_the_grades(llama, monkeypatch):
-    grades = iter([True, False, False, True, False] * 2)
-    monkeypatch.setattr(behaviour, "is_correct", lambda *_: next(grades))
+    grades = iter(["right", "wrong", "unreadable", "right", "wrong"] * 2)
+    monkeypatch.setattr(behaviour, "outcome", lambda *_: next(grades))
     pairs = sl.make_pairs(llama.model, [sl.Prompt("Why?", "1"), "How?"])
     result = sl.measure_behaviour(
         llama.model, pairs, max_new_tokens=1, n_samples=5, temperature=1.0, **ALONE
@@ -113,25 +117,56 @@ def test_accuracy_and_pass_at_k_follow_from_the_grades(llama, monkeypatch):
     ]
     np.testing.assert_allclose(result.pass_at_k[0, 0], expected)
     assert result.accuracy[0, 0] == pytest.approx(0.4)
+    assert result.unreadable[0, 0] == pytest.approx(0.2) and result.unreadable[1].isnull().all()
     assert result.accuracy[1].isnull().all() and result.pass_at_k[1].isnull().all()
 
 
+def test_cut_off_and_unreadable_answers_reach_the_summary_and_the_page(
+    llama, monkeypatch, tmp_path
+):
+    def said(text, *stop):
+        return [*llama.model.tokenizer.encode(text, add_special_tokens=False), *stop]
+
+    generated = [said("It is 7", 2), said("It is 7"), said("Hm", 2), said("(B) so")]
+    monkeypatch.setattr(behaviour, "generate", lambda *_: generated)
+    prompts = [sl.Prompt("Why?", "7")] * 3 + [sl.Prompt("Gas?", "B", choices=("iron", "neon"))]
+    pairs = sl.make_pairs(llama.model, prompts)
+    result = sl.measure_behaviour(llama.model, pairs, max_new_tokens=12, **ALONE)
+    expected = {"accuracy": [1, 0, 0, 1], "unfinished": [0, 1, 0, 1], "unreadable": [0, 1, 1, 0]}
+    summary = sl.summarize(result).query("condition == 'plain'").set_index("variable")
+    interval = binomtest(2, 4).proportion_ci(method="wilson")
+    for name, shares in expected.items():
+        assert result[name].sel(condition="plain").values.tolist() == shares
+        assert summary.loc[name, ["ci_low", "ci_high"]].tolist() == pytest.approx(list(interval))
+    page = write_report(tmp_path / "report.html", result).read_text(encoding="utf-8")
+    assert page.count("50% [15%, 85%]") == 6
+    assert "Gas?\nA. iron\nB. neon" in page and "no answer, cut off" in page
+
+
+@pytest.mark.filterwarnings("ignore:HookedTransformer is deprecated")
+@pytest.mark.parametrize("own_model", [False, True])
 @pytest.mark.parametrize(
-    ("generation", "answer", "right"),
+    ("file", "change", "more"),
     [
-        (r"So 3 boxes hold \boxed{18}. That took 2 steps.", "9 * 2 = 18\n#### 18", True),
-        (r"\boxed{181}", "18", False),
-        (r"It is \boxed{0.5}", r"\frac{1}{2}", True),
-        ("First 7.\n#### 1000\nNext, 5 apples", "#### 1,000", True),
-        ("She has 4, so she pays $12.", "12", True),
-        ("I cannot say.", "0", False),
-        (r"\boxed{silent}", "listen", False),
-        (r"\boxed{\text{paris}}", "Paris", True),
-        ("The answer is yes.", "Yes", True),
+        ("generation_config.json", {"eos_token_id": [7, 8]}, {7, 8}),
+        ("config.json", {"eos_token_id": 7}, {7}),
+        ("config.json", {"text_config": {"eos_token_id": [7]}}, {7}),
+        (None, "{% for m in messages %}{{ m.content }}<|turn|>\n{% endfor %}", {1}),
+        (None, "{% for m in messages %}<|turn|>{{ m.content }}\n{% endfor %}", set()),
     ],
 )
-def test_grading(generation, answer, right):
-    assert is_correct(generation, answer) is right
+def test_stop_tokens_are_found_wherever_they_are_kept(
+    llama, tmp_path, own_model, file, change, more
+):
+    folder = shutil.copytree(llama.folder, tmp_path / "model")
+    model = sl.load_model(folder, device="cpu")
+    if file:
+        (folder / file).write_text(json.dumps(json.loads((folder / file).read_text()) | change))
+    else:
+        model.tokenizer.chat_template = change
+    if own_model:
+        model = HookedTransformer(model.cfg, tokenizer=model.tokenizer)
+    assert behaviour.stop_tokens(model) == {2} | more
 
 
 def test_outputs_equal_transformers(tiny):

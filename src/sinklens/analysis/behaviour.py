@@ -13,14 +13,16 @@ from torch import Tensor
 from tqdm.auto import tqdm
 
 from sinklens.analysis.arm import Arm, arm_attrs, as_arm
-from sinklens.analysis.grading import check_grader, is_correct
 from sinklens.analysis.inputs import check_batch_size, check_pairs, prompt_labels, provenance
 from sinklens.errors import SinklensError
 from sinklens.models.blocks import Model, inference
 from sinklens.models.devices import double
 from sinklens.models.generation import Request, generate, generation_need, stop_tokens
 from sinklens.models.on_demand import reserve
+from sinklens.prompts.algebra import check_grader
+from sinklens.prompts.grading import outcome
 from sinklens.prompts.pairs import CONTROLS, Pair, check_controls, check_fits
+from sinklens.prompts.prompt import Prompt
 from sinklens.prompts.tokens import storable, tokenizer_of
 from sinklens.results.tables import Table
 
@@ -76,6 +78,8 @@ def measure_behaviour(
 
     A temperature of 0 is greedy. `accuracy` is the share of a prompt's samples that are right, and
     `pass_at_k` the chance that k of them hold a right one. Both are NaN without a gold answer.
+    `unfinished` is the share that the token limit cut off, and `unreadable` the share in which
+    `grade` found no answer, which count as wrong.
     """
     decoding = Decoding(max_new_tokens, n_samples, temperature, top_p, seed)
     setting = as_arm(arm)
@@ -125,7 +129,8 @@ def behaviour_under(
                 "n_tokens": len(ids),
             }
             if pairs[row].answer:
-                values["correct"] = is_correct(text, pairs[row].prompt.answer or "")
+                graded = outcome(text, pairs[row].prompt, finished)
+                values |= {"correct": graded == "right", "readable": graded != "unreadable"}
             for name, value in values.items():
                 table.put(name, value, prompt=labels[row], condition=condition, sample=sample)
 
@@ -154,6 +159,7 @@ def _declare(prompts: list[int], conditions: Sequence[str], decoding: Decoding) 
     table.declare("n_tokens", each, "tokens generated", 0)
     table.declare("finished", each, "1 if the model stopped by itself", summary="no")
     table.declare("correct", each, "1 if the answer is right", summary="no")
+    table.declare("readable", each, "1 if an answer could be read", summary="no")
     return table
 
 
@@ -168,7 +174,7 @@ def _with_accuracy(result: xr.Dataset, pairs: Sequence[Pair]) -> xr.Dataset:
         n_right.fillna(0).astype(int)
     ]
     texts = {
-        "question": [pair.prompt.question for pair in pairs],
+        "question": [_with_choices(pair.prompt) for pair in pairs],
         "answer": [pair.prompt.answer or "" for pair in pairs],
     }
     for name, each in texts.items():
@@ -178,4 +184,14 @@ def _with_accuracy(result: xr.Dataset, pairs: Sequence[Pair]) -> xr.Dataset:
         .drop_attrs()
         .assign_attrs(long_name="share of right answers"),
         pass_at_k=passes.where(n_right.notnull()).drop_attrs().assign_attrs(long_name="pass@k"),
+        unfinished=_share_not(result["finished"], "share of generations that were cut off"),
+        unreadable=_share_not(result["readable"], "share of generations with no answer to read"),
     )
+
+
+def _share_not(flags: xr.DataArray, long_name: str) -> xr.DataArray:
+    return (1 - flags).mean("sample", skipna=False).drop_attrs().assign_attrs(long_name=long_name)
+
+
+def _with_choices(prompt: Prompt) -> str:
+    return f"{prompt.question}\n{prompt.lettered_choices}".removesuffix("\n")

@@ -1,5 +1,6 @@
 """A few generations, side by side."""
 
+import re
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,8 @@ from sinklens.report.rendering import render
 
 _EXAMPLES = 4
 _CHARACTERS = 900
+# A question and its choices are shortened apart, so that no choice is lost.
+_CHOICE = re.compile(r"\n(?=[A-Z]\. )")
 _GRADES = {0: "✗ wrong", 1: "✓ right"}
 
 
@@ -44,16 +47,20 @@ def generations_table(behaviour: xr.Dataset) -> Html:
 
 
 def _example(runs: xr.Dataset, sampled: bool) -> dict[str, Any]:
-    cells = zip(*(runs[name].values for name in ("correct", "finished", "generation")), strict=True)
+    cells = [runs.sel(condition=name) for name in conditions_of(runs)]
     return {
         "name": f"Prompt {runs['prompt'].item()}" + f", sample {runs['sample'].item()}" * sampled,
-        "question": _shortened(runs["question"].item()),
+        "question": "\n".join(map(_shortened, _CHOICE.split(runs["question"].item()))),
         "answer": _shortened(runs["answer"].item()),
-        "runs": [
-            (_GRADES.get(correct, "not graded") + ", cut off" * (not finished), _shortened(text))
-            for correct, finished, text in cells
-        ],
+        "runs": [(_grade(run), _shortened(run["generation"].item())) for run in cells],
     }
+
+
+def _grade(run: xr.Dataset) -> str:
+    grade = _GRADES.get(run["correct"].item(), "not graded")
+    if "readable" in run and run["readable"] == 0:
+        grade = "✗ no answer"
+    return grade + ", cut off" * (not run["finished"])
 
 
 def _shortened(text: str) -> str:

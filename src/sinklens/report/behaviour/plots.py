@@ -5,7 +5,6 @@ from dataclasses import replace
 import numpy as np
 import plotly.graph_objects as go
 import xarray as xr
-from scipy.stats import norm
 
 from sinklens.errors import SinklensError
 from sinklens.report import style
@@ -13,13 +12,12 @@ from sinklens.report.conditions import changes
 from sinklens.report.estimates import estimate
 from sinklens.report.lines import condition_lines, interval_points, side_by_side
 from sinklens.report.selections import with_dimensions
-
-_Z = norm.ppf(0.975)
+from sinklens.results.statistics import pooled
 
 
 def accuracy(behaviour: xr.Dataset) -> go.Figure:
     """The share of right answers under each condition."""
-    shares = share_right(_graded(behaviour, "accuracy"), "accuracy")
+    shares = pooled(_graded(behaviour, "accuracy"), "accuracy")
     return _by_condition(shares, "Accuracy").update_yaxes(tickformat="~%")
 
 
@@ -31,7 +29,7 @@ def accuracy_change(behaviour: xr.Dataset) -> go.Figure:
 
 def pass_at_k(behaviour: xr.Dataset) -> go.Figure:
     """The chance that k samples hold a right answer, under each condition."""
-    shares = share_right(_graded(behaviour, "pass_at_k"), "pass_at_k")
+    shares = pooled(_graded(behaviour, "pass_at_k"), "pass_at_k")
     lines, steps = condition_lines(shares), list(range(shares.sizes["k"]))
     offsets = zip(lines, side_by_side(len(lines), 0.05), strict=True)
     figure = go.Figure([interval_points(line, steps + offset) for line, offset in offsets])
@@ -53,15 +51,6 @@ def output_kl(outputs: xr.Dataset) -> go.Figure:
     """Each condition's KL divergence from the plain run at the last prompt token."""
     means = estimate(with_dimensions(outputs), "kl").drop_sel(condition="plain")
     return _by_condition(means, "KL from the plain run (nats)")
-
-
-def share_right(behaviour: xr.Dataset, variable: str) -> xr.Dataset:
-    """The mean with Wilson's interval. A bootstrap would claim [0, 0] when no answer is right."""
-    mean, n = behaviour[variable].mean("prompt"), behaviour[variable].count("prompt")
-    centre = (n * mean + _Z**2 / 2) / (n + _Z**2)
-    margin = _Z * (n * mean * (1 - mean) + _Z**2 / 4) ** 0.5 / (n + _Z**2)
-    low, high = ((centre + sign * margin).round(6).clip(0, 1) for sign in (-1, 1))
-    return xr.Dataset({"mean": mean, "ci_low": low, "ci_high": high})
 
 
 def _graded(result: xr.Dataset, variable: str) -> xr.Dataset:

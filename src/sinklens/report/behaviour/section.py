@@ -16,6 +16,7 @@ from sinklens.report.estimates import (
     quote,
     signed,
 )
+from sinklens.results.statistics import pooled, share_interval
 
 _WILSON = "Bars are Wilson's 95% intervals over prompts."
 _PAIRED = "Changes from the plain run are paired by prompt, with 95% intervals"
@@ -27,7 +28,7 @@ def _findings(results: Results) -> list[str]:
 
 
 def _accuracy_finding(behaviour: xr.Dataset) -> str:
-    cut_off = _cut_off(behaviour)
+    cut_off = _cut_off(behaviour)["mean"].to_series()
     limit = (
         f"The limit of {count(int(behaviour.attrs['max_new_tokens']), 'token')} cut off "
         f"{percent(cut_off['plain'])} of generations without the filler and "
@@ -35,6 +36,12 @@ def _accuracy_finding(behaviour: xr.Dataset) -> str:
     )
     if not (n_graded := _n_known(behaviour, "accuracy")):
         return f"No prompt has a gold answer, so the generations are not graded. {limit}"
+    if "unreadable" in behaviour:
+        unread = behaviour["unreadable"].mean("prompt").to_series()
+        limit += (
+            f" No answer could be read in {percent(unread['plain'])} and "
+            f"{percent(unread['filled'])}, which count as wrong."
+        )
     shares = behaviour["accuracy"].mean("prompt").to_series()
     change = changes(behaviour, "accuracy").sel(condition="filled")
     power = (
@@ -101,12 +108,26 @@ def _accuracy_charts(behaviour: xr.Dataset) -> list[Chart]:
 
 
 def _table(behaviour: xr.Dataset) -> Table:
-    names, cut_off = conditions_of(behaviour), _cut_off(behaviour)
+    names = conditions_of(behaviour)
     cells = {"Condition": [condition_label(name) for name in names]}
-    caption = ""
-    if n_graded := _n_known(behaviour, "accuracy"):
-        shares, change = plots.share_right(behaviour, "accuracy"), changes(behaviour, "accuracy")
-        cells["Accuracy"] = [quote(shares.sel(condition=name), percent) for name in names]
+    n_graded = _n_known(behaviour, "accuracy")
+    shares = {"Accuracy": pooled(behaviour, "accuracy")} if n_graded else {}
+    shares["Cut off"] = _cut_off(behaviour)
+    caption = (
+        "Shares have Wilson's 95% intervals over prompts. 'Cut off' is the share of generations "
+        f"that reached the limit of {count(int(behaviour.attrs['max_new_tokens']), 'token')}, "
+        "perhaps before their answer."
+    )
+    if n_graded and "unreadable" in behaviour:
+        shares["Unreadable"] = pooled(behaviour, "unreadable")
+        caption += (
+            " 'Unreadable' is the share with no answer to read, such as those cut off before an "
+            "explicit one. They count as wrong."
+        )
+    for column, share in shares.items():
+        cells[column] = [quote(share.sel(condition=name), percent) for name in names]
+    if n_graded:
+        change = changes(behaviour, "accuracy")
         paired = {
             "Change (points)": lambda cell: quote(cell, points),
             "Exact p": lambda cell: number(float(cell["p_value"])),
@@ -116,16 +137,11 @@ def _table(behaviour: xr.Dataset) -> Table:
             cells[column] = [
                 "-" if name == "plain" else form(change.sel(condition=name)) for name in names
             ]
-        caption = (
-            f"{_PAIRED} over {count(n_graded, 'prompt')}. Exact p is the two-sided sign test's, "
+        caption += (
+            f" {_PAIRED} over {count(n_graded, 'prompt')}. Exact p is the two-sided sign test's, "
             "not corrected for the number of conditions. 'Could show' is the smallest true change "
-            "that this many prompts would detect 4 times in 5. "
+            "that this many prompts would detect 4 times in 5."
         )
-    cells["Cut off"] = [percent(cut_off[name]) for name in names]
-    caption += (
-        "'Cut off' is the share of generations that reached the limit of "
-        f"{count(int(behaviour.attrs['max_new_tokens']), 'token')}, perhaps before their answer."
-    )
     rows = list(zip(*cells.values(), strict=True))
     return Table("Answers by condition", caption, list(cells), rows)
 
@@ -160,9 +176,9 @@ def _n_known(result: xr.Dataset, variable: str) -> int:
     return int(result[variable].sel(condition="plain").count())
 
 
-def _cut_off(behaviour: xr.Dataset) -> dict[str, float]:
-    shares = 1 - behaviour["finished"].mean(("prompt", "sample"))
-    return dict(zip(conditions_of(behaviour), shares.values.tolist(), strict=True))
+def _cut_off(behaviour: xr.Dataset) -> xr.Dataset:
+    # From `finished`, which every stored run has.
+    return share_interval((1 - behaviour["finished"]).mean("sample"))
 
 
 BEHAVIOUR = Section("Behaviour", ("behaviour", "outputs"), _blocks, _findings)

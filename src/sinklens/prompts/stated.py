@@ -1,0 +1,222 @@
+"""Where a generation states its answer: a box, a `####`, or its last expression."""
+
+import re
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from sinklens.prompts.equivalence import SCALES, has_several_values, words
+
+ANSWER_IS = re.compile(
+    r"(?<!wrong )(?<!incorrect )\b(?:answer|(?:correct|right|best|final) (?:choice|option))"
+    r"(?: to (?:the|this|your) \w+)?[*\" ]{0,9}"
+    r"(?:(?:is|(?:would|should|must) be)\b|[:=]|(?<=<answer)>"
+    r"|(?:(?<=# answer)|(?<=\*)|(?<=final answer))(?=\n))"
+    r"(?:[\s:*,]|therefore|indeed|actually|clearly|(?:most )?likely){0,20}",
+    re.IGNORECASE,
+)
+CORRECTION = re.compile(
+    r"\b(?:wait|actually|instead|rather|sorry|oops|mistake|correction|I mean|no[,:])", re.IGNORECASE
+)
+DENIAL = re.compile(
+    r"\b(?:not|never|neither|nor|cannot|incorrect|wrong|false|eliminat\w+|rules? out|ruled out)\b"
+    r"|n['’]t\b",
+    re.IGNORECASE,
+)
+SENTENCE_END = re.compile(r"[.!?](?=[*\"”]*(?:\s|$))|\n")
+
+_NEW_QUESTION = re.compile(
+    r"(?:^[ \t#*\[]{0,9}|(?<=[.}$])[ ]?(?=(?-i:Question|Q|Problem|Human|User):))"
+    r"(?:(?:(?:new|next|another) )?(?:question|problem|exercise)|(?-i:Q)|user|human|instruction)"
+    r" ?#?\d{0,4}[* ]{0,4}(?:[:\]]|(?<=\d)\.|$)"
+    r"|(?P<token><\|(?:im_start|user|endoftext|start_header_id)\|>|<start_of_turn>|\[INST\])",
+    re.IGNORECASE | re.MULTILINE,
+)
+# After a box or a `####`, a new problem needs no label.
+_UNLABELLED = re.compile(
+    r"\n\n[#* ]{0,9}(?:Example ?\d*:|(?=[^\n]{0,500}\d)(?:[^\n]{0,500}\. )?"
+    r"(?:What|How (?:many|much|long|far|old))(?! about| if)[^\n]{0,300}\?)"
+    r"|\n[^\n]{0,200}answer (?:with)?in \\boxed\{\}"
+)
+_OPENING = re.compile(r"\s*(?:#|let|sure|ok|here|to (?:solve|find)|we (?:need|are)|first)", re.I)
+_BOX = re.compile(r"\\(?:boxed|fbox)\s*\{|\\boxed ([^\s${]+)|\\.|[{}]")
+_HASHES = re.compile(r"(?<!#)####(?!#)[ \t]*(?:\n(?=.*\d.*\s*\Z))?([^\n#]+)")
+_VALUE = re.compile(r"(?:\\[a-zA-Z]+|(?![A-Za-z]{2}).)++(?:(?<=[ \d{])[a-z]+[ }]?){0,3}\.?")
+_TITLE = re.compile(r"\W*(?:\d+[.):](?:\W*$|\W+[A-Za-z])|\d+ ?[-–—] [A-Za-z]|\d+ [-+×*] \d+$)")
+_MATHS = (
+    r"\$\$[^$]{1,999}\$\$|\\\[(?s:.){1,999}?\\\]|\\\(.{1,999}?\\\)"
+    r"|(?<!\\)\$(?! ?[\d,.]+[ *]+[a-z]{2})(?:\\\$|[^$\n]){1,999}(?<!\\)\$(?!\d)"
+)
+_PROSE = (
+    r"(?<![\\\w])(?!(?:pi|sqrt\w*)\b)[^\W\d]{2,}(?:['’]\w+)?(?:\$?\^\{?\d\}?\$?)?"
+    r"|\b[aAI](?= [a-z]{2}|['’])|\w?['’]\w+|[.!?:;](?![\d])|\n|\*\*|≈|(?<=[a-z])-|(?<=[a-z]{2}) - "
+    r"|[\u3000-\u9fff\uff01-\uff1f]|</?\w+>"
+)
+_JOINED = rf"(?<=[\d$)}},]) (?:(?:and|or) (?=[-\d$\\]|[a-z] ?=)|(?:{'|'.join(SCALES)}|percent)\b)"
+_PIECE = re.compile(rf"{_MATHS}|\\[a-z]+\{{[^{{}}]*\}}|{_JOINED}|(?P<prose>{_PROSE})")
+_DENIES = re.compile(r"(?:\bnot|n['’]t)(?: be| equal(?: to)?)? \W*$")
+_LEADS_TO_A_NAME = {"is", "was", "are", "were", "its", "be", "in", "by", "the", "a", "an", "called"}
+
+
+class Stated(NamedTuple):
+    """An answer, and where it stands in the generation."""
+
+    start: int
+    end: int
+    text: str
+
+
+def before_run_on(generation: str, question: str | None) -> str:
+    """The generation up to where it starts a new question. Restating `question` starts none."""
+    for label in _NEW_QUESTION.finditer(generation):
+        before = generation[: label.start()].strip()
+        asked = generation[label.end() : label.end() + 999].lstrip("* \n").partition("\n")[0]
+        if label["token"] or not _restates(before, asked, question):
+            generation = before
+            break
+    if answers := boxes(generation) + hashed(generation, False):
+        start = _UNLABELLED.search(generation, min(answers).end)
+        if start and not CORRECTION.search(start[0]) and not re.search(r"\b(?:I|we)\b", start[0]):
+            return generation[: start.start()]
+    return generation
+
+
+def _restates(before: str, asked: str, question: str | None) -> bool:
+    answered = re.search(r"(?i:answer)(?: is|:) ?\S|\b[B-H]\b|\(A\)", before)
+    if answered or boxes(before) or hashed(before, False):
+        return False
+    if before.endswith(":") or (_OPENING.match(before) and not re.search(r"(?<!Step )\d", before)):
+        return True
+    if question is None or 0 < len(before.split()) < 4:
+        return not before
+    new = set(words(asked)) - set(words(question))
+    return len(new) < len(words(asked)) / 4 and not any(map(str.isdigit, new))
+
+
+def boxes(text: str) -> list[Stated]:
+    """The closed boxes that hold something. An echoed `\\boxed{}` does not."""
+    found: list[Stated] = []
+    opened: list[re.Match[str]] = []
+    for mark in _BOX.finditer(text):
+        if mark[1]:
+            found.append(Stated(*mark.span(), mark[1]))
+        elif mark[0].endswith("{") and mark[0] != r"\{":
+            opened.append(mark)
+        elif mark[0] == "}" and opened:
+            box = opened.pop()
+            # Of nested boxes, the innermost holds the answer.
+            if box[0] != "{" and (not found or found[-1].start < box.start()):
+                content = text[box.end() : mark.start()].strip()
+                found.append(Stated(box.start(), mark.end(), content))
+    blank = r"\\(?:text|[lc]?dots|q?quad|phantom)|\b(?:your|final|answer|here)\b|[\W_]"
+    return [box for box in found if re.sub(blank, "", box.text, flags=re.IGNORECASE)]
+
+
+def hashed(text: str, in_words: bool) -> list[Stated]:
+    """What follows each `####` that is no Markdown heading. Words count only on the last line."""
+    found = []
+    for mark in _HASHES.finditer(text):
+        said, last = mark[1].strip(), not text[mark.end() :].strip("# \n")
+        if len(said) > 200 or not re.search(r"\w", said) or "\\boxed" in said:
+            continue
+        value = _VALUE.fullmatch(said) and (not _TITLE.match(said) or (last and said[-1] == "."))
+        title = re.search(r"\b(?:step|answer|solution|explanation|conclusion)\b", said, re.I)
+        if value or (in_words and last and not title):
+            found.append(Stated(*mark.span(), said))
+    return found
+
+
+def explicit_answer(text: str, gold: str, in_words: bool) -> str | None:
+    """The last box or `####`, with its neighbours if the gold answer has several values."""
+    if not (found := sorted(boxes(text) + hashed(text, in_words))):
+        return None
+    group = [found.pop()]
+    if not has_several_values(gold) or has_several_values(group[0].text):
+        return group[0].text
+    n_values = len(re.split(r"[,;]| and | or ", gold))
+    while found and _neighbours(text[found[-1].end : group[0].start], len(group) < n_values):
+        group.insert(0, found.pop())
+    joined = ", ".join(each.text for each in group)
+    return f"({joined})" if group[1:] and re.match(r"\$?(\\left)?\(", gold) else joined
+
+
+def _neighbours(gap: str, lacking: bool) -> bool:
+    """Boxes in one list are close together. While values are `lacking`, working may part them."""
+    if lacking:
+        return len(gap) < 300 and not CORRECTION.search(gap)
+    ends_the_list = CORRECTION.search(gap) or DENIAL.search(gap) or ANSWER_IS.search(gap)
+    return len(gap) < 60 and not ends_the_list and not re.search(r"\b(?:So|Thus|Therefore)\b", gap)
+
+
+def announced(text: str) -> str | None:
+    """The rest of the last sentence with "the answer is", unless a correction follows."""
+    if not (leads := list(ANSWER_IS.finditer(text))):
+        return None
+    rest = text[leads[-1].end() :]
+    if CORRECTION.search(rest, 1) or not re.search(r"\w", rest):
+        return None
+    if maths := re.match(_MATHS, rest):
+        rest = " ".join(maths[0].split()) + rest[maths.end() :]
+    # A heading such as "Answer:" can also stand before the whole working.
+    rest = rest.partition("</answer>")[0]
+    said = SENTENCE_END.split(re.sub(r"\b([A-Z]|St|Mr|Dr)\.(?= ?[A-Z])", r"\1", rest))[0]
+    if not re.search(r"\b(?:is|be)\b", leads[-1][0]) and len(said.split()) > 4 and not maths:
+        return None
+    return re.split(r",? (?:because|since|as|which(?! is \W*\d)) ", said)[0]
+
+
+def last_expression(text: str, gold: str) -> str | None:
+    """The expression after "the answer is", or else the last one."""
+    several, said = has_several_values(gold), announced(text) or ""
+    if DENIAL.match(said):
+        return None
+    if found := list(_expressions(said, gold)):
+        expression = found[-1 if re.search(r"=|\b(?:so|which is|equals)\b", said) else 0]
+    elif said and len(said.split()) <= 2 and re.search(r"[^\W\d]", said) and said in text[-40:]:
+        return said
+    elif found := list(_expressions(text[-2000:], gold)):
+        expression = found[-1]
+        if _DENIES.search(text.rpartition(expression)[0][-30:]):
+            return None
+    else:
+        return None
+    if not several and not re.search(r"[(\[{]|\b(?:and|or)\b", expression):
+        expression = expression.rpartition(", ")[2]
+    if not several and "=" not in gold and " or " not in expression:
+        expression = re.split(r"(?<![<>!])=|\\approx", expression)[-1]
+    return expression
+
+
+def _expressions(text: str, gold: str) -> Iterator[str]:
+    """The stretches between words that hold a value."""
+    value = r"\d|π|\\(?:pi|infty)" if re.search(r"\d", gold) else r"\w"
+    unbulleted = re.sub(r"(?m)^ *- ", "", text)
+    masked = _PIECE.sub(lambda piece: "\0" if piece["prose"] else piece[0], unbulleted)
+    for stretch in masked.split("\0"):
+        stretch = re.sub(r"^[\s,)\]>]*(?:\* )?", "", stretch).rstrip(' ,([*"')
+        if stretch.count(")") + stretch.count("]") > stretch.count("(") + stretch.count("["):
+            stretch = stretch.removesuffix(")")
+        if re.search(value, stretch):
+            yield stretch
+
+
+def last_words(text: str, gold: str) -> str | None:
+    """For a gold answer in words: what is announced, an opening yes or no, or the closing name."""
+    if said := announced(text):
+        return said if "," in gold or " or " in said else said.partition(", ")[0]
+    wanted = words(gold)
+    opening = re.match(r"\W*(yes|no|true|false)\**(?:[,.!:\n]|$)", text, re.IGNORECASE)
+    polar = wanted in (["yes"], ["no"], ["true"], ["false"])
+    if polar and opening and not CORRECTION.search(text, opening.end()):
+        return opening[1]
+    if not (sentences := [each for each in SENTENCE_END.split(text) if words(each)]):
+        return None
+    last, n_words = sentences[-1], len(wanted)
+    if words(text) == wanted:
+        return gold
+    said_last = words(re.sub("[:,]", " is ", last) if "," not in gold else last)
+    closes = (
+        said_last[-n_words:] == wanted and {*said_last[-n_words - 1 : -n_words]} <= _LEADS_TO_A_NAME
+    )
+    opens = said_last[: n_words + 1] in ([*wanted, "is"], [*wanted, "was"]) and "," not in last
+    denied = any(denial[0].casefold() not in wanted for denial in DENIAL.finditer(last))
+    return gold if (closes or opens) and not denied else last
