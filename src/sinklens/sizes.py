@@ -1,6 +1,8 @@
 """Amounts of memory, as people write them."""
 
-import re
+from contextlib import suppress
+
+from pydantic import ByteSize, TypeAdapter
 
 from sinklens.errors import SinklensError
 
@@ -9,10 +11,14 @@ _PREFIXES = ("", "k", "m", "g", "t")
 
 def parse_size(size: str | int) -> int:
     """Bytes from "6GB", "512 MiB" or a whole number of bytes."""
-    match = re.fullmatch(r"([0-9]+(?:\.[0-9]+)?) *(?:([kmgt])(i?))?b?", str(size).strip().lower())
-    if not match or not float(match[1]):
-        raise SinklensError(f"{size!r} is not an amount of memory. Write it as 6GB or 512MiB.")
-    return int(float(match[1]) * (1024 if match[3] else 1000) ** _PREFIXES.index(match[2] or ""))
+    text = str(size).strip().lower()
+    with suppress(ValueError, OverflowError):
+        # pydantic wants the B of 6GB, and ignores whatever follows the unit, as in 6GB,5.
+        if text.replace(".", "", 1).replace(" ", "").isalnum() and len(text.split()) <= 2:
+            n_bytes = TypeAdapter(ByteSize).validate_python(text.removesuffix("b") + "b")
+            if n_bytes:
+                return int(n_bytes)
+    raise SinklensError(f"{size!r} is not an amount of memory. Write it as 6GB or 512MiB.")
 
 
 def format_size(n_bytes: int) -> str:

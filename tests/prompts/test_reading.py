@@ -92,7 +92,7 @@ def test_doubtful_rows_are_kept_with_a_warning(name, text, warning):
     [
         ("a.csv", "text,question\nx,Q", r"--column \(column= in Python\)", {"column": "Question"}),
         ("a.csv", "Frage;Antwort\nQ;1", "'Frage', 'Antwort'.*--column", {"column": "frage"}),
-        ("a.json", '{"text": "Q", "answer": [1]}', "--answer-column", {"answer_column": ""}),
+        ("a.json", '{"text": "Q", "answer": [1, 2]}', "--answer-column", {"answer_column": ""}),
         ("a.json", '{"train": ["x"], "test": ["Q"]}', "--split", {"split": "test"}),
         ("a.csv", "id:question\n1:Q", "No column named", {"delimiter": ":"}),
     ],

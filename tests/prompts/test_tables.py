@@ -2,6 +2,8 @@ import csv
 import datetime
 import io
 import json
+from contextlib import nullcontext
+from types import SimpleNamespace
 
 import openpyxl
 import pyarrow as pa
@@ -11,11 +13,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from sinklens.errors import SinklensError, SinklensWarning
-from sinklens.prompts.tables import Column, limits, read_table
+from sinklens.prompts.files import read_table
+from sinklens.prompts.tables import LIMITS, Column
 
 pytestmark = pytest.mark.filterwarnings("error::sinklens.errors.SinklensWarning")
 
-PAIR = [Column("subject"), Column("object")]
+PAIR = [Column(name, (name,)) for name in ("subject", "object")]
 CLEAN = {"subject": ["café, noir", "NA"], "object": ["007", "0.50"]}
 CSV = 'subject,object\n"café, noir",007\nNA,0.50\n'
 RECORDS = ['{"subject": "café, noir", "object": "007"}', '{"subject": "NA", "object": 0.50}']
@@ -24,7 +27,9 @@ LIST = f"[{', '.join(RECORDS)}]"
 
 def read(folder, name, content, columns=PAIR, **options):
     (folder / name).write_bytes(content.encode() if isinstance(content, str) else content)
-    return read_table(folder / name, columns, **options)
+    table = read_table(folder / name, columns, **options)
+    texts = {column.name: table.texts(column) for column in columns}
+    return SimpleNamespace(columns=texts, origin=table.origin)
 
 
 def workbook(number_format="General", **sheets):
@@ -121,7 +126,7 @@ def test_a_file_without_a_header_must_be_unambiguous(tmp_path, content, message)
 def test_rows_are_numbered_by_the_line_they_start_on(tmp_path):
     table = read(tmp_path, "a.csv", 'sep=,\nsubject,object\n"a\r\nb",c\n\nd,e')
     assert table.columns["subject"] == ["a\nb", "d"]
-    assert table.row_numbers == [3, 6]
+    assert [table.origin(0), table.origin(1)] == ["row 3 of a.csv", "row 6 of a.csv"]
     assert read(tmp_path, "a.jsonl", "\n\n".join(RECORDS)).origin(1) == "row 3 of a.jsonl"
 
 
@@ -144,13 +149,18 @@ def test_rows_are_numbered_by_the_line_they_start_on(tmp_path):
         ("a.json", '{"subject": ["a", "b"], "object": ["c"]}', "same rows"),
         ("a.json", f'{{"train": {LIST}, "test": {LIST}}}', "--split.*'train', 'test'"),
         ("a.json", f'{{"subject": "a", "object": "b", "steps": {LIST}}}', "--split"),
-        ("a.json", "[" * 101 + "]" * 101, "nested deeper"),
-        ("a.json", "[" * 100_000, "nested deeper"),
-        ("a.csv", CSV + "a," + "b" * 1_000_001, "row 4 .*longer than the limit"),
-        ("a.jsonl", json.dumps({"subject": "a" * 1_000_001, "object": "b"}), "longer than"),
+        ("a.json", "[" * 101 + "]" * 101, "100 levels"),
+        ("a.json", "[" * 100_000, "100 levels"),
+        ("a.csv", CSV + "a," + "b" * 1_000_001, "row 4 .*too long"),
+        (
+            "a.jsonl",
+            json.dumps({"subject": "a" * 1_000_001, "object": "b"}),
+            "1,000,000 characters",
+        ),
         ("a.csv", "a," * 20_000, "limit of 16,384 values in row 1"),
         ("a.xlsx", CSV, "Excel workbook"),
         ("a.parquet", CSV, "as Parquet"),
+        ("a.parquet", "version https://git-lfs.github.com/spec/v1\noid sha256:0", "Git LFS"),
         ("a.xls", CSV, "not a known format"),
     ],
     ids=lambda value: ascii(value[:20]),
@@ -160,9 +170,9 @@ def test_refusals_name_the_cause(tmp_path, name, content, message):
         read(tmp_path, name, content)
 
 
-@pytest.mark.parametrize("limit", ["MAX_FILE_BYTES", "MAX_ROWS"])
+@pytest.mark.parametrize("limit", ["bytes", "rows"])
 def test_size_limits(tmp_path, monkeypatch, limit):
-    monkeypatch.setattr(limits, limit, 1)
+    monkeypatch.setitem(LIMITS, limit, 1)
     for name, content in {"a.csv": CSV, "a.json": LIST, "a.parquet": parquet(CLEAN)}.items():
         with pytest.raises(SinklensError, match="more than the limit"):
             read(tmp_path, name, content)
@@ -205,6 +215,19 @@ def test_sheets_are_chosen_by_split(tmp_path):
 def test_parquet_numbers_gain_no_digits(tmp_path):
     content = parquet({"subject": [18], "object": pa.array([0.1], pa.float32()), "other": [[1]]})
     assert read(tmp_path, "a.parquet", content).columns == {"subject": ["18"], "object": ["0.1"]}
+
+
+@settings(derandomize=True, max_examples=150, deadline=None)
+@given(
+    st.lists(st.sampled_from([*"ab1 $^{}\\~#", "é ", "ß ", "– ", "€5"]), min_size=1, max_size=30),
+    st.sampled_from(["utf-8", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"]),
+)
+def test_every_encoding_is_recognised(tmp_path_factory, parts, encoding):
+    word = f"x{''.join(parts)}"
+    content = f"subject,object\n{word},b".encode(encoding)
+    guessed = encoding == "cp1252" and not word.isascii()
+    with pytest.warns(SinklensWarning, match="Windows-1252") if guessed else nullcontext():
+        assert read(tmp_path_factory.getbasetemp(), "a.csv", content).columns["subject"] == [word]
 
 
 def pairs_of(characters):

@@ -40,6 +40,13 @@ class Prompt:
             if isinstance(texts := getattr(self, name), str):
                 raise SinklensError(f"{name} takes a list of texts, not the one text {texts!r}.")
             object.__setattr__(self, name, tuple(map(str, () if texts is None else texts)))
+        # A blank answer is none, as in a file, and further answers need a first one.
+        answers = [str(x) for x in (self.answer, *self.other_answers) if x is not None]
+        answers = [answer for answer in answers if answer.strip()]
+        if self.choices and self.other_answers:
+            raise SinklensError(f"{self._name} has choices, so one answer is right. Give only it.")
+        object.__setattr__(self, "answer", answers[0] if answers else None)
+        object.__setattr__(self, "other_answers", tuple(answers[1:]))
         object.__setattr__(self, "history", as_turns(self.history))
         if len(self.choices) == 1 or len(self.choices) > len(LETTERS):
             raise SinklensError(f"{self._name} has {len(self.choices)} choices. Give from 2 to 26.")
@@ -58,9 +65,9 @@ class Prompt:
         places += [at for at, text in enumerate(self.choices) if answer == text.strip()]
         if self.correct is None and places:
             return places[0]
-        if isinstance(self.correct, Integral) and 0 <= self.correct < len(letters):
-            if self.answer is None or self.correct in places:
-                return int(self.correct)
+        allowed = range(len(letters)) if self.answer is None else places
+        if isinstance(self.correct, Integral) and self.correct in allowed:
+            return int(self.correct)
         raise SinklensError(
             f"{self._name} has {len(letters)} choices, correct={self.correct!r} and "
             f"answer={self.answer!r}, which do not name one of them. Give the right choice's "
@@ -89,7 +96,7 @@ def as_turns(turns: Iterable[Any] | None) -> tuple[tuple[str, str], ...]:
     checked = []
     for turn in turns or ():
         parts = (turn.get("role"), turn.get("content")) if isinstance(turn, dict) else turn
-        if not isinstance(parts, tuple | list) or [type(part) for part in parts] != [str, str]:
+        if not isinstance(parts, tuple | list) or [isinstance(x, str) for x in parts] != [True] * 2:
             raise SinklensError(f'Write a turn as ("user", "Some text"); got {turn!r}.')
         check_choice("role", parts[0], ROLES)
         checked.append((parts[0], parts[1]))

@@ -1,13 +1,15 @@
 """Prompt sets: the embedded default, a file, or a Hugging Face data set."""
 
+from dataclasses import replace
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 from sinklens.errors import SinklensError
+from sinklens.prompts.files import read_table
 from sinklens.prompts.hub import is_hub_name, read_dataset, read_hub
+from sinklens.prompts.layouts import ANSWER, QUESTION, as_prompts
 from sinklens.prompts.prompt import Prompt
-from sinklens.prompts.tables import Column, read_table
-from sinklens.prompts.tables.columns import option
+from sinklens.prompts.tables import option
 
 DEFAULT_PROBLEMS = Path(__file__).parent / "data" / "problems.jsonl"
 
@@ -17,12 +19,15 @@ def read_prompts(
     *,
     column: str | None = None,
     answer_column: str | None = None,
+    context_column: str | None = None,
+    choices_column: str | None = None,
+    answer_base: int | None = None,
     split: str | None = None,
     subset: str | None = None,
     encoding: str | None = None,
     delimiter: str | None = None,
 ) -> list[Prompt]:
-    """Read questions and their answers, as strings, as they were written.
+    """Read problems, with their choices and answers, as strings, as they were written.
 
     Args:
         source: A path to a JSONL, JSON, CSV, TSV, xlsx, Parquet or text file; a
@@ -30,15 +35,23 @@ def read_prompts(
             the 64 model-written maths problems that ship with the package.
         column: The questions' column, where it is not question, problem, prompt or text.
         answer_column: The answers' column, where it is not answer. "" reads no answers.
+        context_column: A column of text that goes before the question, where it is not context,
+            passage or body. "" reads none.
+        choices_column: The choices' column, or several separated by commas. "" reads none.
+        answer_base: What numbered answers count from, 0 or 1, where the column does not show it.
         split: A data set's split, a workbook's sheet, or the key of a list in a JSON object.
         subset: A hub data set's configuration, such as "main" for GSM8K.
         encoding: A text file's encoding, where it is not Unicode or Windows-1252.
         delimiter: What separates a text file's values, where its header does not show it.
     """
-    columns = _columns(column, answer_column)
+    if answer_base not in (None, 0, 1):
+        raise SinklensError(f"{option('answer_base')} is 0 or 1, not {answer_base!r}.")
+    question, answer = replace(QUESTION, chosen=column), replace(ANSWER, chosen=answer_column)
+    # These show which row is the header.
+    columns = [question] if answer_column == "" else [question, answer]
     source = DEFAULT_PROBLEMS if source is None else source
     if isinstance(source, str) and is_hub_name(source, bool(split or subset)):
-        table = read_hub(source, columns, split, subset)
+        table = read_hub(source, split, subset)
     elif subset is not None:
         raise SinklensError(
             f"Only a data set on the hub has subsets, and {source} is not the name of one. "
@@ -47,29 +60,5 @@ def read_prompts(
     elif isinstance(source, str | Path):
         table = read_table(source, columns, split=split, encoding=encoding, delimiter=delimiter)
     else:
-        table = read_dataset(source, columns, split)
-    questions = cast(list[str], table.columns["question"])
-    answers = table.columns.get("answer", [None] * len(questions))
-    return [
-        Prompt(question, answer, table.origin(index))
-        for index, (question, answer) in enumerate(zip(questions, answers, strict=True))
-    ]
-
-
-def _columns(column: str | None, answer_column: str | None) -> list[Column]:
-    question = Column(
-        "question",
-        aliases=("problem", "prompt", "text"),
-        fallbacks=("questions", "problems", "prompts"),
-        chosen=column,
-        option="column",
-    )
-    # MATH-500 has both an answer and a solution, and there is no doubt which is meant.
-    answer = Column(
-        "answer",
-        fallbacks=("answers", "solution", "target"),
-        required=False,
-        chosen=answer_column,
-        option="answer_column",
-    )
-    return [question] if answer_column == "" else [question, answer]
+        table = read_dataset(source, split)
+    return as_prompts(table, question, answer, context_column, choices_column, answer_base)

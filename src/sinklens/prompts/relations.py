@@ -6,14 +6,14 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from sinklens.errors import SinklensError
-from sinklens.prompts.tables import Column, read_table
-from sinklens.prompts.tables.table import warn
+from sinklens.prompts.files import read_table
+from sinklens.prompts.tables import Column, warn
 
 BATTERY = Path(__file__).parent / "data" / "relations"
-# Fallbacks, so that a column of citations named "source" does not compete with "subject".
+# In two groups, so that a column of citations named "source" does not compete with "subject".
 COLUMNS = (
-    Column("subject", ("subjects",), ("source", "sources", "src", "input", "inputs", "from")),
-    Column("object", ("objects",), ("target", "targets", "tgt", "output", "outputs", "to")),
+    Column("subject", ("subject subjects", "source sources src input inputs from")),
+    Column("object", ("object objects", "target targets tgt output outputs to")),
 )
 
 
@@ -64,7 +64,7 @@ def _read(
     path: Path, category: str, encoding: str | None = None, delimiter: str | None = None
 ) -> Relation:
     table = read_table(path, COLUMNS, header_optional=True, encoding=encoding, delimiter=delimiter)
-    sources, targets = ([str(word).strip() for word in words] for words in table.columns.values())
+    sources, targets = ([str(word).strip() for word in table.texts(each)] for each in COLUMNS)
     pairs = tuple(zip(sources, targets, strict=True))
     if odd := [row for row, pair in enumerate(pairs) if not all(map(_is_as_it_looks, pair))]:
         warn(

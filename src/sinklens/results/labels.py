@@ -12,16 +12,16 @@ import xarray as xr
 from numpy.typing import ArrayLike
 
 from sinklens.errors import SinklensError, unknown
-from sinklens.prompts.tables import Column, Table, read_table
-from sinklens.prompts.tables.columns import listing
+from sinklens.prompts.files import read_table
+from sinklens.prompts.tables import Column, Table, listing
 from sinklens.results.csv import write_csv
 
 FUNCTION_TYPES = ("general", "language", "semantic", "unnatural", "none")
 COLUMNS = (
-    Column("layer"),
-    Column("head"),
-    Column("type", fallbacks=("function type", "head type", "label"), required=False),
-    Column("model", fallbacks=("model name", "model id"), required=False),
+    Column("layer", ("layer",)),
+    Column("head", ("head",)),
+    Column("type", ("type", "functiontype headtype label"), required=False),
+    Column("model", ("model", "modelname modelid"), required=False),
 )
 # pandas writes 3.0 for 3 in a column that has a gap.
 WHOLE_NUMBER = re.compile(r"(\d{1,9})(?:[.,]00?)?")
@@ -75,14 +75,17 @@ def apply_labels(
     """
     _check_census(census)
     table = read_table(path, COLUMNS, encoding=encoding, delimiter=delimiter)
+    layers, heads, types, models = map(table.texts, COLUMNS)
     ours = census.get("classifier_type", census.function_type).transpose("layer", "head")
     labels = np.full(ours.shape, "", dtype=object)
     origins: dict[tuple[int, int], str] = {}
-    for row in _rows_of_model(table, census.model):
-        at = _position(census, "layer", table, row), _position(census, "head", table, row)
-        if (text := table.columns["type"][row]) is None:
+    for row in _rows_of_model(table, models, census.model):
+        where = table.origin(row)
+        layer = _position(census, "layer", str(layers[row]), where)
+        at = layer, _position(census, "head", str(heads[row]), where)
+        if (text := types[row]) is None:
             continue
-        label, where = text.strip().casefold(), table.origin(row)
+        label = text.strip().casefold()
         if label not in FUNCTION_TYPES:
             raise SinklensError(f"In {where}: {unknown('type', label, FUNCTION_TYPES)}")
         if labels[at] not in ("", label):
@@ -153,8 +156,7 @@ def _last_part(model: str) -> str:
     return re.split(r"[/\\]", model.strip().rstrip("/\\"))[-1].casefold()
 
 
-def _rows_of_model(table: Table, model: str) -> list[int]:
-    models = table.columns["model"]
+def _rows_of_model(table: Table, models: list[str | None], model: str) -> list[int]:
     named = dict.fromkeys(name for name in models if name is not None)
     matching = {name for name in named if _last_part(name) == _last_part(model)}
     if named and not matching:
@@ -174,11 +176,11 @@ def _rows_of_model(table: Table, model: str) -> list[int]:
     return [row for row, name in enumerate(models) if name is None or name in matching]
 
 
-def _position(census: xr.Dataset, dim: str, table: Table, row: int) -> int:
-    known, text = census[dim].values.tolist(), str(table.columns[dim][row]).strip()
+def _position(census: xr.Dataset, dim: str, text: str, where: str) -> int:
+    known, text = census[dim].values.tolist(), text.strip()
     if not (number := WHOLE_NUMBER.fullmatch(text)) or int(number[1]) not in known:
         raise SinklensError(
-            f"The census of {census.model} has no {dim} {text!r}, which is in {table.origin(row)}. "
+            f"The census of {census.model} has no {dim} {text!r}, which is in {where}. "
             f"Its {dim}s are numbered from {min(known)} to {max(known)}."
         )
     return known.index(int(number[1]))

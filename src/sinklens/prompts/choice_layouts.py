@@ -1,0 +1,293 @@
+"""Multiple choice as benchmarks write it: where the choices are, and which one an answer names."""
+
+import ast
+import json
+import random
+import re
+import warnings
+from contextlib import suppress
+from dataclasses import replace
+from itertools import takewhile
+from string import ascii_uppercase as LETTERS
+from typing import Any
+
+from sinklens.errors import SinklensError
+from sinklens.prompts.prompt import Prompt
+from sinklens.prompts.tables import Column, Table, is_blank, listing, option, plain_name, warn
+
+CHOICES = Column(
+    "choices",
+    ("choices options endings answerchoices answeroptions",),
+    required=False,
+    option="choices_column",
+)
+CHOICE = Column("choice", (), option="choices_column")
+RIGHT = Column("right answer", ("correctanswer rightanswer bestanswer", "answer correct"), False)
+WRONG = re.compile(r"(?:(?:incorrect|wrong)(?:answer|choice|option)?|distractor)(?:s|\d*)")
+SERIES = re.compile(r"(choices?|options?|opt?|answer|ans|ending|sol|)([a-z]|\d\d?)")
+LETTERED = re.compile(r"\s*[(\[]?([A-Za-z]) ?[).:\]]\s*(.*)", re.DOTALL)
+# A quoted text with any gap before the next, a bare number, a gap between objects, or NumPy's
+# wrapping of a list.
+LITERAL = re.compile(
+    r"""('(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")(\s+(?=['"]))?|(-?\d[\w.+-]*)(\s+(?=[-\d]))?"""
+    r"|(?<=\})(\s+)(?=\{)|array\(|(?<=\])(?:,\s*dtype=[^)]*)?\)"
+)
+Labelled = tuple[list[str], list[str]]
+"""The texts of one row's choices, and the labels that the file gives them, if any."""
+
+
+def member(cell: object, *names: str) -> Any:
+    """An object's value under the first of `names` that it has, however that is spelt."""
+    members = {plain_name(str(key)): x for key, x in cell.items()} if type(cell) is dict else {}
+    return next((members[name] for name in names if members.get(name) is not None), None)
+
+
+def unpacked(cell: Any) -> Any:
+    """The list or object that JSON, Python or NumPy wrote into a text cell; else the cell."""
+    if not isinstance(cell, str) or not cell.lstrip().startswith(("[", "{")):
+        return None if is_blank(cell) else cell
+    with suppress(ValueError, RecursionError):
+        return json.loads(cell, parse_int=str, parse_float=str)
+
+    def as_python(match: re.Match[str]) -> str:
+        # NumPy leaves out the commas, and Python would join the texts into one.
+        return (match[1] or (repr(match[3]) if match[3] else "")) + "," * any(match.group(2, 4, 5))
+
+    failures = (ValueError, SyntaxError, TypeError, RecursionError, MemoryError)
+    with suppress(*failures), warnings.catch_warnings(action="ignore"):
+        return ast.literal_eval(LITERAL.sub(as_python, cell.strip()))
+    return cell
+
+
+def find_choices(table: Table, names: list[str], chosen: str | None) -> list[str]:
+    """The columns that hold the choices, in order. `names` are those not yet read."""
+    if chosen is not None:
+        parts = [chosen] if chosen in table.names else [x.strip() for x in chosen.split(",")]
+        named = [replace(CHOICES, chosen=part) for part in parts if part]
+        return [str(column.find(table.names, table.source)) for column in named]
+    if name := CHOICES.find(names, table.source):
+        return [name]
+    wrong = [
+        name
+        for name in sorted(names, key=plain_name)
+        if WRONG.fullmatch(plain := plain_name(name))
+        # Several wrong answers in one text cannot be told apart.
+        and not (plain.endswith("s") and str in map(type, map(unpacked, table.cells(name))))
+    ]
+    right = RIGHT.find(names, table.source) if wrong else None
+    # One "wrong answer" beside a plain "answer" is more often a foil than a second choice.
+    if right and (wrong[1:] or plain_name(wrong[0]).endswith("s") or plain_name(right) != "answer"):
+        return [right, *wrong]
+    series: dict[str, dict[str, str]] = {}
+    for name in table.names:
+        if match := SERIES.fullmatch(plain_name(name)):
+            series.setdefault(match[1], {})[match[2]] = name
+    found = []
+    for prefix, columns in series.items():
+        for marks in (LETTERS.lower(), map(str, range(26)), map(str, range(1, 27))):
+            run = [columns[mark] for mark in takewhile(columns.__contains__, marks)]
+            # Bare "a" and "b" are more often the operands of a sum, and bare digits an index.
+            if len(run) > 1 and (
+                prefix or run[0].strip() == "A" or (run[0].strip() == "a" and run[2:])
+            ):
+                found.append(run)
+                break
+    if len(found := [run for run in found if set(run) & set(names)]) > 1:
+        raise SinklensError(
+            f"The choices in {table.source} could be {' or '.join(map(listing, found))}. Name "
+            f"their columns with {option('choices_column')}, separated by commas."
+        )
+    return found[0] if found else []
+
+
+def read_choices(
+    prompts: list[Prompt],
+    table: Table,
+    names: list[str],
+    nested: list[Any],
+    answered: str | None,
+    base: int | None,
+) -> list[Prompt]:
+    """Give `prompts` the choices in the columns `names`, or else those that were `nested`.
+
+    Their answers, from the column `answered`, are still as the file wrote them.
+    """
+    rows = list(zip(*map(table.cells, names), strict=True)) if names else [(x,) for x in nested]
+    marked_wrong = any(WRONG.fullmatch(plain_name(name)) for name in names)
+    if len(names) > 1 and (names[0] == answered or (marked_wrong and answered is None)):
+        return [
+            _shuffled(prompt, cells, index, keyed=answered is not None)
+            for index, (prompt, cells) in enumerate(zip(prompts, rows, strict=True))
+        ]
+    # What `Prompt.as_record` writes has no letters to remove, whatever its choices look like.
+    as_written = names == ["choices"] and {"answer", "correct"} <= set(table.names) and table.typed
+    choices = [
+        _labelled(
+            list(cells) if len(names) > 1 else cells[0],
+            str(prompt.origin),
+            len(names) > 1,
+            as_written,
+        )
+        for prompt, cells in zip(prompts, rows, strict=True)
+    ]
+    keyed = {
+        index: (prompt.answer.strip(), choices[index])
+        for index, prompt in enumerate(prompts)
+        if prompt.answer is not None and choices[index][0]
+    }
+    # A test set whose answers are kept secret has -1 for each.
+    hidden = all(answer == "-1" and answer not in row[0] for answer, row in keyed.values())
+    places = {} if hidden else _places(keyed, table, base, as_written)
+    for index, stated in enumerate(
+        table.cells("correct") if as_written and answered == "answer" else []
+    ):
+        if str(stated).isdecimal() and str(places.get(index, stated)) != str(stated):
+            raise SinklensError(
+                f"In {table.origin(index)}, 'answer' and 'correct', which counts from 0, name "
+                f"different choices. Say which to read with {option('answer_column')}."
+            )
+    if several := [index for index in keyed if prompts[index].other_answers]:
+        raise SinklensError(
+            f"There are several right choices in {table.origin(several[0])}, and only one can be "
+            f"graded. Keep one, or name another column with {option('answer_column')}."
+        )
+    return [
+        replace(prompt, answer=None, choices=texts, correct=places.get(index)) if texts else prompt
+        for index, (prompt, (texts, _)) in enumerate(zip(prompts, choices, strict=True))
+    ]
+
+
+def _shuffled(prompt: Prompt, cells: tuple[Any, ...], index: int, keyed: bool) -> Prompt:
+    """The first cell is the right choice, so the file's order would give the answer away."""
+    wrong = unpacked(cells[1]) if len(cells) == 2 else None
+    given = [x for x in (wrong if isinstance(wrong, list) else cells[1:]) if not is_blank(x)]
+    if not given:
+        return prompt
+    # So would a line break that only some of the choices end in.
+    texts = [str(CHOICE.text(cell, str(prompt.origin))).strip() for cell in (cells[0], *given)]
+    # Of a generator's methods, only random() gives the same numbers in every version of Python.
+    generator = random.Random(f"{index} {prompt.question}")
+    order = sorted(range(len(texts)), key=lambda _: generator.random())
+    choices, correct = [texts[at] for at in order], order.index(0) if keyed else None
+    return replace(prompt, answer=None, choices=choices, correct=correct)
+
+
+def _labelled(cell: Any, where: str, from_columns: bool, as_written: bool) -> Labelled:
+    cell = unpacked(cell)
+    labels: Any = []
+    if isinstance(cell, str):
+        cell = _split_at_letters(cell, where)
+    if isinstance(texts := member(cell, "text", "texts", "choices"), list):
+        cell, labels = texts, member(cell, "label") or []
+    elif isinstance(cell, dict):
+        cell, labels = list(cell.values()), list(cell)
+    elif isinstance(cell, list) and all(isinstance(each, dict) for each in cell):
+        labels = [member(each, "label", "key") for each in cell]
+        cell = [member(each, "text", "value", "content") for each in cell]
+    cells = list(cell) if isinstance(cell, list | tuple) else [cell]
+    # Columns, and Arrow's objects, are padded to the row that has the most choices.
+    while cells and (cells[-1] is None or (from_columns and is_blank(cells[-1]))):
+        cells.pop()
+    kept = as_written and not from_columns
+    texts = [
+        x if kept and x is not None and is_blank(x) else str(CHOICE.text(x, where)) for x in cells
+    ]
+    marks = [match for text in texts if (match := LETTERED.fullmatch(text)) and match[2]]
+    in_order = "".join(mark[1] for mark in marks).upper() == LETTERS[: len(texts)]
+    if in_order and not as_written:
+        # AQuA has rows that give each letter twice, as in "A)A)33".
+        texts = [mark[2].removeprefix(f"{mark[1]})") or mark[2] for mark in marks]
+    if not isinstance(labels, list) or None in labels[: len(texts)]:
+        labels = []
+    return texts, [str(label).strip() for label in labels[: len(texts)]]
+
+
+def _split_at_letters(text: str, where: str) -> list[str]:
+    """Choices in one text: a line each, or as MathQA's "a ) 38 , b ) 27"."""
+    parts = re.split(r"(?:\s*[,;|]\s*|\s+)(?=\(?[A-Za-z] ?\)|[A-Z][.:] )", text.strip())
+    letters = [match[1].upper() if (match := LETTERED.fullmatch(x)) else "?" for x in parts]
+    if len(parts) > 1 and "".join(letters) == LETTERS[: len(parts)]:
+        return parts
+    if (
+        len(lines := [line for line in text.split("\n") if line.strip()]) > 1
+        and text[0] not in "[{"
+    ):
+        return lines
+    raise SinklensError(
+        f'The choices in {where} are not a list: {text[:40]!r}. Write them as ["one", "two"], or '
+        f'name their column with {option("choices_column")}, where "" reads none.'
+    )
+
+
+def _places(
+    keyed: dict[int, tuple[str, Labelled]], table: Table, base: int | None, as_written: bool
+) -> dict[int, Any]:
+    """Each row's right choice. One row seldom shows what its answer means; the column does."""
+    readings: dict[str | int, dict[int, int | None]] = {
+        "label": {index: _by_label(answer, row) for index, (answer, row) in keyed.items()},
+        "text": {index: _by_text(answer, row[0]) for index, (answer, row) in keyed.items()},
+    }
+    for start in (0, 1):
+        readings[start] = {
+            index: _by_number(answer, start, len(row[0])) for index, (answer, row) in keyed.items()
+        }
+    whole = {kind: places for kind, places in readings.items() if None not in places.values()}
+    if base in whole:
+        return whole[base]
+    if "label" in whole:
+        if whole.get("text", whole["label"]) != whole["label"] and not as_written:
+            warn(f"The answers in {table.source} were read as labels, but are also choices' texts.")
+        return whole["label"]
+    numbered = all(re.fullmatch(r"\d+(\.0)?", answer) for answer, _ in keyed.values())
+    if base is None or not numbered:
+        if len({tuple(places.values()) for places in whole.values()}) > 1:
+            texts = " If they are the choices' texts, write their letters." * ("text" in whole)
+            raise SinklensError(
+                f"The answers in {table.source} do not show whether they count from 0 or from 1. "
+                f"Say which with {option('answer_base')}.{texts}"
+            )
+        if whole:
+            return next(iter(whole.values()))
+    # Letters and texts can be mixed, but numbers must all mean the same.
+    places = {
+        index: readings["text"][index] if place is None else place
+        for index, place in readings["label"].items()
+    }
+    if numbered:
+        kinds: list[str | int] = [0, 1, "text"] if base is None else [base]
+        places = min((readings[kind] for kind in kinds), key=lambda x: list(x.values()).count(None))
+    for index in (index for index, place in places.items() if place is None):
+        answer, (given, _) = keyed[index]
+        raise SinklensError(
+            f"The answer {answer[:40]!r} in {table.origin(index)} names none of its {len(given)} "
+            f"choices. Write the right one's letter, or check {option('answer_column')}, "
+            f"{option('answer_base')} and {option('choices_column')}."
+        )
+    return places
+
+
+def _by_label(answer: str, row: Labelled) -> int | None:
+    texts, labels = row
+    if answer in labels:
+        return labels.index(answer)
+    match = LETTERED.fullmatch(answer)
+    letter, rest = (match[1], match[2]) if match else (answer, "")
+    own = [label.upper() for label in labels]
+    letters = own if own and "".join(own).isalpha() else list(LETTERS[: len(texts)])
+    if letter.upper() not in letters:
+        return None
+    place = letters.index(letter.upper())
+    return place if rest in ("", texts[place].strip()) else None
+
+
+def _by_text(answer: str, texts: list[str]) -> int | None:
+    for plain in (str.strip, lambda text: text.strip().casefold()):
+        if plain(answer) in (known := [plain(text) for text in texts]):
+            return known.index(plain(answer))
+    return None
+
+
+def _by_number(answer: str, start: int, n_choices: int) -> int | None:
+    # pandas writes 3.0 for 3 in a column that has a gap.
+    match = re.fullmatch(r"(\d\d?)(?:\.0)?", answer)
+    return int(match[1]) - start if match and 0 <= int(match[1]) - start < n_choices else None
