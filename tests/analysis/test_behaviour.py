@@ -159,11 +159,11 @@ def test_stop_tokens_are_found_wherever_they_are_kept(
     llama, tmp_path, own_model, file, change, more
 ):
     folder = shutil.copytree(llama.folder, tmp_path / "model")
+    if not file:
+        (folder / "chat_template.jinja").write_text(change)
     model = sl.load_model(folder, device="cpu")
     if file:
         (folder / file).write_text(json.dumps(json.loads((folder / file).read_text()) | change))
-    else:
-        model.tokenizer.chat_template = change
     if own_model:
         model = HookedTransformer(model.cfg, tokenizer=model.tokenizer)
     assert behaviour.stop_tokens(model) == {2} | more
