@@ -25,6 +25,11 @@ def test_the_readmes_code_writes_a_report(tmp_path, monkeypatch):
     assert "Findings" in (tmp_path / "report.html").read_text()
 
 
+def test_the_page_on_prompts_runs(capsys):
+    exec("\n".join(code_blocks("docs/prompts.md", "python")), {})
+    assert "⟦\\n ×64⟧Answer|:" in capsys.readouterr().out
+
+
 def test_the_notebook_shows_results_figures_and_head_views_inline(tmp_path):
     notebook = nbformat.read(ROOT / "examples" / "tour.ipynb", as_version=4)
     nbclient.NotebookClient(notebook, resources={"metadata": {"path": str(tmp_path)}}).execute()

@@ -19,9 +19,10 @@ from .errors import SinklensError as SinklensError
 from .errors import SinklensWarning as SinklensWarning
 from .models.loading import load_model as load_model
 from .prompts.fillers import Filler as Filler
+from .prompts.grading import grade as grade
+from .prompts.pairing import make_pairs as make_pairs
 from .prompts.pairs import CONTROLS as CONTROLS
 from .prompts.pairs import Pair as Pair
-from .prompts.pairs import make_pairs as make_pairs
 from .prompts.prompt import Prompt as Prompt
 from .prompts.reading import read_prompts as read_prompts
 from .prompts.relations import Relation as Relation

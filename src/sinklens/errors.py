@@ -1,5 +1,6 @@
 """What sinklens raises and warns when the cause lies in what it was given."""
 
+import warnings
 from collections.abc import Collection
 from difflib import get_close_matches
 
@@ -10,6 +11,10 @@ class SinklensError(ValueError):
 
 class SinklensWarning(UserWarning):
     """A result that was computed, but must be read with care."""
+
+
+def warn(message: str) -> None:
+    warnings.warn(message, SinklensWarning, stacklevel=3)
 
 
 def unknown(what: str, name: object, known: Collection[str]) -> SinklensError:

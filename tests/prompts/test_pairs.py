@@ -6,8 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import sinklens as sl
-from sinklens.prompts.pairs import PLACES
-from sinklens.prompts.templates import DEFAULT_INSTRUCTION
+from sinklens.prompts.templates import DEFAULT_INSTRUCTION, PLACES
 from tests.tiny import CHAT_TEMPLATE, tokenizer_of
 
 
@@ -23,10 +22,11 @@ TEXT = st.text(st.characters(codec="utf-8"), min_size=1, max_size=30)
 @given(
     model=st.sampled_from(MODELS),
     question=(TEXT | TEXT.map("<|end|>{}<|bos|>".format)).filter(str.strip),
-    filler=st.builds(sl.Filler, TEXT, st.integers(0, 70)),
+    filler=st.tuples(TEXT, st.integers(0, 70)),
     place=st.sampled_from(PLACES),
 )
 def test_pairs_align_over_any_text(model, question, filler, place):
+    filler = sl.Filler(*filler)
     (pair,) = sl.make_pairs(model, [question], filler, place=place)
     (neutral,) = sl.make_pairs(model, ["x"], filler, place=place)
     start, stop = pair.filler_span

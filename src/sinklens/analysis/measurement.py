@@ -15,13 +15,15 @@ from sinklens.models.blocks import Model
 from sinklens.models.devices import double
 from sinklens.models.observers import Observer
 from sinklens.models.passes import run_pass
-from sinklens.prompts.pairs import Pair, check_controls
+from sinklens.prompts.pairs import Pair, check_aligned, check_controls
 from sinklens.results.tables import Table
 
 N_EXAMPLES = 3
 
 
 class Measurement(Observer):
+    needs_alignment = True
+
     def __init__(
         self,
         model: Model,
@@ -31,6 +33,8 @@ class Measurement(Observer):
         arm: Arm | bool | None = None,
     ) -> None:
         self.pairs = check_pairs(model, pairs)
+        if self.needs_alignment:
+            check_aligned(self.pairs)
         self.model = model
         self.layers = check_layers(model.cfg, layers)
         self.controls = check_controls(controls)

@@ -10,7 +10,7 @@ from sinklens.analysis.inputs import provenance
 from sinklens.analysis.logits import answer_logprob, kl_divergence
 from sinklens.analysis.measurement import Measurement
 from sinklens.models.blocks import Model
-from sinklens.prompts.pairs import Pair, check_fits
+from sinklens.prompts.pairs import Pair, check_answer_fits
 
 
 def measure_outputs(
@@ -24,13 +24,15 @@ def measure_outputs(
     """Per condition: `kl`, KL(plain || run) at the last prompt token, and `answer_logprob`.
 
     That is the log-probability of `42}` after the prompt and `The answer is \\boxed{`, for a gold
-    answer of 42. It is NaN for a prompt with no answer.
+    answer of 42, or of the right choice's letter straight after a template. It is NaN
+    for a prompt with no answer.
     """
     return Outputs(model, pairs, controls, arm).run(progress)
 
 
 class Outputs(Measurement):
     reads_output = True
+    needs_alignment = False
 
     def __init__(
         self, model: Model, pairs: Iterable[Pair], controls: Sequence[str], arm: Arm | bool | None
@@ -38,7 +40,7 @@ class Outputs(Measurement):
         super().__init__(model, pairs, None, controls, arm)
         self.layers = []
         for pair in self.pairs:
-            check_fits(model.cfg, pair, len(pair.answer_inputs))
+            check_answer_fits(model.cfg, pair)
         self.table = self.make_table(condition=self.conditions)
         self.table.declare(
             "kl", "prompt condition", "KL from the plain run at the last token, nats"

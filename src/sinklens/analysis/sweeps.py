@@ -20,7 +20,8 @@ from sinklens.models.blocks import Model
 from sinklens.models.passes import run_pass
 from sinklens.models.streams import Rows
 from sinklens.prompts.fillers import Filler, filler_named
-from sinklens.prompts.pairs import Pair, check_fits, make_pairs
+from sinklens.prompts.pairing import make_pairs
+from sinklens.prompts.pairs import Pair, check_aligned, check_answer_fits
 from sinklens.prompts.prompt import Prompt
 from sinklens.results.tables import Table
 
@@ -48,9 +49,9 @@ def measure_sweep(
 ) -> xr.Dataset:
     """The change from the plain run, which is computed once, for every filler, place and length.
 
-    A filler may be given as its text, or as "prose" or "random". Every layer is measured.
+    A filler may be given as its text, or as a kind such as "prose". Every layer is measured.
     With `max_new_tokens`, answers are also generated greedily, for `accuracy_change`.
-    `pair_options` are `make_pairs`'s `instruction` and `chat_template`.
+    `pair_options` are `make_pairs`'s, such as `template`, which then gives the place.
     """
     doses = make_doses(model, prompts, lengths, fillers, places, **pair_options)
     return sweep_doses(model, doses, max_new_tokens, progress)
@@ -69,16 +70,16 @@ def make_doses(
         each if isinstance(each, Filler) else filler_named(each, seed=0)
         for each in as_list(fillers)
     ]
-    doses = {
-        (filler.name, place, length): make_pairs(
-            model, read, replace(filler, n_tokens=length), place=place, **pair_options
-        )
-        for filler, place, length in product(kinds, as_list(places), sorted(as_list(lengths)))
-    }
+    doses = {}
+    for filler, place, length in product(kinds, as_list(places), sorted(as_list(lengths))):
+        dosed = replace(filler, n_tokens=length)
+        pairs = make_pairs(model, read, dosed, place=place, **pair_options)
+        doses[filler.name, str(pairs[0].settings["place"]), length] = pairs
     if not doses:
         raise SinklensError("A sweep needs at least one length, one filler and one place.")
     for pair in (pair for pairs in doses.values() for pair in pairs):
-        check_fits(model.cfg, pair, len(pair.answer_inputs))
+        check_aligned([pair])
+        check_answer_fits(model.cfg, pair)
     return doses
 
 

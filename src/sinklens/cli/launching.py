@@ -1,4 +1,4 @@
-"""What `sinklens run` does once its studies are read."""
+"""What `sinklens run` and `sinklens tokens` do once their studies are read."""
 
 import os
 from collections.abc import Mapping
@@ -8,7 +8,6 @@ import typer
 
 from sinklens.cli.failures import PARTIAL, fail
 from sinklens.errors import SinklensError
-from sinklens.prompts.reading import read_prompts
 from sinklens.study.ranks import my_share
 from sinklens.study.settings import Study
 
@@ -22,9 +21,23 @@ def launch(studies: Mapping[str, Study], out: Path, shard: str | None, overwrite
         _run_several(studies, out, overwrite)
 
 
+def show_tokens(study: Study, indices: list[int], as_ids: bool) -> None:
+    prompts = study.read_prompts()
+    if not all(0 <= index < len(prompts) for index in indices):
+        raise SinklensError(f"--index counts the prompts from 0 to {len(prompts) - 1}.")
+    from sinklens.models.checkpoint import Checkpoint
+
+    pairs = study.make_pairs(
+        Checkpoint(study.model, device="cpu", revision=study.revision), prompts
+    )
+    typer.echo(study.model)
+    for index in indices:
+        typer.echo(pairs[index].show(["plain", "filled", *study.controls], as_ids))
+
+
 def _run_one(study: Study, out: Path, shard: str | None, overwrite: bool) -> None:
     # Read before torch is imported, so that a bad file is refused at once.
-    prompts = read_prompts(study.prompts, **study.reading)[: study.limit]
+    prompts = study.read_prompts()
     with my_share(shard, study.device) as share:
         from sinklens.study.downloads import announce_downloads
         from sinklens.study.plan import make_plan

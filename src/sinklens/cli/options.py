@@ -1,86 +1,28 @@
 """The flags, and how their text becomes settings."""
 
+import inspect
 import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import wraps
 from pathlib import Path
 from typing import Annotated, Any
 
 from typer import Argument, Option
 
+from sinklens.cli.failures import plain_messages
 from sinklens.errors import SinklensError
 
 _MAX_LAYER = 10_000
 
 
-def _option(panel: str, text: str, *names: str, **more: Any) -> Any:
-    return Option(*names, help=text, rich_help_panel=panel, show_default=False, **more)
-
-
-Text = str | None
-Model = Annotated[Text, _option("Model", "A hub id or a local folder.")]
-Revision = Annotated[Text, _option("Model", "A hub branch or commit, such as step1000.")]
-Dtype = Annotated[Text, _option("Model", "float32 (default), float64, bfloat16 or float16.")]
-Device = Annotated[Text, _option("Model", "Such as cpu or cuda:1. Default: a GPU if there is one.")]
-MaxMemory = Annotated[Text, _option("Model", "Such as 6GB. Default: what is free on the device.")]
-Local = Annotated[
-    list[str] | None,
-    _option("Model", "A folder that stands in for a hub id. Repeatable.", metavar="ID=FOLDER"),
-]
-
-Prompts = Annotated[Text, _option("Prompts", "A file or a hub data set. Default: 64 built in.")]
-Column = Annotated[Text, _option("Prompts", "The questions' column.")]
-AnswerColumn = Annotated[Text, _option("Prompts", "The answers' column.")]
-Split = Annotated[Text, _option("Prompts", "A data set's split, or a workbook's sheet.")]
-Subset = Annotated[Text, _option("Prompts", "A hub data set's configuration.")]
-Encoding = Annotated[Text, _option("Prompts", "The file's encoding, if it is an unusual one.")]
-Delimiter = Annotated[Text, _option("Prompts", "What separates the file's values.")]
-Limit = Annotated[int | None, _option("Prompts", "Use the first N prompts.")]
-Instruction = Annotated[Text, _option("Prompts", "What the model is told before the question.")]
-
-FillerText = Annotated[
-    Text, _option("Filler", 'The text to repeat, with no escapes. Default: " /".', "--filler")
-]
-FillerTokens = Annotated[int | None, _option("Filler", "Its length in tokens. Default: 55.")]
-FillerKind = Annotated[Text, _option("Filler", "repeat (default), random or prose.")]
-Place = Annotated[Text, _option("Filler", "between (default), before or after.")]
-Controls = Annotated[Text, _option("Filler", "Of position,other_filler,prose (default), or none.")]
-
-Analyses = Annotated[
-    Text,
-    _option(
-        "Analyses",
-        "Of attention,displacement,census (default), patching,sinks,mlp,behaviour,sweep; or all.",
-    ),
-]
-Layers = Annotated[Text, _option("Analyses", "From 0, such as 0,1 or 0-3. Default: all.")]
-Heads = Annotated[Text, _option("Analyses", "Heads to draw, as layer.head: 0.3,0.7.")]
-Relations = Annotated[
-    list[str] | None, _option("Analyses", "A relation file, in place of the battery. Repeatable.")
-]
-LayerRanges = Annotated[
-    Text, _option("Analyses", "The census's ranges: how many (default 4), or edges like 0,2,12.")
-]
-Assignments = Annotated[
-    list[str] | None,
-    _option("Analyses", "Any other key of a study file.", "--set", metavar="KEY=VALUE"),
-]
-
-RunFolder = Annotated[Path, Argument(help="A run's folder.")]
-Out = Annotated[Path, _option("Output", "The folder for the results.")]
-Shard = Annotated[Text, _option("Output", "Compute one share of the chunks, as i/n.")]
-Overwrite = Annotated[bool, _option("Output", "Replace the run that it holds.", "--overwrite")]
-
-
-def names(text: str | None) -> list[str] | None:
-    if text is None:
-        return None
+def names(text: str) -> list[str]:
     return [name for part in text.split(",") if (name := part.strip()) not in ("", "none")]
 
 
-def layer_list(text: str | None) -> list[int] | None:
-    if text is None:
-        return None
+def layer_list(text: str) -> list[int]:
     layers: list[int] = []
-    for part in names(text) or ():
+    for part in names(text):
         match = re.fullmatch(r"([0-9]{1,9})(?:-([0-9]{1,9}))?", part)
         if not match or not int(match[1]) <= int(match[2] or match[1]) < _MAX_LAYER:
             raise SinklensError(f"Unknown layer {part!r}. Give numbers from 0, as in 0,1 or 0-3.")
@@ -88,17 +30,156 @@ def layer_list(text: str | None) -> list[int] | None:
     return layers
 
 
-def range_edges(text: str | None) -> int | list[int] | None:
+def range_edges(text: str) -> int | list[int]:
     edges = layer_list(text)
-    return edges[0] if edges and len(edges) == 1 else edges
+    return edges[0] if len(edges) == 1 else edges
 
 
-def head_list(text: str | None) -> list[tuple[int, int]] | None:
-    if text is None:
-        return None
+def head_list(text: str) -> list[tuple[int, int]]:
     heads = []
-    for part in names(text) or ():
+    for part in names(text):
         if not (match := re.fullmatch(r"([0-9]+)\.([0-9]+)", part)):
             raise SinklensError(f"Unknown head {part!r}. Write layer.head, as in 0.3,0.7.")
         heads.append((int(match[1]), int(match[2])))
     return heads
+
+
+def _turns(texts: list[str]) -> list[tuple[str, ...]]:
+    return [tuple(text.split("=", 1)) for text in texts]
+
+
+def assignments(texts: list[str]) -> dict[str, Any]:
+    from sinklens.study.files import parse_assignment
+
+    return dict(map(parse_assignment, texts))
+
+
+@dataclass(frozen=True)
+class Flag:
+    """A flag that sets one key of a study file: by default, the key of its own name."""
+
+    name: str
+    help: str
+    type: Any = str
+    key: str | None = None
+    parse: Callable[[Any], Any] = lambda value: value
+    metavar: str | None = None
+
+
+_PANELS = {
+    "Model": [
+        Flag("model", "A hub id or a local folder."),
+        Flag("revision", "A hub branch or commit, such as step1000."),
+        Flag("dtype", "float32 (default), float64, bfloat16 or float16."),
+        Flag("device", "Such as cpu or cuda:1. Default: a GPU if there is one."),
+        Flag("max_memory", "Such as 6GB. Default: what is free on the device."),
+    ],
+    "Prompts": [
+        Flag("prompts", "A file or a hub data set. Default: those built in."),
+        Flag("limit", "Use the first N prompts.", int),
+    ],
+    "Reading": [
+        Flag("column", "The questions' column."),
+        Flag("answer_column", "The answers' column."),
+        Flag("context_column", "A column whose text goes before the question."),
+        Flag("choices_column", "The choices' column, or their columns as a,b,c."),
+        Flag("answer_base", "0 or 1: what numbered answers count from.", int),
+        Flag("split", "A data set's split, or a workbook's sheet."),
+        Flag("subset", "A hub data set's configuration."),
+        Flag("encoding", "The file's encoding, if it is an unusual one."),
+        Flag("delimiter", "What separates the file's values."),
+    ],
+    "Template": [
+        Flag("instruction", "What the model is told before the question."),
+        Flag("template", "The whole prompt, with {question}, {filler} and any {choices}."),
+        Flag("bos", "Whether the BOS token comes first. Default: yes.", bool),
+        Flag("chat_template", "Default: the model's own, unless --template is given.", bool),
+        Flag("chat_option", "Repeatable.", list[str], "chat_options", assignments, "NAME=VALUE"),
+        Flag("assistant_opening", "The start of the model's reply. It may hold {filler}."),
+        Flag("examples", "A file of solved prompts to show first."),
+        Flag("shots", "How many of the examples. Default: all.", int),
+        Flag("turn", "An earlier turn. Repeatable.", list[str], "history", _turns, "ROLE=TEXT"),
+        Flag("join", "ids (default), or text to join strings and then tokenise."),
+    ],
+    "Filler": [
+        Flag("filler", 'The text to repeat, with no escapes. Default: " /".', key="filler.text"),
+        Flag("filler_ids", "Token ids to repeat, such as 50256.", key="filler.ids", parse=names),
+        Flag("filler_tokens", "Its length in tokens. Default: 55.", int, "filler.n_tokens"),
+        Flag("filler_kind", "repeat (default), random, prose, count, question.", key="filler.kind"),
+        Flag("place", "between (default), before or after."),
+        Flag("controls", "Of position,other_filler,prose (default), or none.", parse=names),
+    ],
+    "Analyses": [
+        Flag(
+            "analyses",
+            "Of attention,displacement,census (default), patching,sinks,mlp,behaviour,sweep; "
+            "or all.",
+            parse=names,
+        ),
+        Flag("layers", "From 0, such as 0,1 or 0-3. Default: all.", parse=layer_list),
+        Flag("relations", "A relation file, in place of the battery. Repeatable.", list[str]),
+    ],
+    "Report": [
+        Flag("heads", "Heads to draw, as layer.head: 0.3,0.7.", parse=head_list),
+        Flag("layer_ranges", "The census's: how many, or edges like 0,2,12.", parse=range_edges),
+    ],
+}
+PANELS = tuple(_PANELS)
+
+
+def with_flags(*chosen: str) -> Callable[[Callable[..., None]], Callable[..., None]]:
+    """Give a command the flags of these panels or names. It gets those given as `settings`."""
+    flags = {
+        flag.name: (panel, flag)
+        for panel, own in _PANELS.items()
+        for flag in own
+        if panel in chosen or flag.name in chosen
+    }
+
+    def decorate(command: Callable[..., None]) -> Callable[..., None]:
+        @wraps(command)
+        def call(**given: Any) -> None:
+            with plain_messages():
+                settings = {
+                    flag.key or name: flag.parse(value)
+                    for name, (_, flag) in flags.items()
+                    if (value := given.pop(name)) not in (None, [])
+                }
+                command(settings, **given)
+
+        own = list(inspect.signature(command).parameters.values())[1:]
+        added = [_parameter(panel, flag) for panel, flag in flags.values()]
+        call.__signature__ = inspect.Signature(own + added)  # type: ignore[attr-defined]
+        call.__annotations__ = {each.name: each.annotation for each in own + added}
+        return call
+
+    return decorate
+
+
+def _parameter(panel: str, flag: Flag) -> inspect.Parameter:
+    name = flag.name.replace("_", "-")
+    spelling = f"--{name}/--no-{name}" if flag.type is bool else f"--{name}"
+    annotation = Annotated[flag.type | None, _option(panel, flag.help, spelling, flag.metavar)]  # type: ignore[name-defined]
+    kind = inspect.Parameter.KEYWORD_ONLY
+    return inspect.Parameter(flag.name, kind, default=None, annotation=annotation)
+
+
+def _option(panel: str, text: str, spelling: str, metavar: str | None = None) -> Any:
+    return Option(spelling, help=text, rich_help_panel=panel, show_default=False, metavar=metavar)
+
+
+Studies = Annotated[
+    list[str] | None,
+    Argument(help="Study files, a folder of them, or bundled names like gpt2 and paper."),
+]
+Local = Annotated[
+    list[str] | None,
+    _option("Model", "A folder that stands in for a hub id. Repeatable.", "--local", "ID=FOLDER"),
+]
+Assignments = Annotated[
+    list[str] | None, _option("Analyses", "Any other key of a study file.", "--set", "KEY=VALUE")
+]
+RunFolder = Annotated[Path, Argument(help="A run's folder.")]
+Out = Annotated[Path, _option("Output", "The folder for the results.", "--out")]
+Shard = Annotated[str | None, _option("Output", "Compute one share of the chunks: i/n.", "--shard")]
+Overwrite = Annotated[bool, _option("Output", "Replace the run that it holds.", "--overwrite")]

@@ -1,13 +1,12 @@
-"""A prompt's gold answer: its final result, and the tokens whose log-probability is read."""
+"""The tokens of a gold answer, whose log-probability is read."""
 
 from dataclasses import dataclass
-from itertools import accumulate
 from typing import Any
 
-from sinklens.prompts.tokens import encode_text
+from sinklens.prompts.grading import final_result
+from sinklens.prompts.tokens import encode_text, n_shared
 
-_LEAD_IN = "The answer is \\boxed{"
-_BOX = "\\boxed{"
+BOXED = "The answer is \\boxed{"
 
 
 @dataclass(frozen=True)
@@ -23,25 +22,18 @@ class Answer:
         return self.lead_in + self.scored[:-1]
 
 
-def final_result(answer: str) -> str:
-    """What follows GSM8K's `####`, or else the last box's content, or else the whole text."""
-    if "####" in answer:
-        return answer.rpartition("####")[2].strip()
-    return (last_box(answer) or answer).strip()
+def encode_answer(tokenizer: Any, answer: str | None, space: bool, boxed: bool) -> Answer | None:
+    """The tokens that the whole sentence gets, scored from the first that holds part of the answer.
 
-
-def last_box(text: str) -> str | None:
-    _, found, rest = text.rpartition(_BOX)
-    depths = accumulate(({"{": 1, "}": -1}.get(character, 0) for character in rest), initial=1)
-    end = next((place for place, depth in enumerate(depths) if depth == 0), None)
-    return rest[: end - 1] if found and end else None
-
-
-def encode_answer(tokenizer: Any, answer: str | None, chat: bool) -> Answer | None:
+    `space` says whether a space goes between prompt and answer.
+    """
     if not (result := final_result(answer or "")):
         return None
-    lead_in = encode_text(tokenizer, _LEAD_IN if chat else f" {_LEAD_IN}")
-    return Answer(lead_in, encode_text(tokenizer, result) + encode_text(tokenizer, "}"))
+    lead_in, ending = " " * space + BOXED * boxed, "}" * boxed
+    ids = encode_text(tokenizer, lead_in + result + ending)
+    # The brace often merges with the answer's first character, as in "{\\".
+    n_unscored = n_shared([ids, encode_text(tokenizer, lead_in)])
+    return Answer(ids[:n_unscored], ids[n_unscored:])
 
 
 def read_positions(answer: Answer | None) -> list[int]:

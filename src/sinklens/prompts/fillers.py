@@ -1,7 +1,8 @@
-"""What goes in front of the question."""
+"""The meaningless tokens that are put into a prompt."""
 
 import json
 import random
+from collections.abc import Iterable
 from dataclasses import dataclass
 from importlib.resources import files
 from itertools import cycle, islice
@@ -11,63 +12,118 @@ from typing import Any
 from sinklens.errors import SinklensError, check_choice
 from sinklens.prompts.tokens import encode_text, ordinary_ids
 
-DEFAULT_LENGTH = 55
+DEFAULT_TEXT, DEFAULT_LENGTH = " /", 55
 MAX_LENGTH = 131_072
-KINDS = ("repeat", "random", "prose")
+KINDS = ("repeat", "random", "prose", "count", "question")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, init=False)
 class Filler:
-    """`n_tokens` tokens of one kind: `text` repeated, seeded random tokens, or unrelated prose.
+    """`n_tokens` tokens of one kind.
 
-    The length counts tokens, however many the text has. Left out, it is 55, or for a donor the
-    length of the filler that it replaces.
+    Args:
+        text: What to repeat. A special token's name, such as "<eos>", stays ordinary text.
+        n_tokens: The length in tokens, however many the text has. Left out, it is 55, one copy of
+            the question, or for a donor or a control the length of the filler that it replaces.
+        kind: "repeat" for the text, "random" tokens, unrelated "prose", "count" for " 1 2 3 ...",
+            or "question" for each prompt's own question again.
+        seed: Of the random tokens.
+        ids: Token ids to repeat, in place of a text. They may be special tokens.
     """
 
-    text: str = " /"
-    n_tokens: int | None = None
-    kind: str = "repeat"
-    seed: int = 0
+    text: str | tuple[int, ...]
+    n_tokens: int | None
+    kind: str
+    seed: int
 
-    def __post_init__(self) -> None:
-        check_choice("filler kind", self.kind, KINDS)
-        if not isinstance(self.text, str) or not self.text:
-            raise SinklensError(f"A filler's text must be some text like ' /'; got {self.text!r}.")
-        if self.kind != "repeat" and self.text != Filler.text:
-            raise SinklensError(f"A {self.kind} filler has no text of its own. Leave the text out.")
-        length = self.n_tokens
-        if length is not None and not (isinstance(length, Integral) and 0 <= length <= MAX_LENGTH):
+    def __init__(
+        self,
+        text: str | tuple[int, ...] = DEFAULT_TEXT,
+        n_tokens: int | None = None,
+        kind: str = "repeat",
+        seed: int = 0,
+        *,
+        ids: Iterable[int] | int | None = None,
+    ) -> None:
+        check_choice("filler kind", kind, KINDS)
+        if ids is not None and text != DEFAULT_TEXT:
+            raise SinklensError("A filler repeats a text or ids, not both. Leave one out.")
+        if ids is not None or isinstance(text, tuple):
+            text = _checked_ids(text if ids is None else ids)
+        elif not isinstance(text, str) or not text:
+            raise SinklensError(f"A filler's text must be some text like ' /'; got {text!r}.")
+        if kind != "repeat" and text != DEFAULT_TEXT:
+            raise SinklensError(f"A {kind} filler has no text or ids of its own. Leave them out.")
+        if n_tokens is not None and not (
+            isinstance(n_tokens, Integral) and 0 <= n_tokens <= MAX_LENGTH
+        ):
             raise SinklensError(
                 f"A filler's n_tokens must be a whole number from 0 to {MAX_LENGTH:,}; "
-                f"got {length!r}."
+                f"got {n_tokens!r}."
             )
+        vars(self).update(text=text, n_tokens=n_tokens, kind=kind, seed=seed)
 
-    def ids(self, tokenizer: Any, default_length: int = DEFAULT_LENGTH) -> tuple[int, ...]:
+    def ids(
+        self, tokenizer: Any, default_length: int | None = None, question: str = ""
+    ) -> tuple[int, ...]:
+        """The filler's tokens. `question` is what the kind "question" repeats."""
         length = default_length if self.n_tokens is None else self.n_tokens
+        if length is None and self.kind != "question":
+            length = DEFAULT_LENGTH
         if self.kind == "random":
-            return tuple(random.Random(int(self.seed)).choices(ordinary_ids(tokenizer), k=length))
-        unit = encode_text(tokenizer, _prose() if self.kind == "prose" else self.text)
+            draws = random.Random(int(self.seed))
+            return tuple(draws.choices(ordinary_ids(tokenizer), k=length or 0))
+        unit = self._unit(tokenizer, length or 1, question)
         if not unit:
             raise SinklensError(f"The filler {self.text!r} has no tokens. Choose another text.")
-        return tuple(islice(cycle(unit), length))
+        return unit if length is None else tuple(islice(cycle(unit), length))
+
+    def _unit(self, tokenizer: Any, length: int, question: str) -> tuple[int, ...]:
+        if isinstance(self.text, tuple):
+            if max(self.text) >= len(tokenizer):
+                raise SinklensError(
+                    f"The filler has the id {max(self.text)}, but this tokenizer's ids end at "
+                    f"{len(tokenizer) - 1}. Look the id up in this model's own tokenizer."
+                )
+            return self.text
+        if self.kind == "prose":
+            prose = files("sinklens.prompts").joinpath("data/prose.txt").read_text("utf-8")
+            return encode_text(tokenizer, prose.strip())
+        if self.kind == "count":
+            return encode_text(tokenizer, "".join(f" {n + 1}" for n in range(length)))
+        return encode_text(tokenizer, f"\n{question}\n" if self.kind == "question" else self.text)
 
     @property
     def name(self) -> str:
-        names = {"random": f"random text (seed {self.seed})", "prose": "prose"}
+        if isinstance(self.text, tuple):
+            return f"ids {list(self.text)}"
+        names = {
+            "random": f"random text (seed {self.seed})",
+            "prose": "prose",
+            "count": "counting",
+            "question": "the question",
+        }
         return names.get(self.kind) or json.dumps(self.text, ensure_ascii=False)
 
-    def describe(self, length: int) -> str:
-        return f"{length} tokens of {self.name}"
+    def describe(self, length: int | str) -> str:
+        """`length` is a text where it differs from prompt to prompt."""
+        return self.name if isinstance(length, str) else f"{length} tokens of {self.name}"
 
 
 def filler_named(name: str, seed: int) -> Filler:
-    """As a study file writes one: "random", "prose", or a text to repeat."""
-    return Filler(kind=name, seed=seed) if name in ("random", "prose") else Filler(name)
+    """As a study file writes one: a kind, such as "prose", or a text to repeat."""
+    return Filler(kind=name, seed=seed) if name in KINDS[1:] else Filler(name)
 
 
-def other_than(filler: Filler) -> Filler:
-    return Filler(" -" if filler.text.strip() == "." else " .")
+def other_than(filler: Filler, tokenizer: Any) -> Filler:
+    """The default of the other-filler control: " ." unless that is the filler."""
+    text = filler.text if isinstance(filler.text, str) else tokenizer.decode(list(filler.text))
+    return Filler(" -" if text.strip() == "." else " .")
 
 
-def _prose() -> str:
-    return files("sinklens.prompts").joinpath("data/prose.txt").read_text("utf-8").strip()
+def _checked_ids(ids: Any) -> tuple[int, ...]:
+    values = ids.tolist() if hasattr(ids, "tolist") else ids
+    values = list(values) if isinstance(values, Iterable) else [values]
+    if not values or not all(isinstance(each, Integral) and int(each) >= 0 for each in values):
+        raise SinklensError(f"A filler's ids must be token ids, such as [50256]; got {ids!r}.")
+    return tuple(map(int, values))

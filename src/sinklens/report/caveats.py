@@ -2,14 +2,14 @@
 
 from sinklens.report.blocks import Results
 
-_PROMPT_SETTINGS = ("filler", "place", "instruction")
+_PROMPT_SETTINGS = ("filler", "place", "instruction", "template", "assistant_opening")
 _NO_FILLER = (
     "There is no filler: it has 0 tokens, so the filled run is the plain run and there is no "
     "effect to report."
 )
 _AFTER = (
     "The filler comes after the question, so 'question tokens' here are only what follows it: the "
-    "chat template's tail or the answer cue. The question itself cannot see the filler."
+    "template's tail or the answer cue. The question itself cannot see the filler."
 )
 
 

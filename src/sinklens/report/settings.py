@@ -19,6 +19,7 @@ _LABELS = {
     "threshold": "Relation threshold",
     "redistribute_js": "Redistribute JS",
     "arm": "ARM",
+    "bos": "BOS",
 }
 # A page can hold many patches, so what tells them apart is left to their captions.
 _IN_CAPTIONS = {

@@ -12,7 +12,7 @@ from sinklens.errors import SinklensError, check_choice, unknown
 from sinklens.study.settings import Study
 
 _MAX_BYTES = 2**20
-_PATH_KEYS = ("model", "prompts")
+_PATH_KEYS = ("model", "prompts", "examples")
 
 
 def read_studies(paths: Sequence[Path], overrides: Mapping[str, Any]) -> dict[str, Study]:
@@ -112,11 +112,12 @@ def parse_assignment(text: str) -> tuple[str, Any]:
     """Read `key=value`, where the value is TOML or else plain text."""
     key, equals, value = text.partition("=")
     if not equals:
-        raise SinklensError(f"--set takes key=value, such as filler.seed=3; got {text!r}.")
+        raise SinklensError(f"Write key=value, such as filler.seed=3; got {text!r}.")
     try:
         return key.strip(), tomllib.loads(f"value = {value}")["value"]
     except tomllib.TOMLDecodeError:
-        return key.strip(), value
+        # Python's spelling is the one that chat templates' options are documented in.
+        return key.strip(), {"True": True, "False": False}.get(value, value)
 
 
 def _beside(study: Path, name: str) -> str:

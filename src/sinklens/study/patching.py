@@ -19,7 +19,7 @@ from sinklens.study.task import Results, Task
 
 def patching_tasks(study: Study, cfg: Any, pairs: list[Pair]) -> list[Task]:
     settings = study.patching
-    if not study.filler.n_tokens:
+    if not pairs[0].fillers["filled"]:
         raise SinklensError("Patching needs a filler. Give it one token or more.")
     Alignment(settings.site, settings.direction)
     check_choice("method", settings.method, METHODS)
@@ -37,10 +37,10 @@ def patching_tasks(study: Study, cfg: Any, pairs: list[Pair]) -> list[Task]:
     tasks = [heads]
     need = patching_need(cfg, longest, [settings.site, *settings.filler_sites], gradients=False)
 
-    if swaps := _swaps(study):
+    if swaps := _swaps(study, chosen):
         for swap in swaps.values():
             filler_axes(cfg, chosen, layers=study.layers, **swap)
-        compute = partial(_filler, study, _donor(study), swaps, common)
+        compute = partial(_filler, study, _donor(study, pairs[0]), swaps, common)
         tasks.append(Task("filler_patching", list(swaps), chosen, 1, need, compute))
     if settings.hide:
         tasks.append(Task("hiding", ["hiding"], chosen, 1, need, partial(_hiding, study, common)))
@@ -56,22 +56,22 @@ def patching_tasks(study: Study, cfg: Any, pairs: list[Pair]) -> list[Task]:
     return tasks
 
 
-def _swaps(study: Study) -> dict[str, dict[str, Any]]:
+def _swaps(study: Study, pairs: list[Pair]) -> dict[str, dict[str, Any]]:
     settings, swaps = study.patching, {}
     whole: dict[str, Any] = {"heads": None, "segments": None}
     if settings.filler_sites:
         swaps["filler_patching"] = whole | {"site": list(settings.filler_sites)}
-    if (segments := min(settings.segments, study.filler.n_tokens)) > 1:
+    if (segments := min(settings.segments, *(len(each.fillers["filled"]) for each in pairs))) > 1:
         swaps["filler_segments"] = whole | {"site": "resid", "segments": segments}
     if settings.kv_heads:
         swaps["filler_kv_heads"] = whole | {"site": "kv", "heads": "each"}
     return swaps
 
 
-def _donor(study: Study) -> Filler | str:
+def _donor(study: Study, pair: Pair) -> Filler | str:
     donor = study.patching.donor
     if donor is None:
-        return other_than(study.filler.make())
+        return other_than(study.filler.make(), pair.tokenizer)
     return donor if donor in ABLATIONS else filler_named(donor, study.filler.seed + 1)
 
 

@@ -8,7 +8,7 @@ from sinklens.errors import SinklensError
 from sinklens.models.checkpoint import Checkpoint
 from sinklens.models.memory import Budget
 from sinklens.models.source import Source
-from sinklens.prompts.pairs import Pair, make_pairs
+from sinklens.prompts.pairs import Pair, check_aligned
 from sinklens.prompts.prompt import Prompt
 from sinklens.prompts.relations import Relation, read_relations
 from sinklens.report.census.ranges import check_layer_ranges
@@ -47,7 +47,7 @@ class Plan:
 
     def manifest(self) -> Manifest:
         study, pairs, versions = self.study, self.pairs, library_versions()
-        texts = [(pair.prompt.question, pair.prompt.answer) for pair in pairs]
+        texts = [list(pair.prompt.as_record().values()) for pair in pairs]
         return {
             "format_version": FORMAT_VERSION,
             "model": study.model,
@@ -81,14 +81,9 @@ def make_plan(study: Study, prompts: list[Prompt]) -> Plan:
                 f"Unknown head {layer}.{head}: this study measures heads 0 to "
                 f"{checkpoint.cfg.n_heads - 1} of layers {', '.join(map(str, layers))}."
             )
-    pairs = make_pairs(
-        checkpoint,
-        prompts,
-        study.filler.make(),
-        place=study.place,
-        instruction=study.instruction,
-        chat_template=study.chat_template,
-    )
+    pairs = study.make_pairs(checkpoint, prompts)
+    if set(study.analyses) - {"behaviour", "census"}:
+        check_aligned(pairs)
     budget = Budget.of(study.max_memory, checkpoint.cfg.device)
     tasks = plan_tasks(study, checkpoint, budget, pairs, relations)
     for task in tasks:

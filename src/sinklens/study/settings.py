@@ -2,12 +2,23 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveInt, field_validator
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    NonNegativeInt,
+    PositiveInt,
+    field_validator,
+    model_validator,
+)
 
 from sinklens.errors import SinklensError, check_choice
 from sinklens.prompts.fillers import Filler
-from sinklens.prompts.pairs import CONTROLS, PLACES, check_controls
-from sinklens.prompts.templates import DEFAULT_INSTRUCTION
+from sinklens.prompts.pairing import JOINS, make_pairs
+from sinklens.prompts.pairs import CONTROLS, Pair, check_controls
+from sinklens.prompts.prompt import Prompt, as_turns
+from sinklens.prompts.reading import read_prompts
+from sinklens.prompts.templates import DEFAULT_INSTRUCTION, PLACES
 from sinklens.sizes import parse_size
 
 ANALYSES = ("attention", "displacement", "census", "patching", "sinks", "mlp", "behaviour", "sweep")
@@ -20,12 +31,19 @@ class Section(BaseModel):
 
 class FillerSettings(Section):
     text: str = " /"
-    n_tokens: NonNegativeInt = 55
+    n_tokens: NonNegativeInt | None = 55
     kind: str = "repeat"
     seed: NonNegativeInt = 0
+    ids: tuple[NonNegativeInt, ...] | NonNegativeInt | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _whole_question(cls, given: Any) -> Any:
+        is_question = isinstance(given, dict) and given.get("kind") == "question"
+        return {"n_tokens": None} | given if is_question else given
 
     def make(self) -> Filler:
-        return Filler(self.text, self.n_tokens, self.kind, self.seed)
+        return Filler(self.text, self.n_tokens, self.kind, self.seed, ids=self.ids)
 
 
 class CensusSettings(Section):
@@ -91,6 +109,9 @@ class Study(Section):
     prompts: str | None = None
     column: str | None = None
     answer_column: str | None = None
+    context_column: str | None = None
+    choices_column: str | None = None
+    answer_base: Literal[0, 1] | None = None
     split: str | None = None
     subset: str | None = None
     encoding: str | None = None
@@ -101,6 +122,14 @@ class Study(Section):
     place: str = "between"
     instruction: str = DEFAULT_INSTRUCTION
     chat_template: bool | None = None
+    template: str | None = None
+    bos: bool = True
+    examples: str | None = None
+    shots: NonNegativeInt | None = None
+    history: tuple[Any, ...] = ()
+    chat_options: dict[str, Any] = {}
+    assistant_opening: str | None = None
+    join: str = "ids"
     controls: tuple[str, ...] = CONTROLS
 
     analyses: tuple[str, ...] = DEFAULT_ANALYSES
@@ -137,21 +166,41 @@ class Study(Section):
     def model_post_init(self, context: Any) -> None:
         check_choice("place", self.place, PLACES)
         check_choice("baseline", self.baseline, ("plain", "position"))
+        check_choice("join", self.join, JOINS)
         self.filler.make()
+        as_turns(self.history)
+        if self.shots and not self.examples:
+            raise SinklensError("Shots are taken from a file of solved prompts. Give --examples.")
         if self.relations and "census" not in self.analyses:
             raise SinklensError("Relations are scored by the census. Add it to the analyses.")
         if self.max_memory is not None:
             parse_size(self.max_memory)
 
-    @property
-    def reading(self) -> dict[str, Any]:
-        """The options of `read_prompts`."""
-        return self.model_dump(include=_READING)
+    def read_prompts(self) -> list[Prompt]:
+        return read_prompts(self.prompts, **self.model_dump(include=_READING))[: self.limit]
+
+    def pair_options(self) -> dict[str, Any]:
+        """The options of `make_pairs` but the filler and its place."""
+        options = self.model_dump(include=_WRITING)
+        if self.examples:
+            # The examples are a file of their own, with the prompts' columns.
+            columns = self.model_dump(include=_READING - {"split", "subset"})
+            examples = read_prompts(self.examples, **columns)
+            if len(examples) < (self.shots or 0):
+                raise SinklensError(
+                    f"{self.shots} shots were asked for, but {self.examples} has {len(examples)}."
+                )
+            options["examples"] = examples[: self.shots]
+        return options
+
+    def make_pairs(self, model: Any, prompts: list[Prompt]) -> list[Pair]:
+        filler = self.filler.make()
+        return make_pairs(model, prompts, filler, place=self.place, **self.pair_options())
 
     @property
     def deciding(self) -> dict[str, Any]:
         """The settings that decide the numbers. Prompts and weights are compared by content."""
-        elsewhere = {"model", "prompts", "limit", "relations", "device", "max_memory"}
+        elsewhere = {"model", "prompts", "limit", "relations", "examples", "device", "max_memory"}
         elsewhere |= {name for name in ANALYSES if name not in self.analyses}
         elsewhere |= {key for key, users in _USED_BY.items() if not users & set(self.analyses)}
         return self.model_dump(mode="json", exclude=_LOOKS | _READING | elsewhere)
@@ -159,4 +208,7 @@ class Study(Section):
 
 _USED_BY = {"arm": {"mlp", "behaviour"}, "baseline": {"displacement"}}
 _LOOKS = {"title", "heads", "skip_first_token", "layer_ranges"}
-_READING = {"column", "answer_column", "split", "subset", "encoding", "delimiter"}
+_READING = {"column", "answer_column", "context_column", "choices_column", "answer_base"}
+_READING |= {"split", "subset", "encoding", "delimiter"}
+_WRITING = {"instruction", "chat_template", "template", "bos", "history", "chat_options"}
+_WRITING |= {"assistant_opening", "join"}

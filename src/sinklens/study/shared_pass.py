@@ -16,7 +16,7 @@ from sinklens.models.batches import carried_bytes, pass_need
 from sinklens.models.blocks import Model
 from sinklens.models.memory import Budget
 from sinklens.models.passes import run_pass
-from sinklens.prompts.pairs import Pair, check_fits
+from sinklens.prompts.pairs import Pair, check_answer_fits
 from sinklens.study.settings import Study
 from sinklens.study.task import Results, Task
 
@@ -44,7 +44,7 @@ def pass_tasks(study: Study, cfg: Any, budget: Budget, pairs: list[Pair]) -> lis
         check_layers(cfg, arm.layer)
     unembeds = "outputs" in names
     for pair in pairs if unembeds else ():
-        check_fits(cfg, pair, len(pair.answer_inputs))
+        check_answer_fits(cfg, pair)
     n_conditions = len({"plain", "filled", study.baseline, *study.controls}) + bool(arm)
     n_layers = cfg.n_layers if unembeds else check_layers(cfg, study.layers)[-1] + 1
     need = pass_need(cfg, pairs, n_layers, n_conditions, unembeds, whole=bool(arm))

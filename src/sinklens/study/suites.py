@@ -7,7 +7,6 @@ from pathlib import Path
 from tqdm.auto import tqdm
 
 from sinklens.errors import SinklensError
-from sinklens.prompts.reading import read_prompts
 from sinklens.report.figures import compare_profiles
 from sinklens.report.index import READING_PROFILES, Chart, Entry, findings, write_index
 from sinklens.results.runs import load_run
@@ -30,9 +29,7 @@ def run_suite(studies: Mapping[str, Study], out: Path, overwrite: bool) -> list[
     failures: dict[str, str] = {}
     for name, study in studies.items():
         try:
-            plans[name] = make_plan(
-                study, read_prompts(study.prompts, **study.reading)[: study.limit]
-            )
+            plans[name] = make_plan(study, study.read_prompts())
         except SinklensError as error:
             failures[name] = str(error)
     announce_downloads(list(plans.values()))

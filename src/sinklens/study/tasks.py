@@ -84,8 +84,7 @@ def _sweep_task(study: Study, checkpoint: Checkpoint, pairs: list[Pair]) -> Task
         settings.lengths,
         fillers or [study.filler.make()],
         settings.places or [study.place],
-        instruction=study.instruction,
-        chat_template=study.chat_template,
+        **study.pair_options(),
     )
     dosed = [pair for each in doses.values() for pair in each]
     need = pass_need(cfg, dosed, cfg.n_layers, n_conditions=1, unembeds=True, whole=False)

@@ -82,7 +82,10 @@ class Circuits:
         ):
             for start in range(0, len(ids), TOKENS_AT_ONCE):
                 part = model.embed(ids[None, start : start + TOKENS_AT_ONCE])
-                part = first.mlp(first.ln2(part)) if first else part
+                if first:
+                    part = first.mlp(first.ln2(part))
+                    # Gemma normalises an MLP's output before it joins the residual.
+                    part = first.ln2_post(part) if hasattr(first, "ln2_post") else part
                 embedded[start : start + TOKENS_AT_ONCE] = part[0]
         return self._finite(embedded, "embeddings")
 

@@ -12,7 +12,7 @@ from sinklens.analysis.census.features import FEATURES, Vocabulary
 from sinklens.analysis.census.salience import N_SOURCES, N_TARGETS, salient_mappings
 from sinklens.analysis.inputs import Layers, check_layers, provenance
 from sinklens.models.blocks import Model, inference
-from sinklens.prompts.tokens import token_texts
+from sinklens.prompts.tokens import decode_each, token_texts
 from sinklens.results.labels import FUNCTION_TYPES
 from sinklens.results.tables import Table
 
@@ -31,8 +31,9 @@ def classify_heads(model: Model, layers: Layers = None, *, progress: bool = Fals
         table = _table(chosen, model.cfg.n_heads)
         # First, so that the embedding can be freed before the unembedding is read.
         found = salient_mappings(circuits, chosen, progress)
-        texts = token_texts(circuits.tokenizer, circuits.ids.tolist())
-        vocabulary, text_of = Vocabulary(texts, circuits.unembedding), np.array(texts, object)
+        tokenizer, ids = circuits.tokenizer, circuits.ids.tolist()
+        vocabulary = Vocabulary(decode_each(tokenizer, ids), circuits.unembedding)
+        text_of = np.array(token_texts(tokenizer, ids), object)
         for layer, mappings in found.items():
             sources = torch.searchsorted(circuits.ids, mappings.sources).cpu()
             targets = torch.searchsorted(circuits.ids, mappings.targets).cpu()

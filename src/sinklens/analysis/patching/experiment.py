@@ -29,7 +29,7 @@ from sinklens.models.on_demand import reserve
 from sinklens.models.recording import Patch, Recording, record
 from sinklens.models.resuming import patching_need, resume
 from sinklens.prompts.answers import read_positions
-from sinklens.prompts.pairs import Pair, check_fits
+from sinklens.prompts.pairs import Pair, check_aligned, check_answer_fits
 from sinklens.results.tables import Table
 
 # Below the first KL two runs count as the same. Below the second they do if a patch dwarfs it.
@@ -57,7 +57,8 @@ class Runs:
 
 
 def prompt_digest(pair: Pair) -> str:
-    return hashlib.sha256(pair.prompt.question.encode()).hexdigest()[:12]
+    text = pair.prompt.question + pair.prompt.lettered_choices
+    return hashlib.sha256(text.encode()).hexdigest()[:12]
 
 
 class Experiment:
@@ -71,6 +72,7 @@ class Experiment:
         progress: bool,
     ) -> None:
         self.pairs = check_pairs(model, pairs)
+        check_aligned(self.pairs)
         if batch_size is not None:
             check_batch_size(batch_size)
         if metric is not None and not callable(metric):
@@ -90,8 +92,8 @@ class Experiment:
             else answers
         )
         for pair in self.pairs:
-            if self.answers and pair.answer:
-                check_fits(model.cfg, pair, len(pair.answer.inputs))
+            if self.answers:
+                check_answer_fits(model.cfg, pair)
         self.prompts = prompt_labels(self.pairs)
         self.extras = ["answer_logprob"] * self.answers + ["metric"] * (metric is not None)
         self.barely_different: set[int] = set()

@@ -14,7 +14,8 @@ from sinklens.errors import SinklensError, check_choice
 from sinklens.models.blocks import Model, inference, n_kv_heads
 from sinklens.models.recording import Edit
 from sinklens.prompts.fillers import Filler
-from sinklens.prompts.pairs import Pair, stand_in
+from sinklens.prompts.pairing import stand_in
+from sinklens.prompts.pairs import Pair
 from sinklens.prompts.tokens import tokenizer_of
 
 SITES = {"resid": ["resid"], "k": ["k"], "v": ["v"], "kv": ["k", "v"], "z": ["z"], "mlp": ["mlp"]}
@@ -52,9 +53,12 @@ def patch_filler(
     points = {point for name in as_list(site) for point in SITES[name]}
     lengths = [len(pair.fillers["filled"]) for pair in experiment.pairs]
     if isinstance(donor, Filler):
-        donors = {n: stand_in(tokenizer_of(model), donor, n) for n in set(lengths)}
-        source: str | list[tuple[int, ...]] = [donors[n] for n in lengths]
-        names = {"donor": donor.describe(lengths[0]), "source": "donor"}
+        source: str | list[tuple[int, ...]] = [
+            stand_in(tokenizer_of(model), donor, length, pair.prompt.question)
+            for length, pair in zip(lengths, experiment.pairs, strict=True)
+        ]
+        length = experiment.pairs[0].settings["filler_tokens"]
+        names = {"donor": donor.describe(length), "source": "donor"}
     else:
         check_choice("donor (a Filler, or an ablation)", donor, ABLATIONS)
         if donor == "zero":
