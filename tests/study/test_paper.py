@@ -9,6 +9,9 @@ import pytest
 from huggingface_hub.errors import GatedRepoError
 
 import sinklens as sl
+from sinklens.prompts.reading import DEFAULT_PROBLEMS
+from sinklens.study.bundled import find_studies
+from sinklens.study.files import read_studies
 from tests.tiny import save_tiny
 
 STAND_INS = {
@@ -16,6 +19,8 @@ STAND_INS = {
     "meta-llama/Llama-3.1-8B-Instruct": ("llama", {"num_attention_heads": 32, "head_dim": 4}),
     "google/gemma-3-4b-it": ("gemma3-multimodal", {"num_attention_heads": 8}),
     "EleutherAI/pythia-6.9b": ("pythia", {}),
+    "Qwen/Qwen2.5-Math-1.5B": ("qwen2", {}),
+    "Qwen/Qwen2.5-7B-Instruct": ("qwen2", {}),
 }
 
 
@@ -30,7 +35,8 @@ def local(tmp_path_factory):
 
 
 def test_the_target_draws_every_figure(local, tmp_path):
-    arguments = " ".join([*local.values(), "--limit 2", f"--out {tmp_path}"])
+    small = f"--prompts {DEFAULT_PROBLEMS} --limit 2 --set behaviour.max_new_tokens=3"
+    arguments = " ".join([*local.values(), small, f"--out {tmp_path}"])
     make = ["make", "--assume-old=install", "paper", f"ARGS={arguments}"]
     done = subprocess.run(
         make,
@@ -41,11 +47,22 @@ def test_the_target_draws_every_figure(local, tmp_path):
         text=True,
     )
     assert "To download: nothing" in done.stdout
-    assert len(list(tmp_path.rglob("report.html"))) == 7
+    assert len(list(tmp_path.rglob("report.html"))) == 13
+    answers = sl.load_run(tmp_path / "accuracy" / "4-Llama-3.1-8B-Instruct")["behaviour"]
+    assert answers.attrs["join"] == "text" and "c 0.32, q 90" in answers.attrs["arm"]
+    assert set(sl.load_run(tmp_path / "llama-census")["relations"]["k"].values) == {25, 3}
     assert "Models side by side" in (tmp_path / "index.html").read_text()
     assert sl.load_run(tmp_path / "pythia-census")["census"].function_type.shape == (3, 4)
     page = (tmp_path / "llama-heads" / "report.html").read_text()
     assert "weights from the local folder" in page and "head 13" in page
+
+
+def test_the_prompt_is_the_papers_own(real):
+    study = read_studies(find_studies("accuracy"), {})["accuracy/1-Qwen2.5-Math-1.5B"]
+    (pair,) = study.make_pairs(real("gpt2"), [sl.Prompt("Find x.")])
+    text = "Please reason step by step and put your final answer within \\boxed{{}}."
+    expected = real("gpt2").tokenizer.encode(text + " ".join("/" * 55) + "Find x.")
+    assert pair.filled_ids[1:] == expected and study.behaviour.max_new_tokens == 2048
 
 
 def test_a_gated_model_is_listed_and_the_others_go_on(cli, local, tmp_path, monkeypatch):
