@@ -24,7 +24,7 @@ def dense_map(model, layer, head):
     n_tokens, first = len(model.tokenizer), model.blocks[0]
     embedded = model.W_E[:n_tokens]
     if layer:
-        embedded = first.mlp(first.ln2(embedded[None]))[0]
+        embedded = first.apply_mlp(first.ln2(embedded[None]))[0]
     output = embedded @ model.W_V[layer, head] @ model.W_O[layer, head]
     return embedded, output, output @ model.W_U[:, :n_tokens]
 
