@@ -171,6 +171,42 @@ def test_the_whole_column_shows_what_numbers_count_from(read):
         correct(0, 2, choices=[2, 0, 1])
 
 
+@pytest.mark.parametrize("heading", ["{})", "({})", "{}.", "Option ({})", "Choice {}:"])
+@pytest.mark.parametrize("answer", ["B", "Option B", "choice (b)"])
+def test_punctuated_headings(read, heading, answer):
+    assert read({"question": Q, **keyed(map(heading.format, ABCD)), "Ans": answer}) == [GAS]
+
+
+@pytest.mark.parametrize(("heading", "answer"), [("{}", "2"), ("{}", "B"), ("opt{}", "opt2")])
+def test_numbered_headings(read, heading, answer):
+    assert read(
+        {"question": Q, **keyed(map(heading.format, "1234")), "Correct Letter": answer}
+    ) == [GAS]
+
+
+@pytest.mark.parametrize("name", ["Key", "Answer (A-D)", "Correct?"])
+def test_an_unread_key_is_said(read, name):
+    row = {"question": Q, **keyed(ABCD), name: "B"}
+    with pytest.warns(SinklensWarning, match="--answer-column"):
+        assert read(row) == [Prompt(Q, choices=FOUR)]
+    assert read(row, answer_column=name) == [GAS]
+
+
+def test_text_against_position_is_named_as_the_cause(tmp_path):
+    (path := tmp_path / "a.csv").write_text(
+        "question,A,B,C,D,answer\n1+1?,2,3,4,1,2\n2+2?,4,1,3,2,4"
+    )
+    with pytest.raises(SinklensError, match=r"texts or their positions.*letter\. Only if"):
+        read_prompts(path)
+
+
+@pytest.mark.parametrize("rest", ["A) iron\nB) neon\nAnswer: B", "(a) iron\n(b) neon", "Ans: neon"])
+def test_a_typed_quiz_is_said(tmp_path, rest):
+    (path := tmp_path / "a.txt").write_text(f"1. {Q}\n{rest}")
+    with pytest.warns(SinklensWarning, match="row 2 looks like a choice"):
+        read_prompts(path)
+
+
 def test_class_labels_that_are_letters_need_no_option():
     dataset = datasets.Dataset.from_list([{"question": Q, "choices": FOUR, "answer": 1}])
     assert read_prompts(dataset.cast_column("answer", datasets.ClassLabel(names=ABCD))) == [GAS]
@@ -217,7 +253,7 @@ def test_an_unread_part_is_said(read, more, keyword):
         ({"choices": FOUR, "answer": "E"}, "'E' in row 1 .*none of its 4"),
         ({"choices": FOUR, "answer": ["A", "B"]}, "several right choices"),
         ({"choices": FOUR, "answer": "A", "correct": 1}, "different choices"),
-        ({"A": "x", "B": "", "C": "y"}, "choice in row 1 .*empty"),
+        ({"A": "x", "B": "", "C": "y"}, "choice 'B' in row 1 .*empty"),
     ],
 )
 def test_what_is_ambiguous_is_refused(read, more, message):

@@ -123,6 +123,18 @@ def test_a_file_without_a_header_must_be_unambiguous(tmp_path, content, message)
         read(tmp_path, "a.csv", content, header_optional=True)
 
 
+@pytest.mark.parametrize(
+    ("content", "shown"),
+    [
+        (CSV.encode() + "é,b".encode("cp1252"), "cafÃ©"),
+        ("subject,object\nслово,b".encode("cp1251"), "ñëîâî"),
+    ],
+)
+def test_a_wrong_encoding_shows_in_the_warning(tmp_path, content, shown):
+    with pytest.warns(SinklensWarning, match=f"{shown}.*--encoding"):
+        read(tmp_path, "a.csv", content)
+
+
 def test_rows_are_numbered_by_the_line_they_start_on(tmp_path):
     table = read(tmp_path, "a.csv", 'sep=,\nsubject,object\n"a\r\nb",c\n\nd,e')
     assert table.columns["subject"] == ["a\nb", "d"]
@@ -138,8 +150,7 @@ def test_rows_are_numbered_by_the_line_they_start_on(tmp_path):
         ("a.csv", 'subject,object\na,"b\nc,d', "quote in row 2"),
         ("a.csv", CSV + CSV, "second header in row 4"),
         ("a.csv", "subject,object,Object\na,b,c", "More than one column"),
-        ("a.csv", CSV.encode() + "é,b".encode("cp1252"), "row 4 .*--encoding"),
-        ("a.csv", "subject,object\nслово,b".encode("cp1251"), "row 2 .*--encoding"),
+        ("a.csv", CSV.encode("utf-8-sig") + "é,b".encode("cp1252"), "row 4 .*--encoding"),
         ("a.csv", CSV + "a\0,b", "zero byte in row 4"),
         ("a.jsonl", RECORDS[0] + '\n{"subject": }', "Invalid JSON in row 2"),
         ("a.json", '[{"subject": "a", "subject": "b", "object": "c"}]', "row 1 .*twice"),

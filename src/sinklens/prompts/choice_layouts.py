@@ -42,6 +42,11 @@ def member(cell: object, *names: str) -> Any:
     return next((members[name] for name in names if members.get(name) is not None), None)
 
 
+def bare(name: str) -> str:
+    """A heading such as "Option (A)" or "A." with only its letters and digits."""
+    return re.sub(r"[\W_]", "", name)
+
+
 def unpacked(cell: Any) -> Any:
     """The list or object that JSON, Python or NumPy wrote into a text cell; else the cell."""
     if not isinstance(cell, str) or not cell.lstrip().startswith(("[", "{")):
@@ -80,16 +85,15 @@ def find_choices(table: Table, names: list[str], chosen: str | None) -> list[str
         return [right, *wrong]
     series: dict[str, dict[str, str]] = {}
     for name in table.names:
-        if match := SERIES.fullmatch(plain_name(name)):
+        if match := SERIES.fullmatch(bare(name).casefold()):
             series.setdefault(match[1], {})[match[2]] = name
     found = []
-    for prefix, columns in series.items():
+    for columns in series.values():
         for marks in (LETTERS.lower(), map(str, range(26)), map(str, range(1, 27))):
             run = [columns[mark] for mark in takewhile(columns.__contains__, marks)]
-            # Bare "a" and "b" are more often the operands of a sum, and bare digits an index.
-            if len(run) > 1 and (
-                prefix or run[0].strip() == "A" or (run[0].strip() == "a" and run[2:])
-            ):
+            # Bare "a" and "b" are more often the operands of a sum, and digits from 0 an index.
+            first = run[0].strip() if run[1:] else "0"
+            if first != "0" and (first not in ("a", "1") or (run[2:] and "0" not in columns)):
                 found.append(run)
                 break
     if len(found := [run for run in found if set(run) & set(names)]) > 1:
@@ -116,18 +120,13 @@ def read_choices(
     marked_wrong = any(WRONG.fullmatch(plain_name(name)) for name in names)
     if len(names) > 1 and (names[0] == answered or (marked_wrong and answered is None)):
         return [
-            _shuffled(prompt, cells, index, keyed=answered is not None)
+            _shuffled(prompt, cells, names[0], index, keyed=answered is not None)
             for index, (prompt, cells) in enumerate(zip(prompts, rows, strict=True))
         ]
     # What `Prompt.as_record` writes has no letters to remove, whatever its choices look like.
     as_written = names == ["choices"] and {"answer", "correct"} <= set(table.names) and table.typed
     choices = [
-        _labelled(
-            list(cells) if len(names) > 1 else cells[0],
-            str(prompt.origin),
-            len(names) > 1,
-            as_written,
-        )
+        _labelled(list(cells) if names[1:] else cells[0], str(prompt.origin), names, as_written)
         for prompt, cells in zip(prompts, rows, strict=True)
     ]
     keyed = {
@@ -157,14 +156,16 @@ def read_choices(
     ]
 
 
-def _shuffled(prompt: Prompt, cells: tuple[Any, ...], index: int, keyed: bool) -> Prompt:
+def _shuffled(prompt: Prompt, cells: tuple[Any, ...], name: str, index: int, keyed: bool) -> Prompt:
     """The first cell is the right choice, so the file's order would give the answer away."""
+    where = str(prompt.origin)
     wrong = unpacked(cells[1]) if len(cells) == 2 else None
     given = [x for x in (wrong if isinstance(wrong, list) else cells[1:]) if not is_blank(x)]
     if not given:
         return prompt
     # So would a line break that only some of the choices end in.
-    texts = [str(CHOICE.text(cell, str(prompt.origin))).strip() for cell in (cells[0], *given)]
+    texts = [_choice(cells[0], name, where).strip()]
+    texts += [str(CHOICE.text(cell, where)).strip() for cell in given]
     # Of a generator's methods, only random() gives the same numbers in every version of Python.
     generator = random.Random(f"{index} {prompt.question}")
     order = sorted(range(len(texts)), key=lambda _: generator.random())
@@ -172,9 +173,12 @@ def _shuffled(prompt: Prompt, cells: tuple[Any, ...], index: int, keyed: bool) -
     return replace(prompt, answer=None, choices=choices, correct=correct)
 
 
-def _labelled(cell: Any, where: str, from_columns: bool, as_written: bool) -> Labelled:
-    cell = unpacked(cell)
-    labels: Any = []
+def _labelled(cell: Any, where: str, names: list[str], as_written: bool) -> Labelled:
+    cell, from_columns = unpacked(cell), len(names) > 1
+    # An answer can name its column, as "2" or "option2" does. A letter goes by its place.
+    labels: Any = (
+        names if from_columns and not all(x.isalpha() and not x[1:] for x in names) else []
+    )
     if isinstance(cell, str):
         cell = _split_at_letters(cell, where)
     if isinstance(texts := member(cell, "text", "texts", "choices"), list):
@@ -190,7 +194,10 @@ def _labelled(cell: Any, where: str, from_columns: bool, as_written: bool) -> La
         cells.pop()
     kept = as_written and not from_columns
     texts = [
-        x if kept and x is not None and is_blank(x) else str(CHOICE.text(x, where)) for x in cells
+        x if kept and x is not None and is_blank(x) else _choice(x, name, where)
+        for x, name in zip(
+            cells, names if from_columns else LETTERS.ljust(len(cells)), strict=False
+        )
     ]
     marks = [match for text in texts if (match := LETTERED.fullmatch(text)) and match[2]]
     in_order = "".join(mark[1] for mark in marks).upper() == LETTERS[: len(texts)]
@@ -200,6 +207,10 @@ def _labelled(cell: Any, where: str, from_columns: bool, as_written: bool) -> La
     if not isinstance(labels, list) or None in labels[: len(texts)]:
         labels = []
     return texts, [str(label).strip() for label in labels[: len(texts)]]
+
+
+def _choice(cell: object, name: str, where: str) -> str:
+    return str(replace(CHOICE, name=f"choice {name!r}").text(cell, where))
 
 
 def _split_at_letters(text: str, where: str) -> list[str]:
@@ -241,10 +252,15 @@ def _places(
     numbered = all(re.fullmatch(r"\d+(\.0)?", answer) for answer, _ in keyed.values())
     if base is None or not numbered:
         if len({tuple(places.values()) for places in whole.values()}) > 1:
-            texts = " If they are the choices' texts, write their letters." * ("text" in whole)
+            if "text" in whole:
+                raise SinklensError(
+                    f"The answers in {table.source} could be the choices' texts or their "
+                    "positions, which name different choices. Write each answer as its choice's "
+                    f"letter. Only if they are positions, use {option('answer_base')} instead."
+                )
             raise SinklensError(
                 f"The answers in {table.source} do not show whether they count from 0 or from 1. "
-                f"Say which with {option('answer_base')}.{texts}"
+                f"Say which with {option('answer_base')}."
             )
         if whole:
             return next(iter(whole.values()))
@@ -270,10 +286,12 @@ def _by_label(answer: str, row: Labelled) -> int | None:
     texts, labels = row
     if answer in labels:
         return labels.index(answer)
+    answer = re.sub(r"(?i)^(?:option|choice|answer|letter)[\s:_]+", "", answer)
     match = LETTERED.fullmatch(answer)
     letter, rest = (match[1], match[2]) if match else (answer, "")
     own = [label.upper() for label in labels]
-    letters = own if own and "".join(own).isalpha() else list(LETTERS[: len(texts)])
+    lettered = own and all(len(label) == 1 and label.isalpha() for label in own)
+    letters = own if lettered or letter.upper() in own else list(LETTERS[: len(texts)])
     if letter.upper() not in letters:
         return None
     place = letters.index(letter.upper())

@@ -9,6 +9,7 @@ from sinklens.prompts.algebra import equal_as_algebra
 
 SCALES = {"hundred": 10**2, "thousand": 10**3, "million": 10**6, "billion": 10**9}
 SCALES |= {"trillion": 10**12}
+POLAR = {"yes": "true", "true": "yes", "no": "false", "false": "no"}
 _SPELLED = "zero|one|two|three|four|five|six|seven|eight|nine|ten|eleven|twelve"
 _NUMERALS = {word: str(value) for value, word in enumerate(_SPELLED.split("|"))}
 _FONT = re.compile(r"\\(?:text(?:bf|it|rm)?|math(?:rm|bf)|mbox|boxed)\s*\{([^{}]*)\}")

@@ -14,7 +14,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from charset_normalizer import from_bytes
+import chardet
 
 from sinklens.errors import SinklensError
 from sinklens.prompts import tables
@@ -37,12 +37,12 @@ from sinklens.prompts.tables import (
 )
 
 SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".xlsx", ".parquet", ".txt")
-# In order of preference. The first two need a byte-order mark.
-ENCODINGS = ("utf_32", "utf_16", "utf_8", "cp1252", "utf_16_le", "utf_16_be")
-# Whole words outside ASCII, or a stretch of UTF-8.
-NOT_WESTERN = re.compile(rb"[\x80-\xff]{4}|[\xc2-\xdf][\x80-\xbf]|[\xe0-\xef][\x80-\xbf]{2}")
+ENCODINGS = ("ascii", "utf-8", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")
 NAME_ENCODING = f"Save the file as UTF-8, or name its encoding with {option('encoding')}."
 NAME_DELIMITER = f"name the delimiter with {option('delimiter')}"
+QUIZ = re.compile(
+    r"(?im)^[-* \t]*(?:\(?A[).:].*\s+[-* ]*\(?B[).:]|(?:(?:correct )?answer|ans|A) ?:)"
+)
 SEP_LINE = re.compile(r'\A"?sep=(.)"?[,;\t ]*$', re.IGNORECASE | re.MULTILINE)
 
 
@@ -101,16 +101,21 @@ def _read_bytes(path: Path) -> bytes:
 
 def _decode(data: bytes, encoding: str | None, source: str) -> str:
     """The text, with no byte-order mark and with every line ending as a line feed."""
-    if encoding is None:
-        # With no threshold, since prompts full of symbols look like noise to the library.
-        found = from_bytes(data, cp_isolation=list(ENCODINGS), threshold=1e9)
-        fits = [match.encoding for match in found if _fits(str(match)[:2048], match.encoding, data)]
-        encoding = min(fits, key=ENCODINGS.index, default="utf-8")
-        if encoding == "cp1252":
-            warn(f"{source} was read as Windows-1252, not UTF-8. Is that wrong? {NAME_ENCODING}")
-    try:
+    if data.startswith(b"\xef\xbb\xbf"):
         # Any single-byte encoding would accept what is marked as UTF-8, and garble it.
-        text = data.decode("utf-8" if data.startswith(b"\xef\xbb\xbf") else encoding)
+        encoding = "utf-8"
+    elif encoding is None:
+        found = chardet.detect(
+            data, max_bytes=len(data) + 1, include_encodings=ENCODINGS, no_match_encoding="utf-8"
+        )
+        encoding = found["encoding"] or "utf-8"
+        if encoding == "Windows-1252" and (word := re.search(rb"\w{0,9}[\x80-\xff]\S{0,19}", data)):
+            warn(
+                f"{source} was read as Windows-1252, not UTF-8, which gives "
+                f"{word[0].decode(encoding, 'replace')!r}. Is that wrong? {NAME_ENCODING}"
+            )
+    try:
+        text = data.decode(encoding)
     except UnicodeDecodeError as error:
         where = f"row {len((data[: error.start] + b'.').splitlines())} of {source}"
         raise SinklensError(
@@ -126,19 +131,18 @@ def _decode(data: bytes, encoding: str | None, source: str) -> str:
     return text
 
 
-def _fits(start: str, encoding: str, data: bytes) -> bool:
-    """Almost any bytes are valid Windows-1252 or UTF-16, so those must also give Latin text."""
-    if encoding.startswith("utf_16_"):
-        return sum(character <= "\xff" for character in start) > len(start) / 2
-    return "\0" not in start and not (encoding == "cp1252" and NOT_WESTERN.search(data))
-
-
 def _read_lines(text: str, name: str, source: str) -> Table:
     # Not splitlines, which also cuts at form feeds and Unicode's line separators.
     check_limit(text.rstrip("\n").count("\n") + 1, "rows", source)
     lines = {number: line for number, line in enumerate(text.split("\n"), 1) if line.strip()}
     table = Table(source, [(number, {name: line}) for number, line in lines.items()])
-    if all("\t" in line for line in lines.values()):
+    if quiz := QUIZ.search(text):
+        row = text.count("\n", 0, quiz.start()) + 1
+        warn(
+            f"Each line of {source} was read as a prompt, but row {row} looks like a choice or an "
+            "answer. Save a quiz as CSV, with a header such as question,A,B,C,answer."
+        )
+    elif all("\t" in line for line in lines.values()):
         warn(f"Each line of {source} has a tab, but was read whole. A table needs a header.")
     elif padded := [number for number, line in lines.items() if line != line.rstrip()]:
         warn(

@@ -1,6 +1,7 @@
 """Whether a generation gives the gold answer. docs/grading.md states the rules."""
 
 import re
+from collections.abc import Sequence
 from decimal import Decimal
 from fractions import Fraction
 from numbers import Real
@@ -8,12 +9,14 @@ from string import ascii_uppercase as LETTERS
 from typing import Any, Literal
 
 from sinklens.errors import SinklensError
-from sinklens.prompts.equivalence import is_words, plain, same_answer
+from sinklens.prompts.equivalence import POLAR, is_words, plain, same_answer
 from sinklens.prompts.prompt import Prompt
 from sinklens.prompts.stated import (
     before_run_on,
+    before_unlabelled,
     boxes,
     explicit_answer,
+    gives_answer,
     last_expression,
     last_words,
 )
@@ -54,9 +57,10 @@ def outcome(generation: str, prompt_or_answer: Any, finished: bool) -> Outcome:
         raise SinklensError("There is no gold answer to grade against. Give the prompt an answer.")
     text = before_run_on(generation, prompt.question if prompt else None)
     if prompt and prompt.choices:
-        chosen = stated_choice(text, prompt.choices, finished)
+        chosen = _chosen(text, prompt.choices, finished)
         results = [None if chosen is None else _is_right_choice(chosen, prompt)]
     else:
+        golds += [twin for gold in golds if (twin := POLAR.get(plain(gold).casefold()))]
         results = [_is_right(text, gold, finished) for gold in golds]
     return "right" if any(results) else "wrong" if False in results else "unreadable"
 
@@ -79,6 +83,11 @@ def _gold(answer: object) -> str:
     return final_result(str(answer))
 
 
+def _chosen(text: str, choices: Sequence[str], finished: bool) -> int | None:
+    text = before_unlabelled(text, lambda head: stated_choice(head, choices, False) is not None)
+    return stated_choice(text, choices, finished)
+
+
 def _is_right_choice(chosen: int, prompt: Prompt) -> bool:
     names = {LETTERS[chosen], prompt.choices[chosen]}
     return chosen == prompt.correct or not names.isdisjoint(prompt.other_answers)
@@ -87,8 +96,9 @@ def _is_right_choice(chosen: int, prompt: Prompt) -> bool:
 def _is_right(text: str, gold: str, finished: bool) -> bool | None:
     """None if no answer can be read."""
     if letter := re.fullmatch(r"\(?([A-J])\)?", plain(gold)):
-        chosen = stated_choice(text, _UNKNOWN_CHOICES, finished)
+        chosen = _chosen(text, _UNKNOWN_CHOICES, finished)
         return None if chosen is None else LETTERS[chosen] == letter[1]
+    text = before_unlabelled(text, gives_answer)
     in_words = is_words(plain(gold))
     given = explicit_answer(text, gold, in_words and finished)
     if given is None and finished:

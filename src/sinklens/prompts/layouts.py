@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from sinklens.errors import SinklensError
-from sinklens.prompts.choice_layouts import find_choices, member, read_choices, unpacked
+from sinklens.prompts.choice_layouts import bare, find_choices, member, read_choices, unpacked
 from sinklens.prompts.prompt import ROLES, Prompt
 from sinklens.prompts.tables import Column, Table, is_blank, listing, option, plain_name, warn
 
@@ -32,12 +32,16 @@ ANSWER = Column(
         "answers",
         "solution target",
         "groundtruth correctanswers targets",
+        "ans",
     ),
     required=False,
     option="answer_column",
 )
 # Elsewhere, these names hold a class, a mark or some model's reply.
-CHOICE_ANSWERS = ("correct correctoption correctchoice answerindex answeridx cop", "label gold")
+CHOICE_ANSWERS = (
+    "correct correctoption correctchoice correctletter answerletter answerindex answeridx cop",
+    "label gold",
+)
 INSTRUCTION_ANSWERS = ("output response completion",)
 CONTEXT = Column(
     "context", ("context passage body article paragraph story",), False, option="context_column"
@@ -51,11 +55,16 @@ PARTS = {
     "context_column": r"(context|passage|body|article|paragraph|story|premise|hypothesis|scenario"
     r"|background|document|instruction|input|system|systemprompt|history|fact|support|table|code"
     r"|startercode|image|figure|diagram|sentence|statement|hint)e?s?(text|\d*)",
-    "choices_column": r".*(choices|options|candidates|endings|distractors?|alternatives)|[ab]"
+    "choices_column": r".*(choices|options|candidates|endings|distractors?|alternatives)|[ab12]"
     r"|(choice|option|ending|distractor|(incorrect|wrong)(answer)?s?)[a-z]?\d*|mc\dtargets"
     r"|targetscores|answer[a-e\d]",
-    "answer_column": r".*(answers?|solutions?)|output|response|completion|gold|rewardmodel",
+    "answer_column": r".*(answers?|solutions?)|output|response|completion|gold|rewardmodel"
+    r"|(answer|ans|solution)\W.*",
 }
+# Beside choices, more names are likely to hold the answer.
+KEYS = (
+    r"|.*(answer|correct|solution).*|(ans|key|right|gold|label)(\W.*|letter|option|choice)?|letter"
+)
 # What JSON makes of \boxed, \frac, \right, \times or \neq when the backslash is not doubled.
 CONTROL = re.compile(
     r"[\x00-\x08\x0b\x0c\x0e-\x1f]|\r(?=[a-z])|\n(?=(?:eq|abla|otin)\b)"
@@ -131,7 +140,10 @@ def as_prompts(
         "answer_column": answer.chosen is not None or any(each.answer for each in prompts),
     }
     for keyword in (keyword for keyword in PARTS if not settled[keyword]):
-        names = [name for name in unread if re.fullmatch(PARTS[keyword], plain_name(name))]
+        part = re.compile(PARTS[keyword] + KEYS * (has_choices and keyword == "answer_column"))
+        names = [
+            x for x in unread if part.fullmatch(plain_name(x)) or part.fullmatch(bare(x).casefold())
+        ]
         if names := [name for name in names if name not in choice_names]:
             warn(
                 f"Not read from {table.source}, though it looks like part of the problem: "

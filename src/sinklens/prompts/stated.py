@@ -1,10 +1,10 @@
 """Where a generation states its answer: a box, a `####`, or its last expression."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from sinklens.prompts.equivalence import SCALES, has_several_values, words
+from sinklens.prompts.equivalence import POLAR, SCALES, has_several_values, words
 
 ANSWER_IS = re.compile(
     r"(?<!wrong )(?<!incorrect )\b(?:answer|(?:correct|right|best|final) (?:choice|option))"
@@ -36,6 +36,13 @@ _UNLABELLED = re.compile(
     r"\n\n[#* ]{0,9}(?:Example ?\d*:|(?=[^\n]{0,500}\d)(?:[^\n]{0,500}\. )?"
     r"(?:What|How (?:many|much|long|far|old))(?! about| if)[^\n]{0,300}\?)"
     r"|\n[^\n]{0,200}answer (?:with)?in \\boxed\{\}"
+)
+# After any answer, nor does a question that has its own choices or "Answer:", or ends the text.
+_ASKS = re.compile(
+    r"(?:\?.{0,200}|(?<=[a-z_]))\s{0,9}\n[-* ]{0,9}\(?[Aa][.):].{1,500}\s+[-* ]{0,9}\(?[Bb][.):]"
+    r"|\?\s+\w{0,9}:?\s*\(?A[.)].{1,500}\s\(?B[.)]"
+    r"|(?:\?|\b(?:Compute|Find|Solve|Calculate|Evaluate|Simplify) .{1,300})\s{1,9}\**(?:Answer|A):"
+    r"|\?\s*\Z"
 )
 _OPENING = re.compile(r"\s*(?:#|let|sure|ok|here|to (?:solve|find)|we (?:need|are)|first)", re.I)
 _BOX = re.compile(r"\\(?:boxed|fbox)\s*\{|\\boxed ([^\s${]+)|\\.|[{}]")
@@ -78,6 +85,29 @@ def before_run_on(generation: str, question: str | None) -> str:
         if start and not CORRECTION.search(start[0]) and not re.search(r"\b(?:I|we)\b", start[0]):
             return generation[: start.start()]
     return generation
+
+
+def before_unlabelled(text: str, answers: Callable[[str], bool]) -> str:
+    """The text up to a question with no label, if what stands before that `answers` already."""
+    for asks in _ASKS.finditer(text):
+        head = text[: asks.start()].lstrip()
+        gap = "\n\n" if "\n\n" in head else "\n"
+        # The new question may have a passage of several paragraphs.
+        for before in (head.partition(gap)[0], head.rpartition(gap)[0]) if gap in head else ():
+            asked = head[len(before) :]
+            rethinks = CORRECTION.search(asked) or re.search(
+                r"\b(?:[Ll]et(?:'s| me| us)|check)", asked
+            )
+            if not rethinks and answers(before):
+                return before
+    return text
+
+
+def gives_answer(text: str) -> bool:
+    """Whether the text boxes or announces an answer, or is a bare one."""
+    opens = _OPENING.match(text) or re.search(r"[:>]\W*$|\b(?:Step|Solution|Hmm)|^\D+ \D+\.$", text)
+    bare = 0 < len(text.split()) < 4 and not opens
+    return bare or bool(explicit_answer(text, "", False) or announced(text))
 
 
 def _restates(before: str, asked: str, question: str | None) -> bool:
@@ -204,8 +234,10 @@ def last_words(text: str, gold: str) -> str | None:
     if said := announced(text):
         return said if "," in gold or " or " in said else said.partition(", ")[0]
     wanted = words(gold)
-    opening = re.match(r"\W*(yes|no|true|false)\**(?:[,.!:\n]|$)", text, re.IGNORECASE)
-    polar = wanted in (["yes"], ["no"], ["true"], ["false"])
+    opening = re.match(
+        r"(?i)\W*(?:A:\W*)?(yes|no|true|false)\**(?:[,.!:\n]|$| because| since| it\b)", text
+    )
+    polar = " ".join(wanted) in POLAR
     if polar and opening and not CORRECTION.search(text, opening.end()):
         return opening[1]
     if not (sentences := [each for each in SENTENCE_END.split(text) if words(each)]):

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator, Sequence
 from string import ascii_uppercase as LETTERS
 
-from sinklens.prompts.equivalence import is_words, plain, same_answer, words
+from sinklens.prompts.equivalence import POLAR, is_words, plain, same_answer, words
 from sinklens.prompts.stated import (
     ANSWER_IS,
     CORRECTION,
@@ -50,6 +50,8 @@ def stated_choice(text: str, choices: Sequence[str], finished: bool) -> int | No
     A choice that is given as the answer outranks a later one that is only mentioned, since models
     go on to discuss the others.
     """
+    if not re.search(r"(?m)^\W{0,9}B:", text):
+        text = re.sub(r"(?m)^[* ]*A:[* ]*(?=(\S.*))", lambda a: _spelt_out(a, choices), text)
     listed = list(_LISTED.finditer(text))
     is_list = len({item[1] for item in listed}) > 1
     given = list(_given(text, choices, finished, is_list))
@@ -63,6 +65,13 @@ def stated_choice(text: str, choices: Sequence[str], finished: bool) -> int | No
         return None if said[-1][1] == _NO_CHOICE else said[-1][1]
     ends_in_list = is_list and "\n" not in text[listed[-1].start() :].strip()
     return _closing_choice(text, choices) if finished and not ends_in_list else None
+
+
+def _spelt_out(label: re.Match[str], choices: Sequence[str]) -> str:
+    """Outside a list, "A:" means "Answer:", unless the first choice's text may be what follows."""
+    first = words(choices[0])
+    is_first = _named(label[1], choices) is None and words(label[1])[: len(first)] == first
+    return label[0] if is_first or label[1].strip() == choices[0] else "Answer: "
 
 
 def _given(text: str, choices: Sequence[str], finished: bool, is_list: bool) -> Iterator[_Said]:
@@ -103,7 +112,7 @@ def _named(said: str, choices: Sequence[str], alone: bool = False) -> int | None
         rest = line[letter.end() :]
         if (
             alone
-            and re.match(r" [a-z=+]", rest)
+            and re.match(r" (?!(?:because|since|as|which)\b)[a-z=+]", rest)
             and _by_text(rest[1:], choices, True)[:1] != [place]
         ):
             return None
@@ -116,7 +125,7 @@ def _by_text(line: str, choices: Sequence[str], alone: bool) -> list[int]:
     """The choices that the line starts with, longest first."""
     sentence = SENTENCE_END.split(line)[0]
     clause = re.split(r", (?!or\b)|;| \(| (?:because|since|as|which) ", sentence)[0]
-    said = [line, sentence] if alone else [line, sentence, clause]
+    said = [line, sentence, re.split(",? (?:because|since) ", sentence)[0] if alone else clause]
     found = [
         place
         for each in said
@@ -129,7 +138,7 @@ def _by_text(line: str, choices: Sequence[str], alone: bool) -> list[int]:
 
 def _same_text(choice: str, said: str) -> bool:
     if is_words(choice):
-        return words(choice) == words(said)
+        return words(said) in (words(choice), [POLAR.get(choice.casefold())])
     unit = r"(?<=\d) (?!or\b|and\b)[a-z]{2,}$"
     return choice.replace(" ", "") in (said.replace(" ", ""), re.sub(unit, "", said))
 
