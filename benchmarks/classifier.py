@@ -14,9 +14,9 @@ from scipy.special import log_softmax
 
 import sinklens as sl
 from benchmarks.measuring import Figure
-from sinklens.analysis.census.classifier import TERMS, WEIGHTS_FILE, type_scores
-from sinklens.analysis.census.features import FEATURES
-from sinklens.analysis.census.heads import classify_heads
+from sinklens.analyses.census.classifier import TERMS, WEIGHTS_FILE, type_scores
+from sinklens.analyses.census.features import FEATURES
+from sinklens.analyses.census.heads import classify_heads
 from sinklens.results.labels import FUNCTION_TYPES, cohens_kappa
 
 DATA = Path(__file__).parents[1] / "tests" / "data"

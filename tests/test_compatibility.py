@@ -14,7 +14,7 @@ import pytest
 import typer
 
 import sinklens as sl
-from sinklens.analysis.inputs import check_pairs
+from sinklens.analyses.base.inputs import check_pairs
 from sinklens.cli import app
 from sinklens.study.files import setting_names
 

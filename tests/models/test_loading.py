@@ -82,7 +82,8 @@ def test_dtype_can_be_chosen_and_pythia_warns(tiny_of):
 
 
 def test_fast_kernels_give_the_same_products(monkeypatch):
-    monkeypatch.setattr("sinklens.models.kernels._is_intel", lambda: False)
+    has_onednn = torch.backends.mkldnn.is_available()
+    monkeypatch.setattr("sinklens.models.kernels._gains_from_onednn", lambda: has_onednn)
     inputs, weight, bias = torch.randn(2, 5, 256), torch.randn(300, 256), torch.randn(300)
     expected = inputs.double() @ weight.double().T + bias
     with torch.no_grad(), fast_kernels():

@@ -4,8 +4,8 @@ import xarray as xr
 from transformer_lens import HookedTransformer, HookedTransformerConfig
 
 import sinklens as sl
-from sinklens.analysis.inputs import check_pairs
-from sinklens.models import batches
+from sinklens.analyses.base.inputs import check_pairs
+from sinklens.engine import sizing
 from tests.oracles import hook_count, hooked_run
 
 MEASURES = [sl.measure_attention, sl.measure_displacement]
@@ -24,7 +24,7 @@ def test_sharing_padding_and_pieces_change_nothing(tiny, monkeypatch, measure, p
         whole = measure(tiny.model, pairs, controls=sl.CONTROLS)
     assert whole.user_hooks == "hook_embed"
     assert_close(measure(tiny.model, pairs, controls=sl.CONTROLS), whole)
-    monkeypatch.setattr(batches, "_PATTERN_ENTRIES", 1)
+    monkeypatch.setattr(sizing, "_PATTERN_ENTRIES", 1)
     assert_close(measure(tiny.model, pairs, controls=sl.CONTROLS), whole)
 
 

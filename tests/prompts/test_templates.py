@@ -158,6 +158,8 @@ def test_bad_options_name_their_cause(options, message):
         ({"filler": sl.Filler("\\n")}, "backslash"),
         ({"template": "{question}\\n{filler}A:"}, "backslash"),
         ({"template": "{question}{filler}A:", "instruction": "Go."}, "no {instruction}"),
+        ({"template": "{question}{filler}A: "}, "ends in a space"),
+        ({"template": "{question}{options}{filler}A:"}, "stays plain text"),
         ({"examples": [sl.Prompt("Why?", "So.")]}, "also examples"),
     ],
 )

@@ -25,14 +25,17 @@ def show_tokens(study: Study, indices: list[int], as_ids: bool) -> None:
     prompts = study.read_prompts()
     if not all(0 <= index < len(prompts) for index in indices):
         raise SinklensError(f"--index counts the prompts from 0 to {len(prompts) - 1}.")
+    from sinklens.analyses.base.conditions import as_controls, with_fillers
     from sinklens.models.checkpoint import Checkpoint
+    from sinklens.study.shared_pass import choose
 
-    pairs = study.make_pairs(
-        Checkpoint(study.model, device="cpu", revision=study.revision), prompts
-    )
+    checkpoint = Checkpoint(study.model, device="cpu", revision=study.revision)
+    controls = as_controls(choose(study).controls)
+    pairs = study.make_pairs(checkpoint, prompts)
+    pairs = with_fillers(checkpoint, pairs, [each for each in controls.values() if each])
     typer.echo(study.model)
     for index in indices:
-        typer.echo(pairs[index].show(["plain", "filled", *study.controls], as_ids))
+        typer.echo(pairs[index].show(["plain", "filled", *controls], as_ids))
 
 
 def _run_one(study: Study, out: Path, shard: str | None, overwrite: bool) -> None:

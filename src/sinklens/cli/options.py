@@ -107,13 +107,17 @@ _PANELS = {
         Flag("filler_tokens", "Its length in tokens. Default: 55.", int, "filler.n_tokens"),
         Flag("filler_kind", "repeat (default), random, prose, count, question.", key="filler.kind"),
         Flag("place", "between (default), before or after."),
-        Flag("controls", "Of position,other_filler,prose (default), or none.", parse=names),
+        Flag(
+            "controls",
+            "Of position,other_filler,prose (default), a .py file, or none.",
+            parse=names,
+        ),
     ],
     "Analyses": [
         Flag(
             "analyses",
             "Of attention,displacement,census (default), patching,sinks,mlp,behaviour,sweep; "
-            "or all.",
+            "all; or a .py file of your own.",
             parse=names,
         ),
         Flag("layers", "From 0, such as 0,1 or 0-3. Default: all.", parse=layer_list),

@@ -1,1 +1,1 @@
-"""Model families, checkpoints, and the block-by-block pass."""
+"""Checkpoints, model families, and the back ends that run a block."""

@@ -1,14 +1,19 @@
-"""Hooks that last for one `with` block, and finding the hooks that a user added."""
+"""Hooks that last for one `with` block, and finding what a user has added to a model."""
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
+from weakref import WeakKeyDictionary
 
-import torch
 from jaxtyping import Float
 from torch import Tensor, nn
 
+from sinklens.errors import SinklensError
+
 Hook = Callable[[Tensor], Tensor | None]
+
+_ON_GATE: WeakKeyDictionary[nn.Module, list[Hook]] = WeakKeyDictionary()
+_LIBRARIES = ("transformer_lens.", "torch.nn.", "transformers.", "sinklens.")
 
 
 @contextmanager
@@ -27,29 +32,53 @@ def _on_output(hook: Hook) -> Callable[..., Any]:
     return lambda module, inputs, output: hook(output)
 
 
-def keeper(store: dict[str, Tensor], name: str) -> Hook:
-    return lambda activation: store.__setitem__(name, activation)
+@contextmanager
+def hooked_nonlinearity(block: Any, hook: Hook) -> Iterator[None]:
+    """Pass what leaves a block's non-linearity through `hook`: act(x), or act(gate) if gated."""
+    mlp = getattr(block, "mlp", None)
+    if not hasattr(mlp, "hook_post"):
+        raise SinklensError("This model has no dense MLP, so it has no MLP activations to read.")
+    with _hooked_gate(mlp, hook) if block.cfg.gated_mlp else hooked([(mlp.hook_post, hook)]):  # type: ignore[union-attr]
+        yield
+
+
+@contextmanager
+def _hooked_gate(mlp: Any, hook: Hook) -> Iterator[None]:
+    """`hook_post` is already multiplied by the other branch, so it is made again from both."""
+    chain = _ON_GATE.setdefault(mlp, [])
+    branches: list[Tensor] = []
+
+    def remake(post: Float[Tensor, "batch pos d_mlp"]) -> Float[Tensor, "batch pos d_mlp"]:
+        linear, gate = branches.pop(), mlp.act_fn(branches.pop())
+        for each in chain:
+            gate = gate if (changed := each(gate)) is None else changed
+        return gate * linear + mlp.b_in
+
+    with ExitStack() as stack:
+        if not chain:
+            points = (mlp.hook_pre, mlp.hook_pre_linear)
+            stack.enter_context(hooked((point, branches.append) for point in points))
+            stack.enter_context(hooked([(mlp.hook_post, remake)], first=True))
+        chain.append(hook)
+        stack.callback(chain.pop)
+        yield
 
 
 def user_hooks(model: nn.Module) -> list[str]:
-    """Names of the modules that carry a forward hook, from TransformerLens or from torch."""
+    """Names of the modules that carry a user's code: a hook, a method or a class of their own."""
+    own = getattr(getattr(model, "weight_store", None), "forwards", [])
     return [
         name or "model"
         for name, module in model.named_modules()
-        if module._forward_hooks or module._forward_pre_hooks
+        if module._forward_hooks
+        or module._forward_pre_hooks
+        or module._backward_hooks
+        or (name and not type(module).__module__.startswith(_LIBRARIES))
+        or any(
+            callable(value) and callable(getattr(type(module), key, None)) and value not in own
+            for key, value in vars(module).items()
+        )
     ]
-
-
-def hide_keys(
-    scores: Float[Tensor, "*heads query key"], hidden: slice
-) -> Float[Tensor, "*heads query key"]:
-    """Hide some keys from all later queries, in place. The queries are the last of the keys.
-
-    Zeros in an attention mask would also renumber the positions.
-    """
-    first_query = scores.shape[-1] - scores.shape[-2]
-    scores[..., max(hidden.stop - first_query, 0) :, hidden] = -torch.inf
-    return scores
 
 
 @contextmanager

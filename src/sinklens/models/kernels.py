@@ -7,7 +7,7 @@ ships, uses it there and is about twice as fast. On Intel's it gains nothing.
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -18,57 +18,74 @@ from torch.overrides import TorchFunctionMode
 
 # Below this many weights, preparing a kernel costs more than it saves.
 _MIN_WEIGHTS = 2**15
+ACTIVATIONS: dict[str, tuple[Callable[[Tensor], Tensor], str, str]] = {
+    "gelu": (F.gelu, "gelu", "none"),
+    "gelu_pytorch_tanh": (partial(F.gelu, approximate="tanh"), "gelu", "tanh"),
+    "silu": (F.silu, "swish", ""),
+}
+"""Those that oneDNN applies as it multiplies, by TransformerLens's name, with oneDNN's own."""
 
 
-def fast_kernels() -> AbstractContextManager[Any]:
-    """Within this context, `F.linear` and `torch.addmm` run on oneDNN where that helps."""
-    usable = (
-        torch.backends.mkldnn.is_available()
-        and torch.backends.mkldnn.enabled
-        and not _is_intel()
-        and torch.backends.cpu.get_cpu_capability() == "AVX512"
-        and hasattr(torch.ops.mkldnn, "_linear_pointwise")
-    )
-    return _OneDnnLinear() if usable else nullcontext()
-
-
-@cache
-def _is_intel() -> bool:
-    described = hasattr(torch.cpu, "get_capabilities")
-    return described and "Intel" in torch.cpu.get_capabilities().get("cpu_name", "")
-
-
-class _OneDnnLinear(TorchFunctionMode):
-    def __torch_function__(
-        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
-        if func is F.linear and not kwargs and _suits(*args):
-            return _linear(*args)
-        if func is torch.addmm and not kwargs and _suits(args[1], args[2].T, args[0]):
-            return _linear(args[1], args[2].T, args[0])
-        return func(*args, **(kwargs or {}))
-
-
-def _suits(
-    inputs: Float[Tensor, "..."],
-    weight: Float[Tensor, "..."],
-    bias: Float[Tensor, "..."] | None = None,
-) -> bool:
-    return (
-        not torch.is_grad_enabled()
-        and inputs.is_cpu
-        and inputs.dtype == weight.dtype == torch.float32
-        and inputs.ndim >= weight.ndim == 2
-        and inputs.numel() > 0
-        and weight.numel() >= _MIN_WEIGHTS
-        and (weight.is_contiguous() or weight.T.is_contiguous())
-        and (bias is None or (bias.shape == weight.shape[:1] and bias.is_contiguous()))
-    )
-
-
-def _linear(
+def linear(
     inputs: Float[Tensor, "*batch d_in"],
     weight: Float[Tensor, "d_out d_in"],
     bias: Float[Tensor, " d_out"] | None = None,
+    activation: str | None = None,
+    reordered: dict[int, Tensor | None] | None = None,
 ) -> Float[Tensor, "*batch d_out"]:
-    return torch.ops.mkldnn._linear_pointwise(inputs, weight, bias, "none", [], "")
+    """`F.linear` and then one of `ACTIVATIONS`, on oneDNN where that helps.
+
+    A weight that is used a second time is kept in `reordered`, in the order that oneDNN reads it.
+    """
+    function, name, algorithm = ACTIVATIONS[activation] if activation else (None, "none", "")
+    if (
+        inputs.is_cpu
+        and inputs.dtype == weight.dtype == torch.float32
+        and weight.numel() >= _MIN_WEIGHTS
+        and inputs.ndim >= 2
+        and inputs.numel()
+        and _wants_onednn()
+        and not torch.is_grad_enabled()
+        and (weight.is_contiguous() or weight.T.is_contiguous())
+        and (bias is None or bias.is_contiguous())
+    ):
+        # A copy made for this call has no lasting address, so only a view of a parameter is kept.
+        if reordered is not None and isinstance(weight._base, torch.nn.Parameter):
+            key = weight.data_ptr()
+            if key in reordered and reordered[key] is None:
+                reordered[key] = torch.ops.mkldnn._reorder_linear_weight(weight)
+            weight = own if (own := reordered.setdefault(key, None)) is not None else weight
+        return torch.ops.mkldnn._linear_pointwise(inputs, weight, bias, name, [], algorithm)
+    output = F.linear(inputs, weight, bias)
+    return function(output) if function else output
+
+
+def fast_kernels() -> AbstractContextManager[Any]:
+    """Within this context, other code's `F.linear` and `torch.addmm` go through `linear`."""
+    return _Redirection() if _wants_onednn() else nullcontext()
+
+
+def _wants_onednn() -> bool:
+    return bool(torch.backends.mkldnn.enabled) and _gains_from_onednn()
+
+
+@cache
+def _gains_from_onednn() -> bool:
+    described = hasattr(torch.cpu, "get_capabilities")
+    return (
+        torch.backends.mkldnn.is_available()
+        and hasattr(torch.ops.mkldnn, "_linear_pointwise")
+        and torch.backends.cpu.get_cpu_capability() == "AVX512"
+        and not (described and "Intel" in torch.cpu.get_capabilities().get("cpu_name", ""))
+    )
+
+
+class _Redirection(TorchFunctionMode):
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        if func is F.linear and not kwargs and args[1].ndim == 2:
+            return linear(*args)
+        if func is torch.addmm and not kwargs and args[0].shape == args[2].shape[1:]:
+            return linear(args[1], args[2].T, args[0])
+        return func(*args, **(kwargs or {}))

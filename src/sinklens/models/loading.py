@@ -86,11 +86,6 @@ def _load_unembedding(model: HookedTransformer, checkpoint: Checkpoint) -> None:
     if checkpoint.unembedding != family.embedding or family.gemma_scaling:
         assign(model, "unembed", checkpoint.read_part("unembed"))
         return
-    tied = model.embed.W_E.detach()
+    # The two share their memory until one of them is written to.
+    tied = torch._lazy_clone(model.embed.W_E.detach())
     assign(model, "unembed", {"W_U": tied.T, "b_U": tied.new_zeros(len(tied))})
-    model.register_load_state_dict_pre_hook(_untie)
-
-
-def _untie(model: HookedTransformer, *_: object) -> None:
-    # Weight processing writes different values into W_E and W_U, in place.
-    model.unembed.W_U.data = model.unembed.W_U.data.clone()

@@ -13,6 +13,8 @@ from sinklens.sizes import format_size, parse_size
 
 # What Python, torch and transformers take before any weight is read.
 _LIBRARIES = 700_000_000
+REORDERED_BYTES = 2**29
+"""The most that is spent on copies of weights in the order that multiplies fastest."""
 
 
 @dataclass(frozen=True)

@@ -45,10 +45,12 @@ class WeightStore:
         self.versions: dict[str, list[int]] = {}
         # Not torch hooks, which would be taken for the user's.
         model.embed.forward = self._embed
+        self.forwards = [model.embed.forward]
         for part in (*parts_of(model), "unembed"):
             module = model.get_submodule(part)
             self.versions[part] = self._versions(part)
             module.forward = partial(self._call, part, module.forward)
+            self.forwards.append(module.forward)
 
     def reserve(self, need: Need) -> None:
         """Refuse a job that cannot fit, and otherwise keep its parts if they all do."""
@@ -102,6 +104,11 @@ class WeightStore:
 
 def store_of(model: Any) -> WeightStore | None:
     return getattr(model, "weight_store", None)
+
+
+def part_of(model: Any, part: str) -> Any:
+    """A module, such as "blocks.3", with its weights at hand."""
+    return store.hold(part) if (store := store_of(model)) else model.get_submodule(part)
 
 
 def reserve(model: Any, need: Need) -> int | None:

@@ -3,7 +3,7 @@
 from jaxtyping import Float
 from torch import Tensor
 
-from sinklens.models.blocks import Model
+from sinklens.models.backend import Model
 from sinklens.models.devices import at_least_single
 
 UNPROCESSED_FIX = (

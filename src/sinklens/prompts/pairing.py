@@ -229,8 +229,8 @@ def _warn_of_surprises(
     shown = {example.question for example in writer.examples}
     if leaked := [at for at, prompt in enumerate(prompts) if prompt.question in shown]:
         warn(
-            f"{len(leaked)} of the prompts are also examples, so the model is shown their answers. "
-            f"The first is in {label_of(prompts[leaked[0]], leaked[0])}."
+            f"The model is shown the answer to {len(leaked)} of the prompts, which are also "
+            f"examples. The first is in {label_of(prompts[leaked[0]], leaked[0])}."
         )
 
 

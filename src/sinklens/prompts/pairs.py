@@ -170,14 +170,5 @@ def fingerprint(tokenizer: Any, ids: Sequence[int]) -> str:
     return decode(tokenizer, ids[:32])
 
 
-def check_controls(controls: Sequence[str] | str | bool | None) -> tuple[str, ...]:
-    if controls is None or isinstance(controls, bool):
-        return CONTROLS if controls else ()
-    names = (controls,) if isinstance(controls, str) else tuple(dict.fromkeys(controls))
-    for name in names:
-        check_choice("control", name, CONTROLS)
-    return names
-
-
 def label_of(prompt: Prompt, index: int) -> str:
     return prompt.origin or f"row {index + 1} (index {index})"

@@ -79,6 +79,15 @@ class PromptWriter:
             raise SinklensError("The assistant's opening takes {filler}, and no other placeholder.")
         if "\\n" in own + self.assistant_opening and "\n" not in own + self.assistant_opening:
             warn_of_escape("template")
+        if self.template and (
+            ending := self.assistant_opening or self.template * (not self.chat)
+        ).endswith(" "):
+            warn(
+                f"The prompt ends in a space ({ending[-12:]!r}), which becomes a token of its own. "
+                "A model expects that space to start the answer's token, so leave it out."
+            )
+        for slip in re.findall(r"\{(?:options|choice|problem|prompt|context|Question)\}", own):
+            warn(f"{slip} stays plain text. Write {{question}} or {{choices}}.")
         if self.instruction not in ("", DEFAULT_INSTRUCTION) and not self.shows_instruction:
             warn("The template has no {instruction}, so the instruction is not in the prompts.")
 
@@ -116,7 +125,9 @@ class PromptWriter:
             text = self._as_chat(instruction, turns, asked, slots["before"])
             has_tail = not text.endswith((_QUESTION, _QUESTION + filler))
         else:
-            text, has_tail = slots["before"] + instruction + _as_text(turns) + asked, False
+            # With no template the question is tokenised alone, so each example is too.
+            cut = _CUT * (self.template is None)
+            text, has_tail = slots["before"] + instruction + _as_text(turns, cut) + asked, False
         text += opening or ANSWER_CUE * (self.template is None and not has_tail)
         # Put in last, so that no chat template alters them.
         parts = {
@@ -229,7 +240,7 @@ def warn_of_escape(what: str) -> None:
     )
 
 
-def _as_text(turns: list[Turn]) -> str:
+def _as_text(turns: list[Turn], cut: str) -> str:
     """Examples and earlier turns, for a model with no chat template."""
     names = {"user": "User: ", "assistant": "Assistant: "}
-    return "".join(f"{names.get(role, '')}{text}\n\n" for role, text in turns)
+    return "".join(f"{names.get(role, '')}{text}\n\n{cut}" for role, text in turns)

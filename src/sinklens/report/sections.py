@@ -13,6 +13,7 @@ from sinklens.report.census.filler_section import TYPES_AND_FILLER
 from sinklens.report.census.relations import RELATIONS
 from sinklens.report.census.responses import RESPONSES
 from sinklens.report.census.section import CENSUS
+from sinklens.report.described import DESCRIBED, described
 from sinklens.report.displacement.section import DISPLACEMENT
 from sinklens.report.estimates import without_own_baseline
 from sinklens.report.mlp.section import MLP
@@ -24,6 +25,7 @@ from sinklens.report.sweep.section import SWEEP
 from sinklens.report.viewer.section import VIEWER
 
 SECTIONS = (
+    DESCRIBED,
     ATTENTION,
     DISPLACEMENT,
     SINKS,
@@ -50,7 +52,11 @@ def findings(*results: xr.Dataset) -> list[str]:
 
 
 def sections_for(results: Results) -> list[Section]:
-    return [section for section in SECTIONS if any(name in results for name in section.analyses)]
+    return [
+        section
+        for section in SECTIONS
+        if not section.analyses or any(name in results for name in section.analyses)
+    ]
 
 
 def by_analysis(results: Sequence[object]) -> Results:
@@ -68,7 +74,9 @@ def by_analysis(results: Sequence[object]) -> Results:
                 "Dataset as its own argument, with the attributes it was returned with."
             )
         name = result.attrs["analysis"]
-        check_choice("analysis", name, known)
+        if described(result):
+            given.setdefault(name, [])
+        check_choice("analysis", name, given)
         if given[name] and name not in _REPEATABLE:
             raise SinklensError(f"Got two {name} results. Write a report for each.")
         given[name].append(without_own_baseline(with_dimensions(result)))

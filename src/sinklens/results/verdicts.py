@@ -88,6 +88,8 @@ def _affine(results: Sequence[xr.Dataset]) -> Evidence:
     controls = quoted_controls(
         first, "affine_error", lambda error: mean_interval(error.mean("head"))
     )
+    if shift.attrs["baseline"] != "plain":
+        controls = "not comparable: they were measured against the position control"
     error = mean_interval(first["affine_error_by_baseline"].sel(baseline="plain").mean("head"))
     note = "Against the position control the error is 0 by construction: what is left is position."
     return against_limit(error, _AFFINE, False, controls, note)

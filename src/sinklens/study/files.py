@@ -9,6 +9,7 @@ from typing import Any
 from pydantic import BaseModel, ValidationError
 
 from sinklens.errors import SinklensError, check_choice, unknown
+from sinklens.study.own_code import split_name
 from sinklens.study.settings import Study
 
 _MAX_BYTES = 2**20
@@ -96,6 +97,11 @@ def _normalised(path: Path, settings: dict[str, Any]) -> dict[str, Any]:
             settings[key] = _beside(path, settings[key])
     if isinstance(settings.get("relations"), list):
         settings["relations"] = [_beside(path, str(name)) for name in settings["relations"]]
+    for key in ("analyses", "controls"):
+        if isinstance(settings.get(key), list):
+            settings[key] = [_code_beside(path, name) for name in settings[key]]
+    if isinstance(patching := settings.get("patching"), dict) and "metric" in patching:
+        patching["metric"] = _code_beside(path, patching["metric"])
     return settings
 
 
@@ -124,6 +130,11 @@ def _beside(study: Path, name: str) -> str:
     """A path in a study file counts from that file, where something lies there."""
     path = study.parent / Path(name).expanduser()
     return str(path) if name and path.exists() else name
+
+
+def _code_beside(study: Path, text: Any) -> Any:
+    parts = split_name(text) if isinstance(text, str) else None
+    return text.replace(parts[0], _beside(study, parts[0]), 1) if parts else text
 
 
 def _set(settings: dict[str, Any], keys: list[str], value: Any) -> None:

@@ -5,10 +5,10 @@ from pathlib import Path
 
 import xarray as xr
 
-from sinklens.analysis.responses import classify_responses
 from sinklens.errors import SinklensError
 from sinklens.results.csv import write_csv
 from sinklens.results.files import PARTIAL_SUFFIX, write_atomically
+from sinklens.results.responses import classify_responses
 from sinklens.results.runs import Manifest, read_manifest
 from sinklens.results.storage import join_results, to_bytes
 from sinklens.results.summary import summarize

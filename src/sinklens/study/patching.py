@@ -3,21 +3,22 @@
 from functools import partial
 from typing import Any
 
-from sinklens.analysis.patching.aligned import Alignment
-from sinklens.analysis.patching.experiment import can_score_answers, prompt_digest
-from sinklens.analysis.patching.filler import ABLATIONS, filler_axes, hide_filler, patch_filler
-from sinklens.analysis.patching.heads import METHODS, patch_heads
-from sinklens.analysis.patching.sets import patch_top_heads
+from sinklens.analyses.patching.aligned import Alignment
+from sinklens.analyses.patching.experiment import can_score_answers, prompt_digest
+from sinklens.analyses.patching.filler import ABLATIONS, filler_axes, hide_filler, patch_filler
+from sinklens.analyses.patching.heads import METHODS, patch_heads
+from sinklens.analyses.patching.sets import patch_top_heads
+from sinklens.engine.sizing import patching_need
 from sinklens.errors import SinklensError, check_choice
-from sinklens.models.blocks import Model
-from sinklens.models.resuming import patching_need
+from sinklens.models.backend import Model
+from sinklens.progress import steps
 from sinklens.prompts.fillers import Filler, filler_named, other_than
 from sinklens.prompts.pairs import Pair
 from sinklens.study.settings import Study
 from sinklens.study.task import Results, Task
 
 
-def patching_tasks(study: Study, cfg: Any, pairs: list[Pair]) -> list[Task]:
+def patching_tasks(study: Study, metric: Any, cfg: Any, pairs: list[Pair]) -> list[Task]:
     settings = study.patching
     if not pairs[0].fillers["filled"]:
         raise SinklensError("Patching needs a filler. Give it one token or more.")
@@ -27,23 +28,31 @@ def patching_tasks(study: Study, cfg: Any, pairs: list[Pair]) -> list[Task]:
     common = {
         "answers": can_score_answers(cfg.n_ctx, pairs[: 2 * settings.limit]),
         "batch_size": settings.batch_size,
-        "progress": True,
+        "metric": metric,
     }
+    # On average, a patch takes the tokens after the filler up half of the blocks.
+    per_patch = sum(len(pair.question + pair.answer_inputs) for pair in chosen) * cfg.n_layers / 2
+    n_layers = len(study.layers or range(cfg.n_layers))
+    per_head = per_patch * n_layers * cfg.n_heads
     # Which estimates to confirm is decided over all the prompts, so they share a chunk.
     size = 1 if settings.method == "exact" else len(chosen)
     longest = max(len(pair.filled_ids) for pair in pairs[: 2 * settings.limit])
     need = patching_need(cfg, longest, [settings.site], gradients=settings.method != "exact")
-    heads = Task("patching", ["patching"], chosen, size, need, partial(_heads, study, common))
+    cost = per_head if settings.method == "exact" else 30 * per_patch
+    heads = Task("patching", ["patching"], chosen, size, need, cost, partial(_heads, study, common))
     tasks = [heads]
     need = patching_need(cfg, longest, [settings.site, *settings.filler_sites], gradients=False)
 
     if swaps := _swaps(study, chosen):
         for swap in swaps.values():
             filler_axes(cfg, chosen, layers=study.layers, **swap)
+        cost = 1.6 * per_patch * n_layers * (len(settings.filler_sites) + settings.segments)
         compute = partial(_filler, study, _donor(study, pairs[0]), swaps, common)
-        tasks.append(Task("filler_patching", list(swaps), chosen, 1, need, compute))
+        tasks.append(Task("filler_patching", list(swaps), chosen, 1, need, cost, compute))
     if settings.hide:
-        tasks.append(Task("hiding", ["hiding"], chosen, 1, need, partial(_hiding, study, common)))
+        tasks.append(
+            Task("hiding", ["hiding"], chosen, 1, need, per_head, partial(_hiding, study, common))
+        )
 
     n_ranking = min(settings.limit, len(pairs) // 2)
     seen = {prompt_digest(pair) for pair in pairs[:n_ranking]}
@@ -51,7 +60,16 @@ def patching_tasks(study: Study, cfg: Any, pairs: list[Pair]) -> list[Task]:
     if settings.top_heads and scoring:
         compute = partial(_top_heads, n_ranking, common)
         tasks.append(
-            Task("top_heads", ["top_heads"], scoring, len(scoring), need, compute, after=heads)
+            Task(
+                "top_heads",
+                ["top_heads"],
+                scoring,
+                len(scoring),
+                need,
+                60 * per_patch,
+                compute,
+                after=heads,
+            )
         )
     return tasks
 
@@ -90,7 +108,7 @@ def _filler(
 ) -> Results:
     return {
         name: patch_filler(model, pairs, donor, layers=study.layers, **swap, **common)
-        for name, swap in swaps.items()
+        for name, swap in steps(swaps.items())
     }
 
 

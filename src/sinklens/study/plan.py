@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from sinklens.analysis.inputs import check_layers
+from sinklens.analyses.base.inputs import check_layers
 from sinklens.errors import SinklensError
 from sinklens.models.checkpoint import Checkpoint
 from sinklens.models.memory import Budget
@@ -16,6 +16,7 @@ from sinklens.results.provenance import library_versions
 from sinklens.results.runs import FORMAT_VERSION, Manifest
 from sinklens.study.identity import digest, files_digest
 from sinklens.study.settings import Study
+from sinklens.study.shared_pass import choose
 from sinklens.study.task import Task
 from sinklens.study.tasks import plan_tasks
 
@@ -28,6 +29,8 @@ class Plan:
     pairs: list[Pair]
     relations: list[Relation]
     tasks: list[Task]
+    own_code: dict[str, str]
+    """The digest of each of the user's files."""
 
     def weight_files(self) -> Iterator[tuple[Source, list[str]]]:
         """The files that this study reads, of its model and of any revisions that it sweeps."""
@@ -62,6 +65,7 @@ class Plan:
                 "tokens": digest([pair.filled_ids for pair in pairs]),
                 "relations": digest([(each.name, each.pairs) for each in self.relations]),
                 "weights": self._weights_identity(),
+                "own_code": self.own_code,
                 "sinklens": versions["sinklens"],
             },
             "chunks": [name for task in self.tasks for name in task.chunks],
@@ -82,13 +86,14 @@ def make_plan(study: Study, prompts: list[Prompt]) -> Plan:
                 f"{checkpoint.cfg.n_heads - 1} of layers {', '.join(map(str, layers))}."
             )
     pairs = study.make_pairs(checkpoint, prompts)
-    if set(study.analyses) - {"behaviour", "census"}:
+    if set(study.analyses) - {"behaviour", "outputs", "census"}:
         check_aligned(pairs)
     budget = Budget.of(study.max_memory, checkpoint.cfg.device)
-    tasks = plan_tasks(study, checkpoint, budget, pairs, relations)
+    chosen = choose(study)
+    tasks = plan_tasks(study, chosen, checkpoint, budget, pairs, relations)
     for task in tasks:
         budget.check(task.need)
-    return Plan(study, checkpoint, budget, pairs, relations, tasks)
+    return Plan(study, checkpoint, budget, pairs, relations, tasks, chosen.digests)
 
 
 def _read_relations(study: Study) -> list[Relation]:

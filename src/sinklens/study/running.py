@@ -1,17 +1,18 @@
 """Running a study: compute the chunks that its folder lacks, then put them together."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 
 import xarray as xr
-from tqdm.auto import tqdm
 
-from sinklens.models.blocks import Model
+from sinklens.models.backend import Model
 from sinklens.models.loading import model_on_demand
+from sinklens.models.memory import block_bytes
+from sinklens.progress import showing, steps
 from sinklens.prompts.prompt import as_json_lines
 from sinklens.results.storage import join_results
 from sinklens.study import folder as folders
-from sinklens.study.chunks import ChunkStore
+from sinklens.study.chunks import FOLDER, ChunkStore
 from sinklens.study.merging import merge
 from sinklens.study.plan import Plan
 from sinklens.study.ranks import Share
@@ -33,22 +34,37 @@ def run_study(plan: Plan, out: Path, share: Share, overwrite: bool = False) -> P
         return merge([out], out) if share.merges else None
 
 
+def work_left(plan: Plan, out: Path) -> float:
+    """In units that compare between models, for the time left."""
+    done = {path.stem for path in (out / FOLDER).glob("*.zip")}
+    costs = (_cost(task, task.chunks.keys() - done) for task in plan.tasks)
+    return sum(costs) * block_bytes(plan.checkpoint.cfg)
+
+
+def _cost(task: Task, chunks: Collection[str]) -> float:
+    return task.cost * len(chunks) / len(task.chunks)
+
+
 def _compute_missing(plan: Plan, store: ChunkStore, mine: set[str]) -> None:
     model = model_on_demand(plan.checkpoint, plan.budget)
-    for task in plan.tasks:
-        chunks = {name: pairs for name, pairs in task.chunks.items() if name in mine}
-        missing = [name for name in chunks if not store.is_sound(name)]
-        with tqdm(
-            None, task.name, len(chunks), initial=len(chunks) - len(missing), unit="chunk"
-        ) as bar:
-            for start in range(0, len(missing), task.chunks_at_once):
-                names = missing[start : start + task.chunks_at_once]
-                earlier = [_results_of(task.after, model, store)] if task.after else []
-                pairs = [pair for name in names for pair in chunks[name]]
-                parts = _split(task.compute(model, pairs, *earlier), task.chunk_size, len(names))
-                for name, part in zip(names, parts, strict=True):
-                    store.write(name, part)
-                    bar.update()
+    work = [
+        (task, [name for name in task.chunks if name in mine and not store.is_sound(name)])
+        for task in plan.tasks
+    ]
+    work = [(task, missing) for task, missing in work if missing]
+    with showing(plan.study.model, 0, wanted=bool(work)):
+        for task, missing in steps(work, [_cost(*each) for each in work]):
+            chunks, title = task.chunks, ", ".join(task.results)
+            with showing(title[:48], sum(len(chunks[name]) for name in missing), wanted=True):
+                for start in steps(range(0, len(missing), task.chunks_at_once)):
+                    names = missing[start : start + task.chunks_at_once]
+                    earlier = [_results_of(task.after, model, store)] if task.after else []
+                    pairs = [pair for name in names for pair in chunks[name]]
+                    results = task.compute(model, pairs, *earlier)
+                    for name, part in zip(
+                        names, _split(results, task.chunk_size, len(names)), strict=True
+                    ):
+                        store.write(name, part)
     model.weight_store.release()
 
 

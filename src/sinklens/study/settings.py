@@ -12,16 +12,19 @@ from pydantic import (
     model_validator,
 )
 
+from sinklens.analyses import NAMES
 from sinklens.errors import SinklensError, check_choice
 from sinklens.prompts.fillers import Filler
 from sinklens.prompts.pairing import JOINS, make_pairs
-from sinklens.prompts.pairs import CONTROLS, Pair, check_controls
+from sinklens.prompts.pairs import CONTROLS, Pair
 from sinklens.prompts.prompt import Prompt, as_turns
 from sinklens.prompts.reading import read_prompts
 from sinklens.prompts.templates import DEFAULT_INSTRUCTION, PLACES
 from sinklens.sizes import parse_size
+from sinklens.study.own_code import split_name
 
-ANALYSES = ("attention", "displacement", "census", "patching", "sinks", "mlp", "behaviour", "sweep")
+_FIRST = ("attention", "displacement", "census", "patching", "sinks", "mlp", "behaviour", "sweep")
+ANALYSES = tuple(dict.fromkeys([*_FIRST, *NAMES]))
 DEFAULT_ANALYSES = ("attention", "displacement", "census")
 
 
@@ -63,6 +66,7 @@ class PatchingSettings(Section):
     segments: NonNegativeInt = 3
     kv_heads: bool = False
     hide: bool = False
+    metric: str | None = None
     batch_size: PositiveInt | None = None
 
 
@@ -143,6 +147,7 @@ class Study(Section):
     arm: ArmSettings = ArmSettings()
     behaviour: BehaviourSettings = BehaviourSettings()
     sweep: SweepSettings = SweepSettings()
+    options: dict[str, dict[str, Any]] = {}
 
     title: str | None = None
     heads: tuple[tuple[int, int], ...] | None = None
@@ -155,13 +160,20 @@ class Study(Section):
         if not names:
             raise SinklensError(f"No analysis was chosen. Choose from: {', '.join(ANALYSES)}.")
         for name in names:
-            check_choice("analysis", name, [*ANALYSES, "all"])
-        return tuple(name for name in ANALYSES if name in names or "all" in names)
+            if not split_name(name):
+                check_choice("analysis (or a .py file)", name, [*ANALYSES, "all"])
+        # The outputs come with behaviour.
+        wanted = {*names, *(set(ANALYSES) - {"outputs"} if "all" in names else ())}
+        own = dict.fromkeys(filter(split_name, names))
+        return (*(name for name in ANALYSES if name in wanted), *own)
 
     @field_validator("controls")
     @classmethod
     def _known_controls(cls, names: tuple[str, ...]) -> tuple[str, ...]:
-        return check_controls(names)
+        for name in names:
+            if not split_name(name):
+                check_choice("control (or a .py file)", name, CONTROLS)
+        return tuple(dict.fromkeys(names))
 
     def model_post_init(self, context: Any) -> None:
         check_choice("place", self.place, PLACES)
@@ -175,6 +187,11 @@ class Study(Section):
             raise SinklensError("Relations are scored by the census. Add it to the analyses.")
         if self.max_memory is not None:
             parse_size(self.max_memory)
+
+    def settings_of(self, analysis: str) -> dict[str, Any]:
+        """The further arguments of an analysis on the shared pass."""
+        own = {"displacement": {"baseline": self.baseline}, "mlp": self.mlp.model_dump()}
+        return own.get(analysis, {}) | self.options.get(analysis, {})
 
     def read_prompts(self) -> list[Prompt]:
         return read_prompts(self.prompts, **self.model_dump(include=_READING))[: self.limit]
@@ -206,7 +223,7 @@ class Study(Section):
         return self.model_dump(mode="json", exclude=_LOOKS | _READING | elsewhere)
 
 
-_USED_BY = {"arm": {"mlp", "behaviour"}, "baseline": {"displacement"}}
+_USED_BY = {"arm": {"mlp", "behaviour", "outputs"}, "baseline": {"displacement"}}
 _LOOKS = {"title", "heads", "skip_first_token", "layer_ranges"}
 _READING = {"column", "answer_column", "context_column", "choices_column", "answer_base"}
 _READING |= {"split", "subset", "encoding", "delimiter"}

@@ -1,73 +1,110 @@
-"""The analyses of a study that share one pass."""
+"""What a study runs on the shared pass: analyses and conditions, built in or the user's own."""
 
 from collections.abc import Callable
-from functools import partial
+from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
-from sinklens.analysis.arm import Arm
-from sinklens.analysis.attention import Attention
-from sinklens.analysis.displacement import Displacement
-from sinklens.analysis.inputs import check_layers
-from sinklens.analysis.measurement import N_EXAMPLES, Measurement
-from sinklens.analysis.mlp import MlpActivations
-from sinklens.analysis.outputs import Outputs
-from sinklens.analysis.sinks import Sinks
-from sinklens.models.batches import carried_bytes, pass_need
-from sinklens.models.blocks import Model
+from sinklens.analyses import NAMES
+from sinklens.analyses.base.arm import Arm
+from sinklens.analyses.base.conditions import Condition, as_controls, with_fillers
+from sinklens.analyses.base.inputs import check_layers
+from sinklens.analyses.base.measurement import N_EXAMPLES, Setup
+from sinklens.analyses.base.measuring import Analysis, built_in, measure_each
+from sinklens.engine.sizing import carried_bytes, pass_need
+from sinklens.errors import SinklensError, check_choice
+from sinklens.models.backend import Model
 from sinklens.models.memory import Budget
-from sinklens.models.passes import run_pass
 from sinklens.prompts.pairs import Pair, check_answer_fits
+from sinklens.study import own_code
 from sinklens.study.settings import Study
 from sinklens.study.task import Results, Task
 
-# Chunks that share a sweep finish together, so this bounds what an interruption can lose.
+# Chunks that go up the blocks together finish together, so this bounds what a kill can lose.
 _MOST_CHUNKS_AT_ONCE = 8
-_RESULT_OF = {
-    "attention": "attention",
-    "displacement": "displacement",
-    "sinks": "sinks",
-    "mlp": "mlp",
-    "behaviour": "outputs",
-}
+_OTHER_RESULTS = {"relations", "responses", "hiding", "top_heads", "head_set"}
+_OTHER_RESULTS |= {"filler_patching", "filler_segments", "filler_kv_heads"}
 
 
-def arm_of(study: Study) -> Arm | None:
-    wanted = study.arm.enabled and {"mlp", "behaviour"} & set(study.analyses)
-    return Arm(**study.arm.model_dump(exclude={"enabled"})) if wanted else None
+@dataclass
+class Choices:
+    """What a study's names stand for, once any files of the user's have been run."""
+
+    analyses: list[Analysis] = field(default_factory=list)
+    controls: list[str | Condition] = field(default_factory=list)
+    arm: Arm | None = None
+    metric: Callable[..., Any] | None = None
+    digests: dict[str, str] = field(default_factory=dict)
+
+    def load(self, text: str, kind: Any, what: str) -> list[Any]:
+        code = own_code.load(text, kind, what)
+        self.digests[Path(text).name] = code.digest
+        return code.found
 
 
-def pass_tasks(study: Study, cfg: Any, budget: Budget, pairs: list[Pair]) -> list[Task]:
-    names = [_RESULT_OF[name] for name in study.analyses if name in _RESULT_OF]
-    if not names:
+def choose(study: Study) -> Choices:
+    chosen = Choices()
+    names = [*study.analyses, *["outputs"] * ("behaviour" in study.analyses)]
+    for name in dict.fromkeys(names):
+        if name in NAMES:
+            chosen.analyses += built_in(name)
+            continue
+        for each in chosen.load(name, Analysis, "an analysis, made with @sinklens.analysis"):
+            if each.name.lower() in {*NAMES, *_OTHER_RESULTS}:
+                raise SinklensError(
+                    f"{each.name} in {name} is a built-in result's name. Rename it."
+                )
+            chosen.analyses.append(each)
+    for name in study.options:
+        check_choice("analysis in options", name, [each.name for each in chosen.analyses])
+    chosen.analyses = [each.using(**study.settings_of(each.name)) for each in chosen.analyses]
+    for name in study.controls:
+        is_own = own_code.split_name(name)
+        chosen.controls += (
+            chosen.load(name, Condition, "a sinklens.Condition") if is_own else [name]
+        )
+    if study.arm.enabled and {"mlp", "outputs"} & set(names):
+        chosen.arm = Arm(**study.arm.model_dump(exclude={"enabled"}))
+    if study.patching.metric and "patching" in names:
+        if not (own_code.split_name(study.patching.metric) or ("", ""))[1]:
+            raise SinklensError("patching.metric names a file and its function: mine.py:logit_gap.")
+        (chosen.metric,) = chosen.load(study.patching.metric, Callable, "a function")
+    return chosen
+
+
+def pass_tasks(
+    study: Study, chosen: Choices, checkpoint: Any, budget: Budget, pairs: list[Pair]
+) -> list[Task]:
+    if not (names := [each.name for each in chosen.analyses]):
         return []
-    if arm := arm_of(study):
-        check_layers(cfg, arm.layer)
-    unembeds = "outputs" in names
-    for pair in pairs if unembeds else ():
+    cfg, own = checkpoint.cfg, [each for each in as_controls(chosen.controls).values() if each]
+    if chosen.arm:
+        check_layers(cfg, chosen.arm.layer)
+    unembeds = any(getattr(each.function, "reads_output", False) for each in chosen.analyses)
+    longer = with_fillers(checkpoint, pairs, own)
+    for pair in longer if unembeds else ():
         check_answer_fits(cfg, pair)
-    n_conditions = len({"plain", "filled", study.baseline, *study.controls}) + bool(arm)
+    conditions = {"plain", "filled", study.baseline, *as_controls(chosen.controls)}
+    n_conditions = len(conditions) + bool(chosen.arm)
     n_layers = cfg.n_layers if unembeds else check_layers(cfg, study.layers)[-1] + 1
-    need = pass_need(cfg, pairs, n_layers, n_conditions, unembeds, whole=bool(arm))
+    whole = bool(chosen.arm) or any(each.hooks for each in own)
+    need = pass_need(cfg, longer, n_layers, n_conditions, unembeds, whole)
     at_once = 1
     if budget.spare(need.resident) < 0:
-        per_chunk = carried_bytes(cfg, pairs[: study.chunk_size], n_conditions)
+        per_chunk = carried_bytes(cfg, longer[: study.chunk_size], n_conditions)
         at_once = min(max(budget.spare(need.least) // per_chunk, 1), _MOST_CHUNKS_AT_ONCE)
-    compute = partial(_measure, study, names)
-    return [Task("pass", names, pairs, study.chunk_size, need, compute, chunks_at_once=at_once)]
 
+    def compute(model: Model, chunk: list[Pair]) -> Results:
+        n_examples = min(N_EXAMPLES, study.chunk_size) if chunk[0].index == 0 else 0
+        setup = Setup(model, chunk, study.layers, chosen.controls, chosen.arm, n_examples)
+        return measure_each(setup, chosen.analyses, study.chunk_size)
 
-def _measure(study: Study, names: list[str], model: Model, pairs: list[Pair]) -> Results:
-    n_examples = min(N_EXAMPLES, study.chunk_size) if pairs[0].index == 0 else 0
-    layers, controls, arm = study.layers, study.controls, arm_of(study)
-    makers: dict[str, Callable[[], Measurement]] = {
-        "attention": lambda: Attention(model, pairs, layers, controls, n_examples),
-        "displacement": lambda: Displacement(
-            model, pairs, layers, study.baseline, controls, n_examples
-        ),
-        "sinks": lambda: Sinks(model, pairs, layers, controls),
-        "mlp": lambda: MlpActivations(model, pairs, layers, controls, arm, study.mlp.scope),
-        "outputs": lambda: Outputs(model, pairs, controls, arm),
-    }
-    measurements = {name: makers[name]() for name in names}
-    run_pass(model, pairs, list(measurements.values()), study.chunk_size, progress=True)
-    return {name: measurement.dataset() for name, measurement in measurements.items()}
+    cost = (
+        sum(len(pair.plain_ids) for pair in pairs)
+        * n_conditions
+        * n_layers
+        * (0.8 + len(names) / 6)
+    )
+    return [
+        Task("pass", names, pairs, study.chunk_size, need, cost, compute, chunks_at_once=at_once)
+    ]

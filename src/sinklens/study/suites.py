@@ -7,6 +7,7 @@ from pathlib import Path
 from tqdm.auto import tqdm
 
 from sinklens.errors import SinklensError
+from sinklens.progress import showing, steps
 from sinklens.report.figures import compare_profiles
 from sinklens.report.index import READING_PROFILES, Chart, Entry, findings, write_index
 from sinklens.results.runs import load_run
@@ -14,7 +15,7 @@ from sinklens.results.verdicts import judge_claims
 from sinklens.study.downloads import announce_downloads
 from sinklens.study.plan import Plan, make_plan
 from sinklens.study.ranks import Share
-from sinklens.study.running import run_study
+from sinklens.study.running import run_study, work_left
 from sinklens.study.settings import Study
 
 INDEX = "index.html"
@@ -35,21 +36,23 @@ def run_suite(studies: Mapping[str, Study], out: Path, overwrite: bool) -> list[
     announce_downloads(list(plans.values()))
 
     entries = {}
-    for name, study in studies.items():
-        title = study.title or name
-        if name in plans:
+    with showing("Studies", 0, wanted=True):
+        for name in steps(plans, [work_left(plan, out / name) for name, plan in plans.items()]):
+            study = studies[name]
             tqdm.write(f"{name}: {study.model}")
             try:
                 run_study(plans[name], out / name, Share(), overwrite)
                 results, link = load_run(out / name).values(), f"{name}/report.html"
-                verdicts = judge_claims(*results)
+                told, verdicts = findings(*results), judge_claims(*results)
                 entries[name] = Entry(
-                    title, study.model, link, findings(*results), verdicts=verdicts
+                    study.title or name, study.model, link, told, verdicts=verdicts
                 )
-                continue
             except SinklensError as error:
                 failures[name] = str(error)
-        entries[name] = Entry(title, study.model, failure=failures[name])
+    entries = {
+        name: entries.get(name) or Entry(study.title or name, study.model, failure=failures[name])
+        for name, study in studies.items()
+    }
 
     finished = {name: study for name, study in studies.items() if name not in failures}
     comparisons = _comparisons(finished, out)

@@ -19,6 +19,8 @@ class Task:
     pairs: Sequence[Pair]
     chunk_size: int
     need: Need
+    cost: float
+    """Roughly, how many times a token goes through a block. It sets its share of the bar."""
     compute: Callable[..., Results]
     """Called with the model and a chunk's pairs, then the results of `after` if there is one."""
     after: "Task | None" = None

@@ -6,43 +6,45 @@ from typing import Any
 
 import xarray as xr
 
-from sinklens.analysis.behaviour import Decoding, check_generation, measure_behaviour
-from sinklens.analysis.census.circuits import census_need
-from sinklens.analysis.census.heads import classify_heads
-from sinklens.analysis.census.relations import score_relations
-from sinklens.analysis.sweeps import Doses, make_doses, sweep_doses
-from sinklens.models.batches import CHUNK_SIZE, pass_need
-from sinklens.models.blocks import Model
+from sinklens.analyses.behaviour import Decoding, check_generation, measure_behaviour
+from sinklens.analyses.census.circuits import census_need
+from sinklens.analyses.census.heads import classify_heads
+from sinklens.analyses.census.relations import score_relations
+from sinklens.analyses.sweep import Doses, make_doses, sweep_doses
+from sinklens.engine.sizing import CHUNK_SIZE, generation_need, longest, pass_need
+from sinklens.models.backend import Model
 from sinklens.models.checkpoint import Checkpoint
-from sinklens.models.generation import generation_need
 from sinklens.models.loading import model_on_demand
 from sinklens.models.memory import Budget
+from sinklens.progress import steps
 from sinklens.prompts.fillers import filler_named
 from sinklens.prompts.pairs import Pair
 from sinklens.prompts.relations import Relation
 from sinklens.study.patching import patching_tasks
 from sinklens.study.settings import Study
-from sinklens.study.shared_pass import arm_of, pass_tasks
+from sinklens.study.shared_pass import Choices, pass_tasks
 from sinklens.study.task import Results, Task
 
 
 def plan_tasks(
     study: Study,
+    chosen: Choices,
     checkpoint: Checkpoint,
     budget: Budget,
     pairs: list[Pair],
     relations: list[Relation],
 ) -> list[Task]:
     cfg = checkpoint.cfg
-    tasks = pass_tasks(study, cfg, budget, pairs)
+    tasks = pass_tasks(study, chosen, checkpoint, budget, pairs)
     if "census" in study.analyses:
         results = ["census", "relations", *["responses"] * ("attention" in study.analyses)]
+        cost = cfg.d_vocab * len(study.layers or range(cfg.n_layers)) / 4
         compute = partial(_census, study, relations)
-        tasks.append(Task("census", results, [], 1, census_need(cfg), compute))
+        tasks.append(Task("census", results, [], 1, census_need(cfg), cost, compute))
     if "patching" in study.analyses:
-        tasks += patching_tasks(study, cfg, pairs)
+        tasks += patching_tasks(study, chosen.metric, cfg, pairs)
     if "behaviour" in study.analyses and (asked := pairs[: study.behaviour.limit]):
-        tasks.append(_behaviour_task(study, cfg, asked))
+        tasks.append(_behaviour_task(study, chosen, cfg, asked))
     if "sweep" in study.analyses:
         tasks.append(_sweep_task(study, checkpoint, pairs[: study.sweep.limit]))
     return tasks
@@ -50,29 +52,32 @@ def plan_tasks(
 
 def _census(study: Study, relations: list[Relation], model: Model, _: list[Pair]) -> Results:
     options = study.census.model_dump()
-    return {
-        "census": classify_heads(model, study.layers, progress=True),
-        "relations": score_relations(model, relations, study.layers, **options, progress=True),
+    parts = {
+        "census": partial(classify_heads, model, study.layers),
+        "relations": partial(score_relations, model, relations, study.layers, **options),
     }
+    return {name: parts[name]() for name in steps(parts)}
 
 
-def _behaviour_task(study: Study, cfg: Any, pairs: list[Pair]) -> Task:
+def _behaviour_task(study: Study, chosen: Choices, cfg: Any, pairs: list[Pair]) -> Task:
     settings = study.behaviour
     decoding = Decoding(**settings.model_dump(exclude={"limit", "batch_size"}))
     check_generation(cfg, pairs, decoding.max_new_tokens)
-    longest = max(len(pair.filled_ids) for pair in pairs) + decoding.max_new_tokens
-    need = generation_need(cfg, longest, min(settings.batch_size, len(pairs) * decoding.n_samples))
+    n_jobs = len(pairs) * decoding.n_samples
+    n_tokens = longest(pairs) + decoding.max_new_tokens
+    need = generation_need(cfg, n_tokens, min(settings.batch_size, n_jobs))
 
     def compute(model: Model, chunk: list[Pair]) -> Results:
         options = settings.model_dump(exclude={"limit"})
-        options |= {"controls": study.controls}
-        return {
-            "behaviour": measure_behaviour(
-                model, chunk, arm=arm_of(study), progress=True, **options
-            )
-        }
+        answers = measure_behaviour(
+            model, chunk, controls=chosen.controls, arm=chosen.arm, **options
+        )
+        return {"behaviour": answers}
 
-    return Task("behaviour", ["behaviour"], pairs, study.chunk_size, need, compute)
+    # A generated token costs about three times what one of a prompt does.
+    n_tokens = sum(len(pair.plain_ids) for pair in pairs) + 3 * n_jobs * decoding.max_new_tokens
+    cost = n_tokens * (2 + len(chosen.controls) + bool(chosen.arm)) * cfg.n_layers
+    return Task("behaviour", ["behaviour"], pairs, study.chunk_size, need, cost, compute)
 
 
 def _sweep_task(study: Study, checkpoint: Checkpoint, pairs: list[Pair]) -> Task:
@@ -90,11 +95,14 @@ def _sweep_task(study: Study, checkpoint: Checkpoint, pairs: list[Pair]) -> Task
     need = pass_need(cfg, dosed, cfg.n_layers, n_conditions=1, unembeds=True, whole=False)
     if settings.max_new_tokens:
         check_generation(cfg, dosed, settings.max_new_tokens)
-        longest = max(len(pair.filled_ids) for pair in dosed) + settings.max_new_tokens
-        need = generation_need(cfg, longest, min(CHUNK_SIZE, len(pairs)))
+        need = generation_need(
+            cfg, longest(dosed) + settings.max_new_tokens, min(CHUNK_SIZE, len(pairs))
+        )
     revisions = {name: _revision(study, checkpoint, name) for name in settings.revisions}
     compute = partial(_sweep, doses, settings.max_new_tokens, revisions)
-    task = Task("sweep", ["sweep"], pairs, study.chunk_size, need, compute)
+    n_tokens = sum(len(pair.plain_ids) + 3 * settings.max_new_tokens for pair in dosed)
+    cost = n_tokens * cfg.n_layers * max(len(revisions), 1)
+    task = Task("sweep", ["sweep"], pairs, study.chunk_size, need, cost, compute)
     return replace(task, other_checkpoints=list(revisions.values()))
 
 
@@ -114,12 +122,12 @@ def _sweep(
 ) -> Results:
     own = {dose: [pairs[pair.index] for pair in chunk] for dose, pairs in doses.items()}
     if not revisions:
-        return {"sweep": sweep_doses(model, own, max_new_tokens, progress=True)}
+        return {"sweep": sweep_doses(model, own, max_new_tokens)}
     model.weight_store.release()
     parts = []
-    for name, checkpoint in revisions.items():
+    for name, checkpoint in steps(revisions.items()):
         other = model_on_demand(checkpoint, model.weight_store.budget)
-        part = sweep_doses(other, own, max_new_tokens, progress=True)
+        part = sweep_doses(other, own, max_new_tokens)
         parts.append(part.expand_dims(revision=[name], axis=1))
         other.weight_store.release()
     versions = ", ".join(checkpoint.version for checkpoint in revisions.values())

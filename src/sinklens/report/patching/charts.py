@@ -25,7 +25,7 @@ def charts(
         Chart(
             f"{wording.measure_name(result, variable)} by {by}: {wording.label(result)}",
             f"{method} {wording.runs(result)} {wording.READING[variable]} "
-            f"{wording.scope(result, variable)}",
+            f"{result[variable].attrs.get('caption', '')} {wording.scope(result, variable)}",
             draw(result, variable),
             half_width=True,
             starts_row=at == 0,

@@ -1,0 +1,217 @@
+"""Where attention goes when filler is added.
+
+Every statistic is a mean over question queries. Filler queries are left out: they would count the
+filler attending to itself.
+"""
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import pairwise
+
+import numpy as np
+import torch
+import xarray as xr
+from jaxtyping import Float
+from torch import Tensor
+
+from sinklens.analyses.base.conditions import Controls
+from sinklens.analyses.base.inputs import Layers, prompt_labels
+from sinklens.analyses.base.measurement import N_EXAMPLES, Measurement, Setup
+from sinklens.analyses.base.measuring import analysis, measure
+from sinklens.engine.passes import Stretch
+from sinklens.models.backend import PATTERN, SCORES, Model, window_of
+from sinklens.prompts.pairs import Pair
+from sinklens.prompts.tokens import token_texts
+from sinklens.results.builder import ResultBuilder
+
+_CONDITIONS = ["plain", "filled"]
+# A head view takes seconds to draw per hundred tokens, so longer stretches are folded.
+_VIEW_CELLS = {"prefix": 48, "filler": 3, "question": 80}
+
+
+def measure_attention(
+    model: Model,
+    pairs: Iterable[Pair],
+    layers: Layers = None,
+    *,
+    controls: Controls = (),
+    n_examples: int = N_EXAMPLES,
+    progress: bool = False,
+) -> xr.Dataset:
+    """Per prompt and head: the attention that the filler gets, and how the rest of it moves.
+
+    Args:
+        model: What `load_model` gives.
+        pairs: What `make_pairs` gives.
+        layers: By default, all.
+        controls: Names from `CONTROLS`, and `Condition`s. Each costs one more run per prompt, and
+            is stored under `control_<variable>`.
+        n_examples: How many of the first prompts also get a `profile`.
+        progress: Whether to show a bar.
+    """
+    return measure(
+        model,
+        pairs,
+        ATTENTION,
+        layers=layers,
+        controls=controls,
+        n_examples=n_examples,
+        progress=progress,
+    )
+
+
+def js_divergence(
+    first: Float[Tensor, "*rows key"], second: Float[Tensor, "*rows key"]
+) -> Float[Tensor, "*rows"]:
+    """Jensen-Shannon divergence in bits: 0 for equal distributions, 1 for disjoint ones."""
+    tiny = torch.finfo(first.dtype).tiny
+    mean = ((first + second) / 2).clamp_(min=tiny)
+    nats = sum((each * (each / mean).clamp_(min=tiny).log_()).sum(-1) for each in (first, second))
+    return torch.clamp(torch.as_tensor(nats) / (2 * math.log(2)), min=0)
+
+
+def uniform_filler_mass(pair: Pair, window: int | None) -> float:
+    """The filler mass of a head that spreads its attention evenly over the keys it can see."""
+    start, stop = pair.filler_span
+    n_keys = np.arange(stop, stop + len(pair.question)) + 1
+    first_key = np.zeros_like(n_keys) if window is None else np.maximum(n_keys - window, 0)
+    n_filler = np.maximum(stop - np.maximum(first_key, start), 0)
+    return float(np.mean(n_filler / (n_keys - first_key)))
+
+
+class Attention(Measurement):
+    reads = (SCORES, PATTERN)
+
+    def __init__(self, setup: Setup) -> None:
+        super().__init__(setup)
+        self.examples = _Examples(self.model, self.pairs[: setup.n_examples], self.layers)
+        self.result = result = self.new_result()
+        self.declare_with_controls(result, "filler_mass", "layer head", "attention on the filler")
+        self.declare_with_controls(
+            result, "js_divergence", "layer head", "JS divergence outside the filler (bits)"
+        )
+        self.declare_with_controls(
+            result, "first_token_mass", "condition layer head", "attention on the first token"
+        )
+        result.declare("uniform_filler_mass", "prompt layer", "filler mass of uniform attention")
+
+    def read_context(self, row: int, condition: str, stretch: Stretch) -> None:
+        self.examples.read(row, condition, stretch)
+
+    def read_question(self, row: int, runs: Mapping[str, Stretch]) -> None:
+        for condition in self.conditions:
+            run = runs[condition]
+            self.examples.read(row, condition, run)
+            self.add(row, (condition, "first_token_mass"), run.pattern[..., 0].sum(-1))
+            if run is not runs["plain"]:
+                divergence = js_divergence(runs["plain"].pattern, run.renormalised)
+                self.add(row, (condition, "filler_mass"), run.filler_mass.sum(-1))
+                self.add(row, (condition, "js_divergence"), divergence.sum(-1))
+
+    def finish_layer(self, row: int, layer: int) -> None:
+        pair = self.pairs[row]
+        for (condition, name), total in self.sums.pop(row).items():
+            self.record(self.result, row, layer, condition, {name: total / len(pair.question)})
+        uniform = uniform_filler_mass(pair, window_of(self.model, layer))
+        self.record(self.result, row, layer, "filled", {"uniform_filler_mass": uniform})
+
+    def dataset(self) -> xr.Dataset:
+        attrs = self.setup.attrs("attention") | {"token_scope": "question"}
+        return self.result.dataset(attrs).assign(self.examples.dataset().data_vars)
+
+
+ATTENTION = analysis(Attention)
+
+
+class _Examples:
+    """What figures show of single prompts: profiles, and whole patterns for head views."""
+
+    def __init__(self, model: Model, pairs: Sequence[Pair], layers: Sequence[int]) -> None:
+        self.model, self.pairs, self.layers = model, pairs, list(layers)
+        shape = (len(layers), model.cfg.n_heads)
+        self.received = {
+            (row, name): torch.zeros(*shape, len(pair.ids(name)))
+            for row, pair in enumerate(pairs)
+            for name in _CONDITIONS
+        }
+        self.edges = {name: view_edges(pair, name) for pair in pairs[:1] for name in _CONDITIONS}
+        self.views = {
+            name: torch.zeros(*shape, len(edges) - 1, len(edges) - 1)
+            for name, edges in self.edges.items()
+        }
+
+    def read(self, row: int, condition: str, rows: Stretch) -> None:
+        if (row, condition) not in self.received:
+            return
+        place, queries = self.layers.index(rows.layer), rows.queries
+        from_later = rows.pattern.tril(queries.start - 1).sum(-2)
+        self.received[row, condition][place, :, : queries.stop] += from_later.cpu()
+        if row == 0:
+            members = _members(self.edges[condition]).to(rows.pattern)
+            averaging = (members / members.sum(0))[queries].T
+            folded = averaging @ rows.pattern @ members[: queries.stop]
+            self.views[condition][place] += folded.cpu()
+
+    def dataset(self) -> xr.Dataset:
+        if not self.pairs:
+            return xr.Dataset()
+        labels, cells = prompt_labels(self.pairs), range(len(self.edges["filled"]) - 1)
+        result = ResultBuilder(
+            example=labels,
+            condition=_CONDITIONS,
+            layer=self.layers,
+            head=range(self.model.cfg.n_heads),
+            position=range(max(len(pair.filled_ids) for pair in self.pairs)),
+            view_query=cells,
+            view_key=cells,
+        ).ragged("position", "view_query", "view_key")
+        result.declare(
+            "profile", "example condition layer head position", "average attention weight"
+        )
+        result.declare("token", "example condition position", "token", "")
+        result.declare("filler_start", "example", "first position of the filler", 0)
+        result.declare("filler_stop", "example", "first position after the filler", 0)
+        result.declare("view_pattern", "condition layer head view_query view_key", "folded pattern")
+        result.declare("view_token", "condition view_key", "token or folded stretch", "")
+        for (row, name), received in self.received.items():
+            pair, example = self.pairs[row], labels[row]
+            tokens = token_texts(self.model.tokenizer, pair.ids(name))
+            n_later = torch.arange(len(tokens) - 1, 0, -1)
+            result.put("profile", received[..., :-1] / n_later, example=example, condition=name)
+            result.put("token", np.array(tokens, object), example=example, condition=name)
+            result.put("filler_start", pair.filler_span[0], example=example)
+            result.put("filler_stop", pair.filler_span[1], example=example)
+            if row == 0:
+                names = _view_labels(tokens, self.edges[name], pair.filler_slice(name))
+                result.put("view_pattern", self.views[name], condition=name)
+                result.put("view_token", np.array(names, object), condition=name)
+        return result.dataset({})
+
+
+def view_edges(pair: Pair, condition: str) -> list[int]:
+    """The positions that bound a view's cells. A long stretch has its middle folded."""
+    stretches = {
+        "prefix": pair.prefix,
+        "filler": pair.fillers[condition],
+        "question": pair.question,
+    }
+    edges = [0]
+    for name, ids in stretches.items():
+        ends = list(range(edges[-1] + 1, edges[-1] + len(ids) + 1))
+        if len(ends) > (most := _VIEW_CELLS[name]):
+            ends = ends[: most // 2] + ends[most // 2 - most :]
+        edges += ends
+    return edges
+
+
+def _members(edges: list[int]) -> Float[Tensor, "position cell"]:
+    sizes = torch.tensor(edges).diff()
+    return torch.eye(len(sizes)).repeat_interleave(sizes, dim=0)
+
+
+def _view_labels(tokens: list[str], edges: list[int], filler: slice) -> list[str]:
+    def label(start: int, stop: int) -> str:
+        kind = "filler tokens" if filler.start <= start < filler.stop else "tokens"
+        return tokens[start] if stop - start == 1 else f" [{stop - start} {kind}]"
+
+    return [label(start, stop) for start, stop in pairwise(edges)]

@@ -1,0 +1,1 @@
+"""What every analysis is built from."""

@@ -1,0 +1,106 @@
+"""Checking what an analysis is given, and recording it on the result."""
+
+import warnings
+from collections.abc import Iterable, Sequence
+from numbers import Integral
+from typing import Any
+
+from sinklens.errors import SinklensError, SinklensWarning
+from sinklens.models.backend import Model, device_of
+from sinklens.models.devices import dtype_name
+from sinklens.models.hooks import user_hooks
+from sinklens.models.lens_backends import check_model
+from sinklens.models.processing import UNPROCESSED_FIX, is_processed
+from sinklens.prompts.pairs import Pair, check_fits, check_tokenizer
+from sinklens.prompts.tokens import storable
+from sinklens.results.provenance import library_versions
+
+Attributes = dict[str, str | int | float]
+Layers = Iterable[int] | int | None
+
+
+def check_pairs(model: Any, pairs: Iterable[object] | Pair) -> list[Pair]:
+    check_model(model)
+    checked = []
+    for pair in [pairs] if isinstance(pairs, Pair) else pairs:
+        if not isinstance(pair, Pair):
+            raise SinklensError(
+                f"Expected pairs, got a {type(pair).__name__}. Pass what "
+                "sinklens.make_pairs(model, prompts) gives."
+            )
+        check_fits(model.cfg, pair)
+        check_tokenizer(model.tokenizer, pair)
+        checked.append(pair)
+    if not checked:
+        raise SinklensError("There are no pairs to measure. Give at least one prompt.")
+    return checked
+
+
+def warn_if_processed(model: Model, affected: str) -> None:
+    if is_processed(model):
+        warnings.warn(
+            f"This model's weights were processed, which changes {affected}. {UNPROCESSED_FIX}",
+            SinklensWarning,
+            stacklevel=7,
+        )
+
+
+def check_batch_size(size: object) -> None:
+    if not isinstance(size, Integral) or int(size) < 1:
+        raise SinklensError(f"batch_size must be 1 or more, as an integer; got {size!r}.")
+
+
+def check_layers(cfg: Any, layers: Any) -> list[int]:
+    """The chosen layers in order, each once. None chooses all."""
+    if layers is None:
+        return list(range(cfg.n_layers))
+    chosen = as_list(layers)
+    for layer in chosen:
+        if not is_index(layer, cfg.n_layers):
+            raise SinklensError(
+                f"Unknown layer {layer!r}: {cfg.model_name} has layers 0 to {cfg.n_layers - 1}."
+            )
+    if not chosen:
+        raise SinklensError("No layer was chosen. Name at least one, or leave layers out for all.")
+    return sorted(set(chosen))
+
+
+def as_list(values: Any) -> list[Any]:
+    """Plain Python values from one value, or from a sequence, an array or a tensor of them."""
+    values = getattr(values, "data", values) if hasattr(values, "dims") else values
+    values = values.tolist() if hasattr(values, "tolist") else values
+    if not isinstance(values, Iterable) or isinstance(values, str):
+        return [values]
+    return [each.tolist() if hasattr(each, "tolist") else each for each in values]
+
+
+def is_index(value: object, size: int) -> bool:
+    # A bool is an int to Python, but a list of them is a mask and not a list of indices.
+    return type(value) is int and 0 <= value < size
+
+
+def prompt_labels(pairs: Sequence[Pair]) -> list[int]:
+    """Each prompt's place in its prompt set, or in this list if it mixes several sets."""
+    indices = [pair.index for pair in pairs]
+    return indices if len(set(indices)) == len(indices) else list(range(len(pairs)))
+
+
+def provenance(analysis: str, model: Model, pairs: Sequence[Pair] = ()) -> Attributes:
+    checkpoint = getattr(model, "checkpoint", None)
+    attrs: Attributes = {
+        "analysis": analysis,
+        "model": model.cfg.model_name,
+        "revision": checkpoint.version if checkpoint else "unknown",
+        "dtype": dtype_name(model.cfg.dtype),
+        "device": device_of(model).type,
+        "weights": "processed" if is_processed(model) else "unprocessed",
+        "n_layers": model.cfg.n_layers,
+        "n_heads": model.cfg.n_heads,
+        "user_hooks": ", ".join(user_hooks(model)),
+    }
+    for key in pairs[0].settings if pairs else ():
+        values = list(dict.fromkeys(pair.settings[key] for pair in pairs))
+        attrs[key] = values[0] if len(values) == 1 else "; ".join(map(str, values))
+        if isinstance(text := attrs[key], str):
+            attrs[key] = storable(text)
+    return attrs | {f"{name}_version": version for name, version in library_versions().items()}

@@ -1,0 +1,155 @@
+"""An analysis that is a function of one view: one prompt, in one condition, at one layer."""
+
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+import xarray as xr
+from jaxtyping import Float
+from torch import Tensor
+
+from sinklens.analyses.base.measurement import Measurement, Setup
+from sinklens.engine.passes import Stretch
+from sinklens.errors import SinklensError, check_choice
+from sinklens.models.backend import ACT, PATTERN, RESID_POST, SCORES, Model, Z
+from sinklens.prompts.pairs import Pair
+from sinklens.results.builder import ResultBuilder
+
+FIELDS = {"pattern": PATTERN, "z": Z, "resid": RESID_POST}
+
+
+class NotKept(BaseException):
+    """A view was asked for a point that the pass did not keep, so the pass must start again.
+
+    It is no Exception, so that a user's `except` lets it through.
+    """
+
+
+class View:
+    """What an analysis function gets: one prompt in one condition at one layer, with no padding.
+
+    Tensors are copies in float32 at least, and cover the question's tokens, which are all those
+    after the filler. `view["mlp.hook_post"]` gives any other hook of the block at those tokens.
+
+    Attributes:
+        filler: The filler's keys, as a slice. It is empty where there is no filler.
+        question: The question's keys, as a slice.
+        plain: The plain run's view of the same prompt and layer.
+        layer, condition, pair, model: What this is a view of.
+    """
+
+    def __init__(
+        self,
+        model: Model,
+        pair: Pair,
+        condition: str,
+        stretches: list[Stretch],
+        reads: set[str],
+        plain: "View | None",
+    ) -> None:
+        self.model, self.pair, self.condition, self.plain = model, pair, condition, plain or self
+        self.layer, self.filler = stretches[0].layer, stretches[0].filler
+        self.question = slice(self.filler.stop, stretches[-1].queries.stop)
+        self._stretches, self._reads = stretches, reads
+
+    @property
+    def pattern(self) -> Float[Tensor, "head query key"]:
+        """The attention that each question token pays to every key."""
+        return self[PATTERN]
+
+    @property
+    def z(self) -> Float[Tensor, "query head d_head"]:
+        """Each head's output, before W_O."""
+        return self[Z]
+
+    @property
+    def resid(self) -> Float[Tensor, "query d_model"]:
+        """The block's output."""
+        return self[RESID_POST]
+
+    def __getitem__(self, point: str) -> Float[Tensor, "..."]:
+        prefix = f"blocks.{self.layer}."
+        point = point.removeprefix(prefix)
+        if point not in self._reads:
+            known = [
+                name[len(prefix) :] for name in self.model.hook_dict if name.startswith(prefix)
+            ]
+            check_choice("hook", point, [*known, ACT])
+            self._reads.add(point)
+            raise NotKept
+        parts = [stretch[point] for stretch in self._stretches]
+        if point not in (SCORES, PATTERN):
+            return torch.cat(parts)
+        n_keys, unseen = self.question.stop, 0 if point == PATTERN else -torch.inf
+        return torch.cat([F.pad(p, (0, n_keys - p.shape[-1]), value=unseen) for p in parts], dim=1)
+
+
+class ViewMeasurement(Measurement):
+    """Calls a function on every view. `reads` grows as the function asks for more."""
+
+    reads: set[str]
+
+    def __init__(
+        self,
+        setup: Setup,
+        name: str,
+        function: Callable[[View], Any],
+        caption: str,
+        reads: set[str],
+    ) -> None:
+        super().__init__(setup)
+        self.name, self.function, self.caption, self.reads = name, function, caption, reads
+        self.stretches: dict[int, list[Mapping[str, Stretch]]] = defaultdict(list)
+        self.result: ResultBuilder = self.new_result(condition=self.conditions)
+        self.shapes: dict[str, tuple[int, ...]] = {}
+
+    def read_question(self, row: int, runs: Mapping[str, Stretch]) -> None:
+        self.stretches[row].append(runs)
+
+    def finish_layer(self, row: int, layer: int) -> None:
+        parts, pair, plain = self.stretches.pop(row), self.pairs[row], None
+        for name in self.conditions:
+            view = View(self.model, pair, name, [runs[name] for runs in parts], self.reads, plain)
+            plain = view.plain
+            where = f"on prompt {self.prompts[row]} ({pair.label}), layer {layer}, condition {name}"
+            try:
+                returned = self.function(view)
+            except Exception as error:
+                raise SinklensError(
+                    f"The analysis {self.name} failed {where}: {type(error).__name__}: {error}"
+                ) from error
+            values = returned if isinstance(returned, Mapping) else {self.name: returned}
+            checked = {key: self._checked(key, value, where) for key, value in values.items()}
+            self.record(self.result, row, layer, name, checked)
+
+    def _checked(self, name: str, value: Any, where: str) -> Float[np.ndarray, "..."]:
+        n_heads = self.model.cfg.n_heads
+        try:
+            numbers = np.asarray(
+                value.detach().cpu().double() if isinstance(value, Tensor) else value
+            )
+        except (TypeError, ValueError, RuntimeError):
+            numbers = np.array(None)
+        if numbers.dtype.kind not in "biuf" or numbers.shape not in ((), (n_heads,)):
+            got = f"the shape {numbers.shape}" if numbers.dtype.kind in "biuf" else repr(value)[:60]
+            raise SinklensError(
+                f"The analysis {self.name} returned {got} {where}. It must return one number, or "
+                f"one for each of the {n_heads} heads."
+            )
+        if name not in self.shapes:
+            if not str(name).isidentifier() or name in self.result.axes:
+                raise SinklensError(f"The analysis {self.name} cannot name a value {name!r}.")
+            dims = "prompt condition layer" + " head" * numbers.ndim
+            self.result.declare(name, dims, name.replace("_", " "), caption=self.caption)
+        if self.shapes.setdefault(name, numbers.shape) != numbers.shape:
+            raise SinklensError(
+                f"The analysis {self.name} returned the shape {numbers.shape} {where}, but "
+                f"{self.shapes[name]} before. It must return the same shape every time."
+            )
+        return numbers.astype(float)
+
+    def dataset(self) -> xr.Dataset:
+        return self.result.dataset(self.setup.attrs(self.name) | {"token_scope": "question"})

@@ -1,0 +1,195 @@
+"""Whether filler changes what the model answers."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import asdict, dataclass
+from functools import partial
+from itertools import product
+from math import comb
+
+import numpy as np
+import xarray as xr
+from jaxtyping import Float
+from torch import Tensor
+
+from sinklens.analyses.base.arm import Arm
+from sinklens.analyses.base.conditions import Controls
+from sinklens.analyses.base.inputs import check_batch_size
+from sinklens.analyses.base.measurement import Setup
+from sinklens.engine.generation import Request, generate
+from sinklens.engine.sizing import generation_need, longest
+from sinklens.errors import SinklensError
+from sinklens.models.backend import Model
+from sinklens.models.devices import double
+from sinklens.models.on_demand import reserve
+from sinklens.models.stop_tokens import stop_tokens
+from sinklens.progress import showing, steps
+from sinklens.prompts.algebra import check_grader
+from sinklens.prompts.grading import outcome
+from sinklens.prompts.pairs import CONTROLS, Pair, check_fits
+from sinklens.prompts.prompt import Prompt
+from sinklens.prompts.tokens import storable, tokenizer_of
+from sinklens.results.builder import ResultBuilder
+
+
+@dataclass(frozen=True)
+class Decoding:
+    max_new_tokens: int = 256
+    n_samples: int = 1
+    temperature: float = 0.0
+    top_p: float = 1.0
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        counts_fit = min(self.max_new_tokens, self.n_samples) >= 1 and self.seed >= 0
+        if not (counts_fit and self.temperature >= 0 and 0 < self.top_p <= 1):
+            raise SinklensError(
+                "max_new_tokens and n_samples must be 1 or more, temperature and seed 0 or more, "
+                f"and top_p above 0 and up to 1; got {asdict(self)}."
+            )
+        if self.n_samples > 1 and not self.temperature:
+            raise SinklensError("Greedy samples are all the same. Give a temperature above 0.")
+
+    def chooser(self, pair: Pair, sample: int) -> Callable[[Tensor], int]:
+        """Every condition of a prompt gets the same random numbers, which tightens the pairing."""
+        if not self.temperature:
+            return lambda logits: int(logits.argmax())
+        return partial(self._sample, np.random.default_rng([self.seed, pair.index, sample]))
+
+    def _sample(self, draws: np.random.Generator, logits: Float[Tensor, " vocab"]) -> int:
+        chances = (double(logits) / self.temperature).softmax(-1).cpu().numpy()
+        if self.top_p < 1:
+            falling = -np.sort(-chances)
+            last = min(int(np.searchsorted(falling.cumsum(), self.top_p)), len(falling) - 1)
+            chances = np.where(chances >= falling[last], chances, 0)
+        return int(draws.choice(len(chances), p=chances / chances.sum()))
+
+
+def measure_behaviour(
+    model: Model,
+    pairs: Iterable[Pair],
+    *,
+    controls: Controls = CONTROLS,
+    arm: Arm | bool | None = True,
+    max_new_tokens: int = 256,
+    n_samples: int = 1,
+    temperature: float = 0.0,
+    top_p: float = 1.0,
+    seed: int = 0,
+    batch_size: int = 32,
+    progress: bool = False,
+) -> xr.Dataset:
+    """Generate under plain, filled, each control and ARM, and grade against the gold answers.
+
+    A temperature of 0 is greedy. `accuracy` is the share of a prompt's samples that are right, and
+    `pass_at_k` the chance that k of them hold a right one. Both are NaN without a gold answer.
+    `unfinished` is the share that the token limit cut off, and `unreadable` the share in which
+    `grade` found no answer, which count as wrong.
+
+    Args:
+        model, pairs, controls, progress: As for `measure_attention`.
+        arm: True or an `Arm`, to run ARM as a further condition.
+        max_new_tokens: Where a generation is cut off.
+        n_samples, temperature, top_p, seed: How to sample.
+        batch_size: How many generations run at once. It changes no result.
+    """
+    decoding = Decoding(max_new_tokens, n_samples, temperature, top_p, seed)
+    setup = Setup(model, pairs, None, controls, arm)
+    with showing("behaviour", len(setup.pairs), progress):
+        return behaviour_under(setup, list(setup.edits), decoding, batch_size)
+
+
+def pass_at_k(n_samples: int, n_right: int, k: int) -> float:
+    """The unbiased estimate: 1 less the chance that k of the samples are all wrong."""
+    return 1 - comb(n_samples - n_right, k) / comb(n_samples, k)
+
+
+def behaviour_under(
+    setup: Setup, conditions: Sequence[str], decoding: Decoding, batch_size: int
+) -> xr.Dataset:
+    model, pairs, tokenizer = setup.model, setup.pairs, tokenizer_of(setup.model)
+    check_batch_size(batch_size)
+    check_generation(model.cfg, pairs, n_new := decoding.max_new_tokens)
+    jobs = list(product(range(len(pairs)), range(decoding.n_samples)))
+    reserve(model, generation_need(model.cfg, longest(pairs) + n_new, min(batch_size, len(jobs))))
+
+    labels, stop = setup.prompts, stop_tokens(model)
+    result = _declare(labels, conditions, decoding)
+    for start, condition in steps(product(range(0, len(jobs), batch_size), conditions)):
+        batch = jobs[start : start + batch_size]
+        requests = [Request(pairs[row], decoding.chooser(pairs[row], n)) for row, n in batch]
+        generated = generate(model, requests, condition, setup.edits[condition], n_new, stop)
+        for (row, sample), ids in zip(batch, generated, strict=True):
+            finished = ids[-1] in stop
+            text = tokenizer.decode(
+                ids[:-1] if finished else ids, clean_up_tokenization_spaces=False
+            )
+            values = {
+                "generation": storable(text),
+                "generated_ids": ids,
+                "finished": finished,
+                "n_tokens": len(ids),
+            }
+            if pairs[row].answer:
+                graded = outcome(text, pairs[row].prompt, finished)
+                values |= {"correct": graded == "right", "readable": graded != "unreadable"}
+            for name, value in values.items():
+                result.put(name, value, prompt=labels[row], condition=condition, sample=sample)
+
+    attrs = setup.attrs("behaviour", with_arm=True) | asdict(decoding)
+    return _with_accuracy(result.dataset(attrs), pairs)
+
+
+def check_generation(cfg: object, pairs: Sequence[Pair], max_new_tokens: int) -> None:
+    for pair in pairs:
+        check_fits(cfg, pair, max_new_tokens)
+    if any(pair.answer for pair in pairs):
+        check_grader()
+
+
+def _declare(prompts: list[int], conditions: Sequence[str], decoding: Decoding) -> ResultBuilder:
+    samples = range(decoding.n_samples)
+    result = ResultBuilder(
+        prompt=prompts, condition=conditions, sample=samples, step=range(decoding.max_new_tokens)
+    ).ragged("step")
+    each = "prompt condition sample"
+    result.declare("generation", each, "generated text", "")
+    result.declare("generated_ids", f"{each} step", "generated tokens, then -1", -1)
+    result.declare("n_tokens", each, "tokens generated", 0)
+    result.declare("finished", each, "1 if the model stopped by itself", summary="no")
+    result.declare("correct", each, "1 if the answer is right", summary="no")
+    result.declare("readable", each, "1 if an answer could be read", summary="no")
+    return result
+
+
+def _with_accuracy(result: xr.Dataset, pairs: Sequence[Pair]) -> xr.Dataset:
+    n_samples = result.sizes["sample"]
+    ks = [*(2**power for power in range((n_samples - 1).bit_length())), n_samples]
+    n_right = result["correct"].sum("sample", skipna=False)
+    chances = np.array(
+        [[pass_at_k(n_samples, right, k) for k in ks] for right in range(n_samples + 1)]
+    )
+    passes = xr.DataArray(chances, coords={"k": ks}, dims=("right", "k"))[
+        n_right.fillna(0).astype(int)
+    ]
+    texts = {
+        "question": [_with_choices(pair.prompt) for pair in pairs],
+        "answer": [pair.prompt.answer or "" for pair in pairs],
+    }
+    for name, each in texts.items():
+        result[name] = ("prompt", np.array(list(map(storable, each)), object), {"long_name": name})
+    return result.assign(
+        accuracy=(n_right / n_samples)
+        .drop_attrs()
+        .assign_attrs(long_name="share of right answers"),
+        pass_at_k=passes.where(n_right.notnull()).drop_attrs().assign_attrs(long_name="pass@k"),
+        unfinished=_share_not(result["finished"], "share of generations that were cut off"),
+        unreadable=_share_not(result["readable"], "share of generations with no answer to read"),
+    )
+
+
+def _share_not(flags: xr.DataArray, long_name: str) -> xr.DataArray:
+    return (1 - flags).mean("sample", skipna=False).drop_attrs().assign_attrs(long_name=long_name)
+
+
+def _with_choices(prompt: Prompt) -> str:
+    return f"{prompt.question}\n{prompt.lettered_choices}".removesuffix("\n")

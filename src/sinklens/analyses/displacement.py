@@ -1,0 +1,257 @@
+"""How filler moves each head's output, and whether the move is affine (Shi et al. 2025).
+
+The baseline run has pattern a and values v; the filled run has b and v'. With R the keys outside
+the filler F, lambda = sum_R b, c = b / lambda on R and sigma = sum_F b v':
+
+    z_filled - z_baseline = (lambda - 1) z_baseline       scale
+                          + sigma                         bias
+                          + lambda sum_R (c - a) v        reweighting
+                          + lambda sum_R c (v' - v)       value
+
+The paper's claim keeps the first two terms. Everything here is at `hook_z`, before W_O.
+"""
+
+import warnings
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+
+import numpy as np
+import torch
+import xarray as xr
+from jaxtyping import Float
+from torch import Tensor
+
+from sinklens.analyses.base.conditions import Controls
+from sinklens.analyses.base.inputs import Layers, prompt_labels, warn_if_processed
+from sinklens.analyses.base.measurement import N_EXAMPLES, Measurement, Setup
+from sinklens.analyses.base.measuring import analysis, measure
+from sinklens.engine.ascent import VALUES
+from sinklens.engine.passes import Stretch, without
+from sinklens.errors import SinklensWarning, check_choice
+from sinklens.models.backend import PATTERN, SCORES, Model, Z
+from sinklens.models.devices import double
+from sinklens.prompts.pairs import Pair
+from sinklens.prompts.tokens import token_texts
+from sinklens.results.builder import ResultBuilder
+
+# More arrows than this cannot be told apart, so a longer question is sampled evenly.
+_MAX_QUERIES = 128
+BASELINES = ("plain", "position")
+TERMS = ("scale", "bias", "reweighting", "value")
+_WITH_CONTROLS = {
+    "relative_norm": "displacement over the output's norm",
+    "cosine": "cosine between the two outputs",
+    "lambda": "attention left outside the filler",
+    "affine_error": "displacement that the affine claim misses",
+}
+
+
+def measure_displacement(
+    model: Model,
+    pairs: Iterable[Pair],
+    layers: Layers = None,
+    baseline: str = "plain",
+    *,
+    controls: Controls = (),
+    n_examples: int = N_EXAMPLES,
+    progress: bool = False,
+) -> xr.Dataset:
+    """Per prompt and head: how far its output moves on the question tokens, and by which terms.
+
+    `share` is signed and sums to 1 over the terms. `affine_error` is 0 where the claim holds.
+    Both are NaN for a head that moves by no more than rounding error.
+
+    Args:
+        model, pairs, layers, controls, progress: As for `measure_attention`.
+        baseline: The "plain" run, or the "position" control, which takes the shift in position out.
+        n_examples: How many of the first prompts also get their outputs on a PCA `plane`.
+    """
+    chosen = DISPLACEMENT.using(baseline=baseline)
+    return measure(
+        model,
+        pairs,
+        chosen,
+        layers=layers,
+        controls=controls,
+        n_examples=n_examples,
+        progress=progress,
+    )
+
+
+def _inner_products(base: Stretch, run: Stretch) -> Float[Tensor, "head vector vector"]:
+    """Of the four terms, the baseline's output, the run's output, and their difference."""
+    kept = _kept_mass(run).unsqueeze(-1)
+    # 1 - lambda loses every digit when the filler gets almost no attention.
+    lost = run.filler_mass.unsqueeze(-1) if run.is_softmax else 1 - kept
+    values, new_values = without(base[VALUES], base.filler, 1), without(run[VALUES], run.filler, 1)
+    before, after = base[Z].transpose(0, 1), run[Z].transpose(0, 1)
+    vectors = [
+        -lost * before,
+        _mix(run.pattern[..., run.filler], run[VALUES][:, run.filler]),
+        kept * _mix(run.renormalised - base.renormalised, values),
+        kept * _mix(run.renormalised, new_values - values),
+        before,
+        after,
+        after - before,
+    ]
+    flat = double(torch.stack(vectors, dim=1)).flatten(2)
+    return flat @ flat.mT
+
+
+def _kept_mass(run: Stretch) -> Float[Tensor, "head query"]:
+    before, after = run.pattern[..., : run.filler.start], run.pattern[..., run.filler.stop :]
+    return before.sum(-1) + after.sum(-1)
+
+
+def _mix(
+    weights: Float[Tensor, "head query key"], values: Float[Tensor, "kv_head key d_head"]
+) -> Float[Tensor, "head query d_head"]:
+    n_heads, n_queries, n_keys = weights.shape
+    grouped = weights.reshape(len(values), n_heads // len(values) * n_queries, n_keys)
+    return (grouped @ values).view(n_heads, n_queries, -1)
+
+
+class Displacement(Measurement):
+    reads = (SCORES, PATTERN, Z, VALUES)
+
+    def __init__(self, setup: Setup, baseline: str = "plain") -> None:
+        check_choice("baseline", baseline, BASELINES)
+        super().__init__(setup)
+        warn_if_processed(self.model, "its values, and so its displacement")
+        self.baseline = baseline
+        baselines = list(BASELINES) if "position" in self.controls else [baseline]
+        self.conditions = list(dict.fromkeys([*baselines, "filled", *self.controls]))
+        self.comparisons = [(name, "filled") for name in baselines]
+        self.comparisons += [(baseline, name) for name in self.controls]
+        self.examples = _Examples(self.model, self.pairs[: setup.n_examples], self.layers)
+        self.broken: dict[int, set[int]] = defaultdict(set)
+
+        self.result = result = self.new_result(term=TERMS, baseline=baselines)
+        for name, long_name in _WITH_CONTROLS.items():
+            self.declare_with_controls(result, name, "layer head", long_name)
+        result.declare("share", "prompt layer head term", "share of the displacement")
+        result.declare(
+            "affine_error_by_baseline", "prompt baseline layer head", _WITH_CONTROLS["affine_error"]
+        )
+
+    def read_question(self, row: int, runs: Mapping[str, Stretch]) -> None:
+        for baseline, name in self.comparisons:
+            self.add(row, (baseline, name), _inner_products(runs[baseline], runs[name]))
+        for name in ("filled", *self.controls):
+            self.add(row, name, _kept_mass(runs[name]).sum(-1))
+        self.examples.keep(row, runs[self.baseline], runs["filled"])
+
+    def finish_layer(self, row: int, layer: int) -> None:
+        sums = self.sums.pop(row)
+        cell = {"prompt": self.prompts[row], "layer": layer}
+        for baseline, name in self.comparisons:
+            values = self._statistics(layer, sums[baseline, name])
+            values["lambda"] = sums[name] / len(self.pairs[row].question)
+            if name == "filled":
+                error = values["affine_error"]
+                self.result.put("affine_error_by_baseline", error, baseline=baseline, **cell)
+            else:
+                del values["share"]
+            if baseline == self.baseline:
+                self.record(self.result, row, layer, name, values)
+        self.examples.finish_layer(row, layer)
+
+    def _statistics(
+        self, layer: int, products: Float[Tensor, "head vector vector"]
+    ) -> dict[str, Tensor]:
+        base, run, moved = products.diagonal(dim1=1, dim2=2)[:, 4:].T
+        projections = products[:, :4, :4].sum(-1)
+        total, missed = projections.sum(-1), products[:, 2:4, 2:4].sum((1, 2)).clamp(min=0)
+
+        epsilon = torch.finfo(self.model.cfg.dtype).eps
+        # The affine terms stay exact however small; the other two are differences, and do not.
+        only_noise = (missed > 0) & (total < epsilon**2 * base)
+        unexplained = total - 2 * products[:, :4, 6].sum(-1) + moved
+        broken = unexplained > max(1e-3, 8 * epsilon) ** 2 * (base + run)
+        if broken.any():
+            self.broken[layer].update(broken.nonzero().flatten().tolist())
+        total = total.masked_fill(only_noise | broken | (total <= 0), torch.nan)
+        return {
+            "relative_norm": (moved / base.masked_fill(base == 0, torch.nan)).sqrt(),
+            "cosine": products[:, 4, 5] / (base * run).sqrt(),
+            "affine_error": (missed / total).sqrt(),
+            "share": projections / total.unsqueeze(-1),
+        }
+
+    def dataset(self) -> xr.Dataset:
+        if self.broken:
+            heads = [f"{layer}.{head}" for layer, each in self.broken.items() for head in each]
+            warnings.warn(
+                f"The output of {len(heads)} heads ({', '.join(heads[:5])}) is not their pattern "
+                "times their values, as happens under a hook on hook_z. Their shares and affine "
+                "errors are NaN.",
+                SinklensWarning,
+                stacklevel=4,
+            )
+        attrs = self.setup.attrs("displacement")
+        attrs |= {"token_scope": "question", "baseline": self.baseline, "space": "hook_z"}
+        return self.result.dataset(attrs).assign(self.examples.dataset().data_vars)
+
+
+DISPLACEMENT = analysis(Displacement)
+
+
+def principal_plane(
+    points: Float[Tensor, "head point d_head"],
+) -> tuple[Float[Tensor, "head point component"], Float[Tensor, "head component"]]:
+    """Coordinates on the first two principal components, and the variance that each explains."""
+    points = points.cpu().double()
+    points = points - points.mean(1, keepdim=True)
+    variances, axes = torch.linalg.eigh(points.mT @ points)
+    plane = points @ axes[..., [-1, -2]]
+    # A component's sign is arbitrary. Fixing it keeps the figure the same from run to run.
+    plane *= plane.gather(1, plane.abs().argmax(1, keepdim=True)).sign()
+    return plane, variances[:, [-1, -2]].clamp(min=0) / variances.sum(-1, keepdim=True)
+
+
+class _Examples:
+    """What the figure shows: each head's outputs in both runs, on one PCA plane."""
+
+    def __init__(self, model: Model, pairs: Sequence[Pair], layers: Sequence[int]) -> None:
+        self.labels = prompt_labels(pairs)
+        self.queries = [_sampled(len(pair.question)) for pair in pairs]
+        self.outputs: dict[int, Tensor] = {}
+        self.result = result = ResultBuilder(
+            example=self.labels,
+            condition=["plain", "filled"],
+            layer=layers,
+            head=range(model.cfg.n_heads),
+            query=range(max(map(len, self.queries), default=0)),
+            component=[0, 1],
+        ).ragged("query")
+        result.declare("plane", "example condition layer head query component", "PCA coordinate")
+        result.declare("explained_variance", "example layer head component", "explained variance")
+        result.declare("query_token", "example query", "question token", "")
+        for label, pair, queries in zip(self.labels, pairs, self.queries, strict=True):
+            tokens = token_texts(model.tokenizer, [pair.question[query] for query in queries])
+            result.put("query_token", np.array(tokens, object), example=label)
+
+    def keep(self, row: int, baseline: Stretch, filled: Stretch) -> None:
+        if row >= len(self.labels):
+            return
+        z, start = filled[Z], filled.queries.start - filled.filler.stop
+        # Allocated once, because a tensor kept from every stretch would fragment the heap.
+        if row not in self.outputs:
+            self.outputs[row] = z.new_empty(2, self.queries[row][-1] + 1, *z.shape[1:])
+        self.outputs[row][:, start : start + len(z)] = torch.stack([baseline[Z], z])
+
+    def finish_layer(self, row: int, layer: int) -> None:
+        if row not in self.outputs:
+            return
+        outputs = self.outputs.pop(row)[:, self.queries[row]]
+        plane, explained = principal_plane(outputs.flatten(0, 1).transpose(0, 1))
+        cell = {"example": self.labels[row], "layer": layer}
+        self.result.put("plane", plane.unflatten(1, (2, -1)).transpose(0, 1), **cell)
+        self.result.put("explained_variance", explained, **cell)
+
+    def dataset(self) -> xr.Dataset:
+        return self.result.dataset({}) if self.labels else xr.Dataset()
+
+
+def _sampled(n_queries: int) -> list[int]:
+    return np.linspace(0, n_queries - 1, min(n_queries, _MAX_QUERIES)).round().astype(int).tolist()

@@ -1,0 +1,126 @@
+"""How filler changes the activations after each MLP's non-linearity (Shi et al. 2025).
+
+The paper gives no threshold or formula for its four claims. These definitions are sinklens's own.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+import xarray as xr
+from jaxtyping import Float
+from torch import Tensor
+
+from sinklens.analyses.base.arm import Arm
+from sinklens.analyses.base.conditions import Controls
+from sinklens.analyses.base.inputs import Layers
+from sinklens.analyses.base.measurement import Measurement, Setup
+from sinklens.analyses.base.measuring import analysis, measure
+from sinklens.engine.passes import Stretch
+from sinklens.errors import check_choice
+from sinklens.models.backend import ACT, Model
+from sinklens.prompts.pairs import Pair
+
+SCOPES = ("question", "all")
+# Eight bins a decade. The outer two also take what lies beyond them.
+_EDGES = np.logspace(-5, 2, 57)
+_STATISTICS = {
+    "near_zero": "share below the plain run's median size",
+    "l1": "mean size",
+    "l2": "root mean square",
+    "gini": "Gini coefficient of the sizes",
+}
+
+
+def measure_mlp(
+    model: Model,
+    pairs: Iterable[Pair],
+    layers: Layers = None,
+    *,
+    scope: str = "question",
+    controls: Controls = (),
+    arm: Arm | bool | None = None,
+    progress: bool = False,
+) -> xr.Dataset:
+    """Four statistics of the activations' sizes, and their histogram, per condition and layer.
+
+    In a gated MLP the activations are act(gate). `near_zero` is 0.5 in the plain run by
+    construction, and a lower `gini` is a smoother spread.
+
+    Args:
+        model, pairs, layers, controls, progress: As for `measure_attention`.
+        scope: "question", or "all" to count the filler's own tokens too, which can show a change
+            where the question has none.
+        arm: True or an `Arm`, to run ARM as a further condition.
+    """
+    chosen = MLP.using(scope=scope)
+    return measure(
+        model, pairs, chosen, layers=layers, controls=controls, arm=arm, progress=progress
+    )
+
+
+def gini(ordered: Float[Tensor, " size"]) -> float:
+    """Of sizes in rising order: 0 if all are equal, and near 1 if one holds everything."""
+    n, total = len(ordered), ordered.sum()
+    ranks = torch.linspace(1 / n - 1, 1 - 1 / n, n, dtype=ordered.dtype)
+    return float(ranks.mul_(ordered).sum() / total) if total else np.nan
+
+
+def _count_below(ordered: Float[np.ndarray, " size"], limits: Float[np.ndarray, " limit"]) -> Any:
+    # Limits of another type would have NumPy convert the whole array.
+    own = limits.astype(ordered.dtype)
+    return np.searchsorted(ordered, np.where(own < limits, np.nextafter(own, np.inf), own))
+
+
+class Mlp(Measurement):
+    reads, takes_arm = (ACT,), True
+
+    def __init__(self, setup: Setup, scope: str = "question") -> None:
+        check_choice("scope", scope, SCOPES)
+        super().__init__(setup)
+        self.scope = scope
+        self.sizes: dict[tuple[int, str], list[np.ndarray]] = defaultdict(list)
+        centres = np.sqrt(_EDGES[:-1] * _EDGES[1:]).tolist()
+        self.result = result = self.new_result(condition=self.conditions, size=centres)
+        for name, long_name in _STATISTICS.items():
+            result.declare(name, "prompt condition layer", long_name)
+        result.declare(
+            "histogram", "prompt condition layer size", "share of activations", summary="no"
+        )
+
+    def read_context(self, row: int, condition: str, stretch: Stretch) -> None:
+        if self.scope == "all" or stretch.queries.start >= stretch.filler.stop:
+            # NumPy is many times faster than torch at sorting on a CPU.
+            self.sizes[row, condition].append(stretch[ACT].abs().cpu().numpy().ravel())
+
+    def read_question(self, row: int, runs: Mapping[str, Stretch]) -> None:
+        for condition in self.conditions:
+            self.read_context(row, condition, runs[condition])
+
+    def finish_layer(self, row: int, layer: int) -> None:
+        median = None
+        for condition in self.conditions:
+            parts = self.sizes.pop((row, condition))
+            sizes = parts[0] if len(parts) == 1 else np.concatenate(parts)
+            sizes.sort()
+            n, ordered = len(sizes), torch.from_numpy(sizes)
+            if median is None:
+                median = sizes[(n - 1) // 2 : n // 2 + 1].mean(dtype=float)
+            n_small, *below = _count_below(sizes, np.array([median, *_EDGES[1:-1]]))
+            values = {
+                "near_zero": n_small / n,
+                "l1": ordered.mean(),
+                "l2": ordered.square().mean().sqrt(),
+                "gini": gini(ordered),
+                "histogram": np.diff([0, *below, n]) / n,
+            }
+            self.record(self.result, row, layer, condition, values)
+
+    def dataset(self) -> xr.Dataset:
+        attrs = self.setup.attrs("mlp", with_arm=True)
+        return self.result.dataset(attrs | {"token_scope": self.scope})
+
+
+MLP = analysis(Mlp)

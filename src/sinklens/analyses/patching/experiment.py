@@ -1,0 +1,242 @@
+"""What every kind of patching shares: two recorded runs per prompt, and a table of metrics."""
+
+import hashlib
+import inspect
+import warnings
+from collections import defaultdict
+from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+import xarray as xr
+from torch import Tensor
+
+from sinklens.analyses.base.inputs import (
+    Attributes,
+    check_batch_size,
+    check_pairs,
+    prompt_labels,
+    provenance,
+)
+from sinklens.analyses.patching.metrics import Metric, Scorer
+from sinklens.engine.patches import Patch, Recording, Replacement, record, run_patches
+from sinklens.engine.sizing import patching_need
+from sinklens.errors import SinklensError, SinklensWarning
+from sinklens.models.backend import Model, Z
+from sinklens.models.lens_backends import backend_for
+from sinklens.models.on_demand import reserve
+from sinklens.progress import showing, steps
+from sinklens.prompts.answers import read_positions
+from sinklens.prompts.pairs import Pair, check_aligned, check_answer_fits
+from sinklens.results.builder import ResultBuilder
+
+# Below this KL two runs count as the same.
+_SAME_KL = 1e-6
+# An effect must be this many times the rounding to stand out, unless both are too small to matter.
+_ABOVE_ROUNDING, _NEGLIGIBLE_KL = 4, 1e-8
+_LONG_NAMES = {
+    "kl": "KL(source || patched), nats",
+    "recovery": "share of the KL recovered",
+    "projection": "projection of the logits' change on the source's",
+    "kl_from_destination": "KL(destination || patched), nats",
+    "answer_logprob": "log-probability of the gold answer",
+    "metric": "the user's metric",
+}
+_POOLED_BY = {"recovery": "baseline_kl", "projection": "baseline_variance"}
+
+
+@dataclass(frozen=True)
+class Runs:
+    """One prompt's source and destination, each followed by the answer where that is scored."""
+
+    row: int
+    pair: Pair
+    source: Recording
+    destination: Recording
+    scorer: Scorer
+
+
+def prompt_digest(pair: Pair) -> str:
+    text = pair.prompt.question + pair.prompt.lettered_choices
+    return hashlib.sha256(text.encode()).hexdigest()[:12]
+
+
+class Experiment:
+    def __init__(
+        self,
+        model: Model,
+        pairs: Iterable[Pair],
+        metric: Metric | None,
+        answers: bool | None,
+        batch_size: int | None,
+        progress: bool,
+    ) -> None:
+        self.pairs = check_pairs(model, pairs)
+        check_aligned(self.pairs)
+        if batch_size is not None:
+            check_batch_size(batch_size)
+        if metric is not None and not callable(metric):
+            raise SinklensError(
+                "metric must be a function of the logits. KL, recovery and projection always come."
+            )
+        self.model, self.backend = model, backend_for(model)
+        self.metric, self.batch_size, self.progress = metric, batch_size, progress
+        # An answer lengthens the sequence, which would move a user's hook on the last position.
+        self.answers = (
+            can_score_answers(model.cfg.n_ctx, self.pairs) and not self.backend.whole
+            if answers is None
+            else answers
+        )
+        for pair in self.pairs:
+            if self.answers:
+                check_answer_fits(model.cfg, pair)
+        self.prompts = prompt_labels(self.pairs)
+        self.extras = ["answer_logprob"] * self.answers + ["metric"] * (metric is not None)
+        self.barely_different: set[int] = set()
+        self.rounding: dict[int, float] = {}
+        self.mostly_rounding: set[int] = set()
+
+    @contextmanager
+    def running(self, name: str) -> Iterator[None]:
+        with torch.no_grad(), showing(name, len(self.pairs), self.progress):
+            yield
+
+    def new_result(self, axes: Mapping[str, Sequence[Hashable]]) -> ResultBuilder:
+        result = ResultBuilder(prompt=self.prompts, **axes)
+        result.declare("baseline_kl", "prompt", "KL(source || destination), nats")
+        result.declare(
+            "baseline_variance", "prompt", "weighted variance of their logits' difference"
+        )
+        result.declare("rounding_kl", "prompt", "KL(destination || a patch that changes nothing)")
+        result.declare("prompt_digest", "prompt", "digest of the question", "")
+        for name in self.extras:
+            for run in ("source", "destination"):
+                result.declare(f"{run}_{name}", "prompt", f"{_LONG_NAMES[name]}, {run} run")
+        return result
+
+    def declare(
+        self, result: ResultBuilder, dims: Iterable[str], prefix: str = "", exact: bool = True
+    ) -> None:
+        names = ["kl", "recovery", "projection", *["kl_from_destination"] * exact, *self.extras]
+        for name in names:
+            pooling = {"pooled_by": _POOLED_BY[name]} if name in _POOLED_BY else {}
+            long_name = _LONG_NAMES[name] + ("" if exact else " (estimate)")
+            if name == "metric":
+                title = getattr(self.metric, "__name__", "<>").replace("_", " ")
+                long_name = (
+                    long_name.replace(_LONG_NAMES[name], title) if "<" not in title else long_name
+                )
+                pooling = {"caption": " ".join((inspect.getdoc(self.metric) or "").split())}
+            result.declare(prefix + name, " ".join(["prompt", *dims]), long_name, **pooling)
+
+    def runs(
+        self,
+        result: ResultBuilder,
+        source: str | Sequence[Sequence[int]],
+        destination: str,
+        source_points: Collection[str] = (),
+        gradients: bool = False,
+    ) -> Iterator[Runs]:
+        """`source` is a condition, or each pair's donor filler as ids."""
+        longest = max(len(pair.filled_ids) for pair in self.pairs)
+        reserve(self.model, patching_need(self.model.cfg, longest, source_points, gradients))
+        for row, pair in steps(enumerate(self.pairs)):
+            answer = pair.answer if self.answers else None
+            tail, read = list(answer.inputs if answer else ()), read_positions(answer)
+            if isinstance(source, str):
+                ids, hidden = pair.ids(source), pair.hidden(source)
+            else:
+                ids, hidden = [*pair.prefix, *source[row], *pair.question], None
+            both = [ids + tail, pair.ids(destination) + tail]
+            origin, target = record(self.backend, both, read, {*source_points, "z"}, [hidden, None])
+            scorer = Scorer(origin.logits, target.logits, answer, self.metric, pair.label)
+            self._put_baselines(result, row, scorer)
+            yield Runs(row, pair, origin, target, scorer)
+
+    def _put_baselines(self, result: ResultBuilder, row: int, scorer: Scorer) -> None:
+        prompt = self.prompts[row]
+        result.put("baseline_kl", scorer.baseline_kl, prompt=prompt)
+        result.put("baseline_variance", scorer.baseline_variance, prompt=prompt)
+        result.put("prompt_digest", prompt_digest(self.pairs[row]), prompt=prompt)
+        values = scorer.measured(torch.stack([scorer.source, scorer.destination]))
+        for name in set(self.extras) & set(values):
+            result.put(f"source_{name}", values[name][0], prompt=prompt)
+            result.put(f"destination_{name}", values[name][1], prompt=prompt)
+
+    def exact(self, runs: Runs, patches: Sequence[Patch]) -> dict[str, Tensor]:
+        """Each metric of each patch, in order."""
+        patches = [*patches, [_rounding_only(runs)]]
+        values: dict[str, Tensor] = defaultdict(
+            lambda: torch.empty(len(patches), dtype=torch.double)
+        )
+        for indices, logits in run_patches(
+            self.backend, runs.destination, patches, self.batch_size
+        ):
+            measured = runs.scorer.measured(logits, exact=True)
+            for name, batch in measured.items():
+                values[name][indices] = (batch.clamp(min=0) if name[:2] == "kl" else batch).cpu()
+        effects, floor = (
+            values["kl_from_destination"][:-1],
+            values["kl_from_destination"][-1].item(),
+        )
+        self.rounding[runs.row] = floor
+        if floor > _NEGLIGIBLE_KL and effects.median() < _ABOVE_ROUNDING * floor:
+            self.mostly_rounding.add(runs.row)
+        return {name: each[:-1] for name, each in values.items()}
+
+    def put(
+        self,
+        result: ResultBuilder,
+        runs: Runs,
+        values: Mapping[str, Tensor],
+        prefix: str = "",
+        **cell: Hashable,
+    ) -> None:
+        baseline = runs.scorer.baseline_kl.item()
+        values = {**values, "recovery": 1 - values["kl"] / baseline}
+        if baseline < max(_SAME_KL, 10 * torch.finfo(self.model.cfg.dtype).eps ** 2):
+            self.barely_different.add(self.prompts[runs.row])
+            values |= {name: torch.full_like(values[name], np.nan) for name in _POOLED_BY}
+        for name, each in values.items():
+            result.put(prefix + name, each, prompt=self.prompts[runs.row], **cell)
+
+    def dataset(self, result: ResultBuilder, analysis: str, attrs: Attributes) -> xr.Dataset:
+        if self.barely_different:
+            warnings.warn(
+                f"Source and destination barely differ on {len(self.barely_different)} of "
+                f"{len(self.pairs)} prompts (first: prompt {min(self.barely_different)}), so their "
+                "recovery and projection are NaN. Read kl, or use runs that differ more.",
+                SinklensWarning,
+                stacklevel=3,
+            )
+        for row, floor in self.rounding.items():
+            result.put("rounding_kl", floor, prompt=self.prompts[row])
+        if self.mostly_rounding:
+            fix = "float32" if self.model.cfg.dtype.itemsize < 4 else "float64"
+            warnings.warn(
+                f"On {len(self.mostly_rounding)} of {len(self.pairs)} prompts, most patches change "
+                "the output no more than rounding does: a patch that changes nothing gives a KL of "
+                f"up to {max(self.rounding.values()):.1g}. Trust only effects whose "
+                f"kl_from_destination is well above rounding_kl, or use {fix}.",
+                SinklensWarning,
+                stacklevel=3,
+            )
+        shared: Attributes = {"method": "exact", "read_at": "last prompt token"}
+        return result.dataset(provenance(analysis, self.model, self.pairs) | shared | attrs)
+
+
+def _rounding_only(runs: Runs) -> Replacement:
+    """The first head's own output at the question, moved by the least step that its type has."""
+    run = runs.destination
+    start = len(run.ids) + min(run.read) + 1 - len(runs.pair.question)
+    layer = next((at for at, kept in enumerate(run.activations) if Z in kept), 0)
+    own = run.get(layer, "z")[start:]
+    return Replacement(layer, "z", slice(start, len(run.ids)), own.nextafter(2 * own), head=0)
+
+
+def can_score_answers(n_ctx: int, pairs: Sequence[Pair]) -> bool:
+    """Whether some prompts have answers, and each fits in the context after its prompt."""
+    lengths = [len(pair.filled_ids) + len(pair.answer.inputs) for pair in pairs if pair.answer]
+    return bool(lengths) and max(lengths) <= n_ctx

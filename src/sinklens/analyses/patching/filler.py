@@ -1,0 +1,194 @@
+"""Patching at the filler's own positions, and hiding them from one head."""
+
+from collections.abc import Hashable, Iterable, Sequence
+from itertools import product
+from typing import Any
+
+import torch
+import xarray as xr
+
+from sinklens.analyses.base.inputs import Layers, as_list, check_layers, is_index, warn_if_processed
+from sinklens.analyses.patching.experiment import Experiment, Runs
+from sinklens.analyses.patching.metrics import Metric
+from sinklens.engine.patches import Replacement
+from sinklens.errors import SinklensError, check_choice
+from sinklens.models.backend import Model, n_kv_heads
+from sinklens.prompts.fillers import Filler
+from sinklens.prompts.pairing import stand_in
+from sinklens.prompts.pairs import Pair
+from sinklens.prompts.tokens import tokenizer_of
+
+SITES = {"resid": ["resid"], "k": ["k"], "v": ["v"], "kv": ["k", "v"], "z": ["z"], "mlp": ["mlp"]}
+ABLATIONS = ("zero", "mean")
+_OTHER_FILLER = Filler(" .")
+
+
+def patch_filler(
+    model: Model,
+    pairs: Iterable[Pair],
+    donor: Filler | str = _OTHER_FILLER,
+    site: str | Sequence[str] = "resid",
+    *,
+    layers: Layers = None,
+    heads: Sequence[int] | str | None = None,
+    segments: int | None = None,
+    onward: bool = False,
+    metric: Metric | None = None,
+    answers: bool | None = None,
+    batch_size: int | None = None,
+    progress: bool = False,
+) -> xr.Dataset:
+    """Replace the filled run's activations at the filler's positions, one layer at a time.
+
+    A list of sites, `heads` and `segments` each add a dimension to the result.
+
+    Args:
+        model, pairs, layers, metric, answers, batch_size, progress: As for `patch_heads`.
+        donor: The filler whose run gives the activations, and is the source of the metrics. "zero",
+            or "mean" over the filler's positions, ablates them; the source is then the position
+            control.
+        site: "resid" (a block's input, which carries on upwards), "k", "v", "kv", "z" or "mlp".
+        heads: "each", or a list, to patch one at a time. For keys and values they are KV heads.
+        segments: The number of parts to cut the filler into, and patch one at a time.
+        onward: Whether to patch each layer together with all later ones.
+    """
+    experiment = Experiment(model, pairs, metric, answers, batch_size, progress)
+    axes = filler_axes(model.cfg, experiment.pairs, site, layers, heads, segments)
+    points = {point for name in as_list(site) for point in SITES[name]}
+    lengths = [len(pair.fillers["filled"]) for pair in experiment.pairs]
+    if isinstance(donor, Filler):
+        source: str | list[tuple[int, ...]] = [
+            stand_in(tokenizer_of(model), donor, length, pair.prompt.question)
+            for length, pair in zip(lengths, experiment.pairs, strict=True)
+        ]
+        length = experiment.pairs[0].settings["filler_tokens"]
+        names = {"donor": donor.describe(length), "source": "donor"}
+    else:
+        check_choice("donor (a Filler, or an ablation)", donor, ABLATIONS)
+        if donor == "zero":
+            warn_if_processed(model, "what zero means")
+        source, names = "position", {"donor": donor, "source": "position"}
+
+    result = experiment.new_result(axes)
+    experiment.declare(result, axes)
+    cells = [dict(zip(axes, labels, strict=True)) for labels in product(*axes.values())]
+    with experiment.running("patching"):
+        for runs in experiment.runs(result, source, "filled", points):
+            patches = [
+                _edits(runs, donor, {"site": site} | cell, segments or 1, onward) for cell in cells
+            ]
+            values = experiment.exact(runs, patches)
+            shape = [len(labels) for labels in axes.values()]
+            experiment.put(result, runs, {name: each.view(shape) for name, each in values.items()})
+    names |= {"site": ", ".join(as_list(site)), "destination": "filled", "token_scope": "filler"}
+    names |= {"layers_patched": "this and all later" if onward else "one at a time"}
+    return experiment.dataset(result, "filler_patching", dict(names))
+
+
+def hide_filler(
+    model: Model,
+    pairs: Iterable[Pair],
+    layers: Layers = None,
+    *,
+    metric: Metric | None = None,
+    answers: bool | None = None,
+    batch_size: int | None = None,
+    progress: bool = False,
+) -> xr.Dataset:
+    """Hide the filler from the question tokens in one head at a time, with positions kept.
+
+    The source is the position control, which hides it from every head. The arguments are those of
+    `patch_heads`.
+    """
+    experiment = Experiment(model, pairs, metric, answers, batch_size, progress)
+    axes = {"layer": check_layers(model.cfg, layers), "head": range(model.cfg.n_heads)}
+    result = experiment.new_result(axes)
+    experiment.declare(result, axes)
+    with experiment.running("patching"):
+        for runs in experiment.runs(result, "position", "filled"):
+            filler = runs.pair.filler_slice("filled")
+            later = slice(filler.stop, len(runs.destination.ids))
+            patches = [
+                [Replacement(layer, "scores", later, -torch.inf, head, filler)]
+                for layer, head in product(*axes.values())
+            ]
+            values = experiment.exact(runs, patches)
+            experiment.put(
+                result, runs, {k: v.view(-1, model.cfg.n_heads) for k, v in values.items()}
+            )
+    names = {"source": "position", "destination": "filled", "token_scope": "question"}
+    return experiment.dataset(result, "hiding", dict(names))
+
+
+def filler_axes(
+    cfg: Any,
+    pairs: Sequence[Pair],
+    site: str | Sequence[str],
+    layers: Layers,
+    heads: Sequence[int] | str | None,
+    segments: int | None,
+) -> dict[str, Sequence[Hashable]]:
+    """The dimensions of a filler patch, once its arguments are checked."""
+    sites = list(dict.fromkeys(as_list(site)))
+    for name in sites or [None]:
+        check_choice("site", name, SITES)
+    axes: dict[str, Sequence[Hashable]] = {} if isinstance(site, str) else {"site": sites}
+    axes["layer"] = check_layers(cfg, layers)
+    if heads is not None:
+        axes |= _head_axis(cfg, sites, heads)
+    if segments is not None:
+        shortest = min(len(pair.fillers["filled"]) for pair in pairs)
+        if not is_index(as_list(segments)[0], shortest + 1) or not segments:
+            raise SinklensError(
+                f"segments must be from 1 to the filler's {shortest} tokens; got {segments}."
+            )
+        axes["segment"] = range(segments)
+    return axes
+
+
+def _head_axis(
+    cfg: Any, sites: list[str], heads: Sequence[int] | str
+) -> dict[str, Sequence[Hashable]]:
+    if sites == ["z"]:
+        name, count = "head", cfg.n_heads
+    elif set(sites) <= {"k", "v", "kv"}:
+        name, count = "kv_head", n_kv_heads(cfg)
+    else:
+        raise SinklensError('heads goes with the site "z" alone, or with "k", "v" and "kv".')
+    chosen = list(range(count)) if as_list(heads) == ["each"] else as_list(heads)
+    for head in chosen or [None]:
+        if is_index(head, count):
+            continue
+        if is_index(head, cfg.n_heads):
+            raise SinklensError(
+                f"{head} is a query head, but keys and values have KV heads 0 to {count - 1}. "
+                f"Query head {head} reads KV head {head // (cfg.n_heads // count)}."
+            )
+        raise SinklensError(
+            f'Unknown head {head!r}. Give "each", or numbers from 0 to {count - 1}.'
+        )
+    return {name: sorted(set(chosen))}
+
+
+def _edits(
+    runs: Runs, donor: Filler | str, cell: dict[str, Any], n_segments: int, onward: bool
+) -> list[Replacement]:
+    filler, segment = runs.pair.filler_slice("filled"), cell.get("segment", 0)
+    length = filler.stop - filler.start
+    span = slice(*(filler.start + length * edge // n_segments for edge in (segment, segment + 1)))
+    stop = len(runs.source.activations) if onward else cell["layer"] + 1
+    edits = []
+    for layer, point in product(range(cell["layer"], stop), SITES[cell["site"]]):
+        # Up to the filler's end, the position control is the filled run.
+        recorded = runs.source.get(layer, point)
+        values = recorded[span]
+        if donor == "mean":
+            values = recorded[filler].mean(0).expand_as(values)
+        head = cell.get("kv_head", cell.get("head"))
+        # With the donor's residual from the filler's start on, those tokens run as the donor's did.
+        is_donors = point == "resid" and isinstance(donor, Filler) and not segment
+        new = 0.0 if donor == "zero" else values
+        edits.append(
+            Replacement(layer, point, span, new, head, known=runs.source if is_donors else None)
+        )
+    return edits

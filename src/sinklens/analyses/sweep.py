@@ -1,0 +1,163 @@
+"""Dose and response: the filler's effect over its length, its token and its place."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+from itertools import product
+from typing import Any
+
+import torch
+import xarray as xr
+from torch import Tensor
+
+from sinklens.analyses.base.inputs import as_list, provenance
+from sinklens.analyses.base.logits import answer_logprob, kl_divergence, log_probabilities
+from sinklens.analyses.base.measurement import Measurement, Setup
+from sinklens.analyses.behaviour import Decoding, behaviour_under
+from sinklens.engine.passes import Stretch, run_pass
+from sinklens.engine.sizing import CHUNK_SIZE
+from sinklens.errors import SinklensError
+from sinklens.models.backend import PATTERN, Model, Z
+from sinklens.progress import showing, steps
+from sinklens.prompts.fillers import Filler, filler_named
+from sinklens.prompts.pairing import make_pairs
+from sinklens.prompts.pairs import Pair, check_aligned, check_answer_fits
+from sinklens.prompts.prompt import Prompt
+from sinklens.results.builder import ResultBuilder
+
+Doses = dict[tuple[str, str, int], list[Pair]]
+"""The pairs of each filler, place and length."""
+
+_RESPONSES = {
+    "kl": "KL from the plain run at the last token, nats",
+    "answer_logprob_change": "change in the gold answer's log-probability",
+    "filler_mass": "attention on the filler, mean of all heads",
+    "relative_norm": "displacement at the last token, mean of all heads",
+}
+
+
+def measure_sweep(
+    model: Model,
+    prompts: Iterable[Prompt | str] | None = None,
+    *,
+    lengths: Sequence[int] = (4, 16, 55, 128),
+    fillers: Sequence[Filler | str] = (" /",),
+    places: Sequence[str] = ("between",),
+    max_new_tokens: int = 0,
+    progress: bool = False,
+    **pair_options: Any,
+) -> xr.Dataset:
+    """The change from the plain run, which is computed once, for every filler, place and length.
+
+    Every layer is measured.
+
+    Args:
+        model: What `load_model` gives.
+        prompts: Texts or `Prompt`s. By default, the embedded problems.
+        lengths: The fillers' lengths in tokens.
+        fillers: Each a `Filler`, a text to repeat, or a kind such as "prose".
+        places: As `make_pairs`'s `place`.
+        max_new_tokens: Above 0, answers are also generated greedily, for `accuracy_change`.
+        progress: Whether to show a bar.
+        pair_options: `make_pairs`'s, such as `template`, which then gives the place.
+    """
+    doses = make_doses(model, prompts, lengths, fillers, places, **pair_options)
+    with showing("sweep", len(next(iter(doses.values()))), progress):
+        return sweep_doses(model, doses, max_new_tokens)
+
+
+def make_doses(
+    model: Any,
+    prompts: Iterable[Prompt | str] | None,
+    lengths: Sequence[int],
+    fillers: Sequence[Filler | str],
+    places: Sequence[str],
+    **pair_options: Any,
+) -> Doses:
+    read = [pair.prompt for pair in make_pairs(model, prompts, Filler(n_tokens=0), **pair_options)]
+    kinds = [
+        each if isinstance(each, Filler) else filler_named(each, seed=0)
+        for each in as_list(fillers)
+    ]
+    doses = {}
+    for filler, place, length in product(kinds, as_list(places), sorted(as_list(lengths))):
+        dosed = replace(filler, n_tokens=length)
+        pairs = make_pairs(model, read, dosed, place=place, **pair_options)
+        doses[filler.name, str(pairs[0].settings["place"]), length] = pairs
+    if not doses:
+        raise SinklensError("A sweep needs at least one length, one filler and one place.")
+    for pair in (pair for pairs in doses.values() for pair in pairs):
+        check_aligned([pair])
+        check_answer_fits(model.cfg, pair)
+    return doses
+
+
+def sweep_doses(model: Model, doses: Doses, max_new_tokens: int) -> xr.Dataset:
+    first = next(iter(doses.values()))
+    fillers, places, lengths = (list(dict.fromkeys(labels)) for labels in zip(*doses, strict=True))
+    result = ResultBuilder(
+        prompt=[pair.index for pair in first], filler=fillers, place=places, length=lengths
+    )
+    generated = {"accuracy_change": "change in accuracy"} if max_new_tokens else {}
+    for name, long_name in (_RESPONSES | generated).items():
+        result.declare(name, "prompt filler place length", long_name)
+    for start in steps(range(0, len(first), CHUNK_SIZE)):
+        rows = slice(start, start + CHUNK_SIZE)
+        for dose in steps([None, *doses]):
+            if dose is None:
+                plain = _Dose(Setup(model, first[rows]), "plain", max_new_tokens)
+                continue
+            filler, place, length = dose
+            filled = _Dose(Setup(model, doses[dose][rows]), "filled", max_new_tokens)
+            for row, pair in enumerate(filled.pairs):
+                for name, value in filled.change_from(plain, row).items():
+                    result.put(
+                        name, value, prompt=pair.index, filler=filler, place=place, length=length
+                    )
+    swept = ("filler", "filler_tokens", "other_filler", "place")
+    attrs = {
+        key: value for key, value in provenance("sweep", model, first).items() if key not in swept
+    }
+    return result.dataset(attrs | ({"max_new_tokens": max_new_tokens} if generated else {}))
+
+
+class _Dose(Measurement):
+    """One condition's run of some pairs. It keeps only what a comparison needs."""
+
+    reads, reads_output = (PATTERN, Z), True
+
+    def __init__(self, setup: Setup, condition: str, max_new_tokens: int) -> None:
+        super().__init__(setup)
+        self.conditions = [condition]
+        self.last_z: list[dict[int, Tensor]] = [{} for _ in self.pairs]
+        self.logits: dict[int, Tensor] = {}
+        self.logprobs: dict[int, Tensor] = {}
+        run_pass(self.model, self.pairs, setup.edits, [self])
+        self.accuracy = None
+        if max_new_tokens:
+            answers = behaviour_under(setup, [condition], Decoding(max_new_tokens), CHUNK_SIZE)
+            self.accuracy = answers["accuracy"].values[:, 0]
+
+    def read_question(self, row: int, runs: Mapping[str, Stretch]) -> None:
+        (run,) = runs.values()
+        self.add(row, "filler_mass", run.filler_mass.mean(0).sum())
+        self.last_z[row][run.layer] = run[Z][-1].cpu().clone()
+
+    def read_output(self, row: int, logits: Mapping[str, Tensor]) -> None:
+        (own,) = logits.values()
+        self.logits[row] = log_probabilities(own[0])
+        if answer := self.pairs[row].answer:
+            self.logprobs[row] = answer_logprob(own, answer)
+
+    def change_from(self, plain: "_Dose", row: int) -> dict[str, Any]:
+        before, after = (torch.stack(list(run.last_z[row].values())) for run in (plain, self))
+        n_queries = len(self.layers) * len(self.pairs[row].question)
+        values = {
+            "kl": kl_divergence(plain.logits[row], self.logits[row]).clamp(min=0),
+            "filler_mass": self.sums[row]["filler_mass"] / n_queries,
+            "relative_norm": ((after - before).norm(dim=-1) / before.norm(dim=-1)).nanmean(),
+        }
+        if row in self.logprobs:
+            values["answer_logprob_change"] = self.logprobs[row] - plain.logprobs[row]
+        if self.accuracy is not None and plain.accuracy is not None:
+            values["accuracy_change"] = self.accuracy[row] - plain.accuracy[row]
+        return values

@@ -1,1 +1,0 @@
-"""The measurements. Each takes a model and returns an xarray Dataset."""

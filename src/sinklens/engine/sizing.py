@@ -1,0 +1,104 @@
+"""How much goes through a block at once, and the memory that each kind of job then needs."""
+
+from collections.abc import Collection, Iterator, Sequence
+from typing import Any
+
+from sinklens.engine.runs import Run
+from sinklens.models.backend import Backend
+from sinklens.models.memory import (
+    REORDERED_BYTES,
+    Need,
+    block_bytes,
+    call_bytes,
+    key_value_bytes,
+    residual_bytes,
+)
+from sinklens.prompts.pairs import Pair
+
+CHUNK_SIZE = 32
+CARRIED_BYTES = 2**27
+"""The residuals that go up the blocks together. It is fixed, so no number depends on memory."""
+
+# Enough tokens to keep matrix products efficient, and few enough to stay in the CPU's cache.
+_TOKENS = 1024
+_PATTERN_ENTRIES = 2**21
+_GPU_FACTOR = 8
+_FEWEST_TOKENS = 16
+
+
+def most_tokens(cfg: Any, n_keys: int = 1) -> int:
+    """The tokens of one call, where each has a row of scores over `n_keys` keys."""
+    factor = 1 if str(cfg.device) == "cpu" else _GPU_FACTOR
+    return max(factor * min(_TOKENS, _PATTERN_ENTRIES // (cfg.n_heads * n_keys)), _FEWEST_TOKENS)
+
+
+def pack(backend: Backend, runs: Sequence[Run], with_patterns: bool) -> Iterator[list[Run]]:
+    """The runs in order, in groups of about equal size that each fill one call of a block."""
+    if not backend.packs:
+        yield from ([run] for run in runs)
+        return
+    loads = [
+        run.n_tokens / most_tokens(backend.cfg, run.stop if with_patterns else 1) for run in runs
+    ]
+    share = sum(loads) / max(round(sum(loads) + 0.3), 1)
+    together: list[Run] = []
+    load = 0.0
+    for run, own in zip(runs, loads, strict=True):
+        if together and load + own / 2 > share:
+            yield together
+            together, load = [], max(load - share, -0.25)
+        together.append(run)
+        load += own
+    if together:
+        yield together
+
+
+def longest(pairs: Sequence[Pair]) -> int:
+    return max(
+        len(pair.prefix) + max(map(len, pair.fillers.values())) + len(pair.question)
+        for pair in pairs
+    )
+
+
+def carried_bytes(cfg: Any, pairs: Sequence[Pair], n_conditions: int) -> int:
+    """The residuals that these pairs carry from one block to the next, at most."""
+    return n_conditions * residual_bytes(cfg, sum(longest([pair]) for pair in pairs))
+
+
+def pass_need(
+    cfg: Any, pairs: Sequence[Pair], n_layers: int, n_conditions: int, unembeds: bool, whole: bool
+) -> Need:
+    """One call's temporaries and patterns in every condition, and the residuals that are carried.
+
+    `whole` says that some run takes its prompt in one piece.
+    """
+    n_keys = longest(pairs)
+    n_queries = min(most_tokens(cfg, n_keys), n_keys * len(pairs))
+    working = call_bytes(cfg, n_queries, n_keys, n_patterns=4 + 4 * n_conditions)
+    working += n_conditions * (residual_bytes(cfg, n_keys) + 2 * key_value_bytes(cfg, n_keys))
+    working += min(carried_bytes(cfg, pairs[1:CHUNK_SIZE], n_conditions), CARRIED_BYTES)
+    working += call_bytes(cfg, n_keys, n_keys) * whole
+    return Need("The pass over the layers", cfg, working, n_layers, unembeds)
+
+
+def patching_need(cfg: Any, n_tokens: int, points: Collection[str], gradients: bool) -> Need:
+    """Two recordings and one call; for gradients, every block's temporaries and weights too."""
+    per_layer = 2 * (residual_bytes(cfg, n_tokens) + key_value_bytes(cfg, n_tokens))
+    per_layer += len(points) * residual_bytes(cfg, n_tokens)
+    if "pattern" in points:
+        per_layer += 2 * cfg.n_heads * n_tokens**2 * cfg.dtype.itemsize
+    if gradients:
+        per_layer += call_bytes(cfg, n_tokens, n_tokens)
+    call = call_bytes(cfg, max(most_tokens(cfg, n_tokens), n_tokens), n_tokens)
+    carried = min(residual_bytes(cfg, n_tokens) * cfg.n_layers * cfg.n_heads, CARRIED_BYTES)
+    job = "Attribution patching" if gradients else "Patching"
+    working = cfg.n_layers * per_layer + call + carried
+    return Need(job, cfg, working, cfg.n_layers, True, not gradients)
+
+
+def generation_need(cfg: Any, n_tokens: int, batch_size: int) -> Need:
+    caches = 2 * batch_size * cfg.n_layers * key_value_bytes(cfg, n_tokens)
+    working = caches + call_bytes(cfg, n_tokens, n_tokens)
+    weights = cfg.n_layers * block_bytes(cfg)
+    working += weights * (weights <= REORDERED_BYTES)
+    return Need("Generation", cfg, working, cfg.n_layers, unembeds=True, can_stream=False)

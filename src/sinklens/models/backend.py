@@ -1,0 +1,100 @@
+"""What the engine asks of a model: to embed tokens, to run one block, and to unembed.
+
+A place in a block where an activation can be read or changed is a *point*. Points have
+TransformerLens's hook names without the block's prefix, such as "attn.hook_z".
+"""
+
+from collections.abc import Collection
+from typing import Any, Protocol, TypeAlias, runtime_checkable
+
+import torch
+from jaxtyping import Float, Int
+from torch import Tensor
+from transformer_lens import HookedTransformer
+
+from sinklens.errors import SinklensError
+from sinklens.models.devices import dtype_name
+
+Model: TypeAlias = HookedTransformer
+
+RESID_PRE, RESID_POST = "hook_resid_pre", "hook_resid_post"
+SCORES, PATTERN, Z = "attn.hook_attn_scores", "attn.hook_pattern", "attn.hook_z"
+ACT = "mlp.hook_act"
+"""What leaves an MLP's non-linearity. In a gated MLP that is act(gate), which has no hook."""
+
+
+@runtime_checkable
+class Tap(Protocol):
+    """The engine's side of a call. A back end passes it the activation at each point."""
+
+    points: Collection[str]
+    """The points that something reads or edits. The others may be skipped."""
+
+    def __call__(self, point: str, activation: Float[Tensor, "..."]) -> Float[Tensor, "..."]:
+        """The activation to go on with."""
+
+
+@runtime_checkable
+class BlockTap(Tap, Protocol):
+    positions: Tensor
+    """Each token's position in its sequence: [batch, pos]."""
+
+    def attend(
+        self,
+        query: Float[Tensor, "batch pos head d_head"],
+        key: Float[Tensor, "batch pos kv_head d_head"],
+        value: Float[Tensor, "batch pos kv_head d_value"],
+        **options: Any,
+    ) -> Float[Tensor, "batch pos head d_value"]:
+        """Each head's output, for a back end that leaves attention to the engine."""
+
+    def extend(
+        self,
+        key: Float[Tensor, "batch pos kv_head d_head"],
+        value: Float[Tensor, "batch pos kv_head d_head"],
+    ) -> tuple[Tensor, Tensor]:
+        """The keys and values of all tokens so far, for a back end with attention of its own."""
+
+
+@runtime_checkable
+class Backend(Protocol):
+    cfg: Any
+    packs: bool
+    """Whether the tokens of several runs can go through a block side by side in one row."""
+    whole: bool
+    """Whether each prompt must run whole and alone, because a user's code may index positions."""
+
+    def embed(
+        self, tokens: Int[Tensor, "batch pos"], positions: Int[Tensor, "batch pos"], tap: Tap
+    ) -> Float[Tensor, "batch pos d_model"]: ...
+
+    def block(
+        self, layer: int, residual: Float[Tensor, "batch pos d_model"], tap: BlockTap
+    ) -> Float[Tensor, "batch pos d_model"]: ...
+
+    def unembed(
+        self, residual: Float[Tensor, "batch pos d_model"], tap: Tap
+    ) -> Float[Tensor, "batch pos vocab"]: ...
+
+
+def device_of(model: Model, layer: int = 0) -> torch.device:
+    return model.blocks[layer].attn.IGNORE.device
+
+
+def window_of(model: Model, layer: int) -> int | None:
+    """How many keys a query of this layer can see, itself included; None for all."""
+    return model.cfg.window_size if model.blocks[layer].attn.attn_type == "local" else None
+
+
+def n_kv_heads(cfg: Any) -> int:
+    """The heads that `hook_k` and `hook_v` have."""
+    grouped = cfg.n_key_value_heads and not cfg.ungroup_grouped_query_attention
+    return cfg.n_key_value_heads if grouped else cfg.n_heads
+
+
+def check_finite(cfg: Any, values: Float[Tensor, "..."], what: str) -> None:
+    if not torch.stack(values.detach().aminmax()).isfinite().all():
+        fix = "Use float32." if cfg.dtype.itemsize < 4 else "Check the weights and any hooks."
+        raise SinklensError(
+            f"{what} holds NaN or infinite activations in {dtype_name(cfg.dtype)}. {fix}"
+        )
