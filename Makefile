@@ -15,7 +15,7 @@ install: .venv/installed
 	touch $@
 
 analyses: install
-	$(BIN)/sinklens run analyses/small --out results $(ARGS)
+	$(BIN)/sinklens run analyses/small --out results --jobs 2 $(ARGS)
 
 paper: install
 	$(BIN)/sinklens run analyses/paper --out results/paper $(ARGS)

@@ -1,6 +1,6 @@
 """One progress bar for a whole call or command, however deeply its loops are nested."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, MutableMapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
@@ -80,3 +80,30 @@ def steps(items: Iterable[T], costs: Sequence[int | float] | None = None) -> Ite
         yield item
         span.finish()
         _span.set(outer)
+
+
+class _Relay:
+    """Stands in for a bar in a worker process, and leaves its state where the parent reads it."""
+
+    def __init__(self, shared: MutableMapping[str, tuple[float, str]], key: str) -> None:
+        self.shared, self.key, self.n, self.desc = shared, key, 0.0, key
+
+    def update(self, step: float) -> None:
+        self.n += step
+        self.refresh()
+
+    def refresh(self) -> None:
+        self.shared[self.key] = self.n, self.desc
+
+
+def relay(shared: MutableMapping[str, tuple[float, str]], key: str) -> None:
+    """From now on, put this process's progress in `shared`, for `show_relayed` in its parent."""
+    _span.set(_Span(_Relay(shared, key), 0.0, 1.0, (key, 0, 0.0, 1.0)))
+
+
+def show_relayed(states: Mapping[str, tuple[float, str]], costs: Mapping[str, float]) -> None:
+    if span := _span.get():
+        done = sum(share * costs[key] for key, (share, _) in states.items())
+        running = [f"{key} {doing}" for key, (share, doing) in states.items() if share < 1 - 1e-9]
+        span.bar.desc = "; ".join(running)
+        span.bar.update(max(min(done / (sum(costs.values()) or 1), 1) - span.bar.n, 0))

@@ -135,3 +135,14 @@ def test_a_compared_model_overrides_single_keys(tmp_path):
     study.write_text("filler = ' ?'\n[[compare]]\nmodel = 'a/b'\nfiller.n_tokens = 16")
     (compared,) = read_studies([study], {}).values()
     assert (compared.filler.text, compared.filler.n_tokens) == (" ?", 16)
+
+
+def test_studies_at_once_equal_studies_in_turn(cli, llama, tmp_path):
+    for name in ("first", "second"):
+        study = f"model = '{llama.folder}'\nlimit = 2\nanalyses = ['attention']\nfiller = '{name}'"
+        (tmp_path / f"{name}.toml").write_text(study)
+    for jobs in (1, 2):
+        assert cli("run", tmp_path, "--jobs", jobs, "--out", tmp_path / str(jobs)).exit_code == 0
+    for name in ("first", "second"):
+        runs = [sl.load_run(tmp_path / jobs / name)["attention"] for jobs in "12"]
+        xr.testing.assert_allclose(*runs, atol=1e-6)

@@ -6,6 +6,7 @@ filler attending to itself.
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
+from functools import cache
 from itertools import pairwise
 
 import numpy as np
@@ -70,10 +71,10 @@ def js_divergence(
     return torch.clamp(torch.as_tensor(nats) / (2 * math.log(2)), min=0)
 
 
-def uniform_filler_mass(pair: Pair, window: int | None) -> float:
+@cache
+def uniform_filler_mass(start: int, stop: int, n_queries: int, window: int | None) -> float:
     """The filler mass of a head that spreads its attention evenly over the keys it can see."""
-    start, stop = pair.filler_span
-    n_keys = np.arange(stop, stop + len(pair.question)) + 1
+    n_keys = np.arange(stop, stop + n_queries) + 1
     first_key = np.zeros_like(n_keys) if window is None else np.maximum(n_keys - window, 0)
     n_filler = np.maximum(stop - np.maximum(first_key, start), 0)
     return float(np.mean(n_filler / (n_keys - first_key)))
@@ -112,7 +113,9 @@ class Attention(Measurement):
         pair = self.pairs[row]
         for (condition, name), total in self.sums.pop(row).items():
             self.record(self.result, row, layer, condition, {name: total / len(pair.question)})
-        uniform = uniform_filler_mass(pair, window_of(self.model, layer))
+        uniform = uniform_filler_mass(
+            *pair.filler_span, len(pair.question), window_of(self.model, layer)
+        )
         self.record(self.result, row, layer, "filled", {"uniform_filler_mass": uniform})
 
     def dataset(self) -> xr.Dataset:

@@ -14,6 +14,7 @@ The paper's claim keeps the first two terms. Everything here is at `hook_z`, bef
 import warnings
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -80,27 +81,20 @@ def measure_displacement(
 
 def _inner_products(base: Stretch, run: Stretch) -> Float[Tensor, "head vector vector"]:
     """Of the four terms, the baseline's output, the run's output, and their difference."""
-    kept = _kept_mass(run).unsqueeze(-1)
+    kept = run.kept_mass.unsqueeze(-1)
     # 1 - lambda loses every digit when the filler gets almost no attention.
     lost = run.filler_mass.unsqueeze(-1) if run.is_softmax else 1 - kept
-    values, new_values = without(base[VALUES], base.filler, 1), without(run[VALUES], run.filler, 1)
-    before, after = base[Z].transpose(0, 1), run[Z].transpose(0, 1)
-    vectors = [
-        -lost * before,
-        _mix(run.pattern[..., run.filler], run[VALUES][:, run.filler]),
-        kept * _mix(run.renormalised - base.renormalised, values),
-        kept * _mix(run.renormalised, new_values - values),
-        before,
-        after,
-        after - before,
-    ]
-    flat = double(torch.stack(vectors, dim=1)).flatten(2)
+    before, after, all_values = base[Z].transpose(0, 1), run[Z].transpose(0, 1), run[VALUES]
+    values, new_values = without(base[VALUES], base.filler, 1), without(all_values, run.filler, 1)
+    vectors = before.new_empty(7, *before.shape)
+    torch.mul(before, -lost, out=vectors[0])
+    vectors[1] = _mix(run.pattern[..., run.filler], all_values[:, run.filler])
+    torch.mul(_mix(run.renormalised - base.renormalised, values), kept, out=vectors[2])
+    torch.mul(_mix(run.renormalised, new_values - values), kept, out=vectors[3])
+    vectors[4], vectors[5] = before, after
+    torch.sub(vectors[5], vectors[4], out=vectors[6])
+    flat = double(vectors).flatten(2).transpose(0, 1)
     return flat @ flat.mT
-
-
-def _kept_mass(run: Stretch) -> Float[Tensor, "head query"]:
-    before, after = run.pattern[..., : run.filler.start], run.pattern[..., run.filler.stop :]
-    return before.sum(-1) + after.sum(-1)
 
 
 def _mix(
@@ -138,14 +132,14 @@ class Displacement(Measurement):
         for baseline, name in self.comparisons:
             self.add(row, (baseline, name), _inner_products(runs[baseline], runs[name]))
         for name in ("filled", *self.controls):
-            self.add(row, name, _kept_mass(runs[name]).sum(-1))
+            self.add(row, name, runs[name].kept_mass.sum(-1))
         self.examples.keep(row, runs[self.baseline], runs["filled"])
 
     def finish_layer(self, row: int, layer: int) -> None:
         sums = self.sums.pop(row)
         cell = {"prompt": self.prompts[row], "layer": layer}
         for baseline, name in self.comparisons:
-            values = self._statistics(layer, sums[baseline, name])
+            values = self._statistics(layer, sums[baseline, name].cpu().numpy())
             values["lambda"] = sums[name] / len(self.pairs[row].question)
             if name == "filled":
                 error = values["affine_error"]
@@ -156,12 +150,13 @@ class Displacement(Measurement):
                 self.record(self.result, row, layer, name, values)
         self.examples.finish_layer(row, layer)
 
+    @np.errstate(invalid="ignore", divide="ignore")
     def _statistics(
-        self, layer: int, products: Float[Tensor, "head vector vector"]
-    ) -> dict[str, Tensor]:
-        base, run, moved = products.diagonal(dim1=1, dim2=2)[:, 4:].T
+        self, layer: int, products: Float[np.ndarray, "head vector vector"]
+    ) -> dict[str, Any]:
+        base, run, moved = products.diagonal(0, 1, 2)[:, 4:].T
         projections = products[:, :4, :4].sum(-1)
-        total, missed = projections.sum(-1), products[:, 2:4, 2:4].sum((1, 2)).clamp(min=0)
+        total, missed = projections.sum(-1), np.maximum(products[:, 2:4, 2:4].sum((1, 2)), 0)
 
         epsilon = torch.finfo(self.model.cfg.dtype).eps
         # The affine terms stay exact however small; the other two are differences, and do not.
@@ -169,13 +164,13 @@ class Displacement(Measurement):
         unexplained = total - 2 * products[:, :4, 6].sum(-1) + moved
         broken = unexplained > max(1e-3, 8 * epsilon) ** 2 * (base + run)
         if broken.any():
-            self.broken[layer].update(broken.nonzero().flatten().tolist())
-        total = total.masked_fill(only_noise | broken | (total <= 0), torch.nan)
+            self.broken[layer].update(np.flatnonzero(broken).tolist())
+        total = np.where(only_noise | broken | (total <= 0), np.nan, total)
         return {
-            "relative_norm": (moved / base.masked_fill(base == 0, torch.nan)).sqrt(),
-            "cosine": products[:, 4, 5] / (base * run).sqrt(),
-            "affine_error": (missed / total).sqrt(),
-            "share": projections / total.unsqueeze(-1),
+            "relative_norm": np.sqrt(moved / np.where(base == 0, np.nan, base)),
+            "cosine": products[:, 4, 5] / np.sqrt(base * run),
+            "affine_error": np.sqrt(missed / total),
+            "share": projections / total[:, None],
         }
 
     def dataset(self) -> xr.Dataset:

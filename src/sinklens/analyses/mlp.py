@@ -26,6 +26,7 @@ from sinklens.prompts.pairs import Pair
 SCOPES = ("question", "all")
 # Eight bins a decade. The outer two also take what lies beyond them.
 _EDGES = np.logspace(-5, 2, 57)
+_RANKS = torch.arange(1.0, 2**16 + 1)
 _STATISTICS = {
     "near_zero": "share below the plain run's median size",
     "l1": "mean size",
@@ -61,11 +62,16 @@ def measure_mlp(
     )
 
 
-def gini(ordered: Float[Tensor, " size"]) -> float:
-    """Of sizes in rising order: 0 if all are equal, and near 1 if one holds everything."""
-    n, total = len(ordered), ordered.sum()
-    ranks = torch.linspace(1 / n - 1, 1 - 1 / n, n, dtype=ordered.dtype)
-    return float(ranks.mul_(ordered).sum() / total) if total else np.nan
+def _moments(ordered: Float[Tensor, " size"]) -> dict[str, float]:
+    """Of sizes in rising order. `gini` is 0 if all are equal, and near 1 if one holds all."""
+    n, total, squares, ranked = len(ordered), 0.0, 0.0, 0.0
+    # In parts, so that float32 sums stay exact enough however long the prompt is.
+    for number, part in enumerate(ordered.split(len(_RANKS))):
+        own = part.sum().item()
+        total, squares = total + own, squares + part.dot(part).item()
+        ranked += part.dot(_RANKS[: len(part)].to(part.dtype)).item() + number * len(_RANKS) * own
+    gini = 2 * ranked / (n * total) - (n + 1) / n if total else np.nan
+    return {"l1": total / n, "l2": (squares / n) ** 0.5, "gini": gini}
 
 
 def _count_below(ordered: Float[np.ndarray, " size"], limits: Float[np.ndarray, " limit"]) -> Any:
@@ -105,17 +111,15 @@ class Mlp(Measurement):
             parts = self.sizes.pop((row, condition))
             sizes = parts[0] if len(parts) == 1 else np.concatenate(parts)
             sizes.sort()
-            n, ordered = len(sizes), torch.from_numpy(sizes)
+            n = len(sizes)
             if median is None:
                 median = sizes[(n - 1) // 2 : n // 2 + 1].mean(dtype=float)
-            n_small, *below = _count_below(sizes, np.array([median, *_EDGES[1:-1]]))
+            below = _count_below(sizes, np.append(median, _EDGES[1:-1]))
             values = {
-                "near_zero": n_small / n,
-                "l1": ordered.mean(),
-                "l2": ordered.square().mean().sqrt(),
-                "gini": gini(ordered),
-                "histogram": np.diff([0, *below, n]) / n,
+                "near_zero": below[0] / n,
+                "histogram": np.diff([0, *below[1:].tolist(), n]) / n,
             }
+            values |= _moments(torch.from_numpy(sizes))
             self.record(self.result, row, layer, condition, values)
 
     def dataset(self) -> xr.Dataset:

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -14,7 +15,7 @@ from sinklens.analyses.base.inputs import Layers, prompt_labels, warn_if_process
 from sinklens.analyses.base.measurement import Measurement, Setup
 from sinklens.analyses.base.measuring import analysis, measure
 from sinklens.engine.ascent import VALUES
-from sinklens.engine.passes import Stretch, without
+from sinklens.engine.passes import Stretch
 from sinklens.models.backend import PATTERN, RESID_POST, Model
 from sinklens.models.devices import at_least_single
 from sinklens.prompts.pairs import Pair
@@ -75,7 +76,8 @@ class Sinks(Measurement):
         warn_if_processed(self.model, "its values and its residual stream")
         self.outputs: dict[tuple[int, str], list[np.ndarray]] = defaultdict(list)
         self.values: dict[tuple[int, str], Tensor] = {}
-        self.gram: dict[int, Tensor] = {}
+        self.roots: dict[int, Tensor] = {}
+        self.totals: dict[tuple[int, str], dict[str, Any]] = defaultdict(dict)
         self.new_sinks = _NewSinks(self.model, self.pairs, self.conditions)
         self.result = result = self.new_result(condition=self.conditions)
         for name, long_name in _PER_LAYER.items():
@@ -91,46 +93,61 @@ class Sinks(Measurement):
         # NumPy is many times faster than torch at medians on a CPU.
         self.outputs[row, condition].append(stretch[RESID_POST].cpu().numpy())
         # Unlike in the profile, a token's attention to itself counts.
-        opening = stretch.pattern[:, : max(SINK_TOKENS - stretch.queries.start, 0), 0]
-        self.add(row, (condition, "sink_score"), opening.sum(-1))
+        if (n_counted := SINK_TOKENS - stretch.queries.start) > 0:
+            opening = stretch.pattern[:, :n_counted, 0].cpu().numpy()
+            self._add(row, condition, "sink_score", opening.sum(-1))
 
     def read_question(self, row: int, runs: Mapping[str, Stretch]) -> None:
         for condition in self.conditions:
             run = runs[condition]
             self.read_context(row, condition, run)
             self.values[row, condition] = values = run[VALUES]
-            weighted = run.pattern * self._output_norms(run.layer, values)[:, None]
-            shares = weighted.div_(weighted.sum(-1, keepdim=True)).sum(1)
-            self.add(row, (condition, "first_token_weighted_mass"), shares[:, 0])
-            self.add(row, (condition, "filler_weighted_mass"), shares[:, run.filler].sum(-1))
+            norms = self._output_norms(run.layer, values).unsqueeze(-1)
+            # Each key's share of |A v W_O|, summed over the queries.
+            shares = (
+                ((run.pattern @ norms).reciprocal_().mT @ run.pattern * norms.mT)[:, 0]
+                .cpu()
+                .numpy()
+            )
+            self._add(row, condition, "first_token_weighted_mass", shares[:, 0])
+            self._add(row, condition, "filler_weighted_mass", shares[:, run.filler].sum(-1))
             self.new_sinks.add_attention(row, condition, run)
+
+    def _add(self, row: int, condition: str, name: str, part: Float[np.ndarray, " head"]) -> None:
+        totals = self.totals[row, condition]
+        totals[name] = totals.get(name, 0) + part
 
     def _output_norms(
         self, layer: int, values: Float[Tensor, "kv_head key d_head"]
     ) -> Float[Tensor, "head key"]:
         """|v W_O| of every key."""
-        if layer not in self.gram:
+        if layer not in self.roots:
+            # R of W_O^T = Q R has the same norms, and is only d_head wide.
             W_O = at_least_single(self.model.blocks[layer].attn.W_O)
-            self.gram = {layer: W_O @ W_O.mT}
-        own = self._per_head(values)
-        return torch.linalg.vecdot(own @ self.gram[layer], own).clamp(min=0).sqrt()
-
-    def _per_head(self, grouped: Float[Tensor, "kv_head ..."]) -> Float[Tensor, "head ..."]:
-        n_sharing = self.model.cfg.n_heads // len(grouped)
-        return grouped.repeat_interleave(n_sharing, dim=0) if n_sharing > 1 else grouped
+            roots = torch.linalg.qr(W_O.mT.cpu(), mode="r").R.mT.to(W_O.device)
+            self.roots = {layer: roots.unflatten(0, (len(values), -1)).transpose(1, 2).flatten(2)}
+        projected = (values @ self.roots[layer]).unflatten(
+            -1, (self.model.cfg.n_heads // len(values), -1)
+        )
+        return torch.linalg.vector_norm(projected, dim=-1).mT.flatten(0, 1)
 
     def finish_layer(self, row: int, layer: int) -> None:
-        pair, sums = self.pairs[row], self.sums.pop(row)
+        pair, n_heads = self.pairs[row], self.model.cfg.n_heads
         for condition in self.conditions:
             output = np.concatenate(self.outputs.pop((row, condition)))
             self.new_sinks.finish_layer(row, layer, condition, output[-len(pair.question) :])
-            score = sums[condition, "sink_score"] / min(len(output), SINK_TOKENS)
-            values = {"sink_score": score, "sink_rate": (score > SINK_SCORE).double().mean()}
-            for name in ("first_token_weighted_mass", "filler_weighted_mass"):
-                values[name] = sums[condition, name] / len(pair.question)
-            norms = self._per_head(self.values.pop((row, condition)).norm(dim=-1))
-            values["first_token_value_drain"] = _drain(norms, slice(0, 1))
-            values["filler_value_drain"] = _drain(norms, pair.filler_slice(condition))
+            totals = self.totals.pop((row, condition))
+            score = totals.pop("sink_score") / min(len(output), SINK_TOKENS)
+            values = {name: total / len(pair.question) for name, total in totals.items()}
+            values |= {"sink_score": score, "sink_rate": (score > SINK_SCORE).sum() / n_heads}
+            norms = (
+                torch.linalg.vector_norm(self.values.pop((row, condition)), dim=-1).cpu().numpy()
+            )
+            for name, span in (
+                ("first_token", slice(0, 1)),
+                ("filler", pair.filler_slice(condition)),
+            ):
+                values[f"{name}_value_drain"] = _drain(norms, span).repeat(n_heads // len(norms))
             self.record(self.result, row, layer, condition, {**values, **_massive(output)})
         if layer == self.layers[-1]:
             self.new_sinks.finish(row)
@@ -148,16 +165,24 @@ class Sinks(Measurement):
 SINKS = analysis(Sinks)
 
 
-def _drain(norms: Float[Tensor, "head key"], span: slice) -> Float[Tensor, " head"]:
-    if span.start == span.stop:
-        return torch.full((len(norms),), torch.nan)
-    return norms[:, span].mean(-1) / without(norms, span, -1).mean(-1)
+@np.errstate(invalid="ignore", divide="ignore")
+def _drain(norms: Float[np.ndarray, "head key"], span: slice) -> Float[np.ndarray, " head"]:
+    """The mean norm within the span over that outside it; NaN where either is empty."""
+    inside, n_inside = norms[:, span].sum(-1, dtype=float), span.stop - span.start
+    outside = norms.sum(-1, dtype=float) - inside
+    return (inside / n_inside) / (outside / (norms.shape[1] - n_inside))
+
+
+def _median(values: Float[np.ndarray, " size"]) -> Any:
+    """As `np.median`, which takes many times as long on a few values."""
+    ordered = np.sort(values)
+    return (ordered[(len(values) - 1) // 2] + ordered[len(values) // 2]) / 2
 
 
 def _massive(output: Float[np.ndarray, "pos d_model"]) -> dict[str, object]:
     """Takes `output` as scratch."""
     sizes = np.abs(output, out=output)
-    position, dimension = np.unravel_index(sizes.argmax(), sizes.shape)
+    position, dimension = divmod(int(sizes.argmax()), sizes.shape[1])
     peak, sizes = sizes[position, dimension], sizes.ravel()
     sizes.partition(middle := sizes.size // 2)
     median = sizes[middle]
@@ -197,8 +222,12 @@ class _NewSinks:
 
     def add_attention(self, row: int, condition: str, rows: Stretch) -> None:
         total = self.received.setdefault((row, condition), np.zeros(len(self.pairs[row].question)))
-        from_later = rows.pattern.mean(0).tril(rows.queries.start - 1).sum(0)[rows.filler.stop :]
-        total[: len(from_later)] += from_later.cpu().numpy()
+        from_later = (
+            rows.pattern[..., rows.filler.stop :]
+            .sum(0)
+            .tril_(rows.queries.start - rows.filler.stop - 1)
+        )
+        total[: from_later.shape[1]] += from_later.sum(0).cpu().numpy() / len(rows.pattern)
 
     def finish_layer(
         self, row: int, layer: int, condition: str, question: Float[np.ndarray, "query d_model"]
@@ -206,7 +235,7 @@ class _NewSinks:
         norms = np.sqrt(np.vecdot(question, question))
         n_later = np.arange(len(norms))[::-1].clip(min=1)
         attention = self.received.pop((row, condition)) / n_later
-        self.history[row, condition][layer] = np.stack([norms, norms / np.median(norms), attention])
+        self.history[row, condition][layer] = np.stack([norms, norms / _median(norms), attention])
 
     def finish(self, row: int) -> None:
         layers = list(self.history[row, "plain"])

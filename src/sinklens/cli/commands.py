@@ -32,11 +32,12 @@ def run(
     assignments: flag.Assignments = None,
     shard: flag.Shard = None,
     overwrite: flag.Overwrite = False,
+    jobs: flag.Jobs = 1,
 ) -> None:
     """Run or resume a study, and write its report. Several get an index. Flags override files."""
     from sinklens.cli.launching import launch
 
-    launch(_read_studies(settings, studies, local, assignments), out, shard, overwrite)
+    launch(_read_studies(settings, studies, local, assignments), out, shard, overwrite, jobs)
 
 
 @app.command()

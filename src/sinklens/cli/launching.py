@@ -12,13 +12,15 @@ from sinklens.study.ranks import my_share
 from sinklens.study.settings import Study
 
 
-def launch(studies: Mapping[str, Study], out: Path, shard: str | None, overwrite: bool) -> None:
+def launch(
+    studies: Mapping[str, Study], out: Path, shard: str | None, overwrite: bool, jobs: int
+) -> None:
     if len(studies) == 1:
         _run_one(next(iter(studies.values())), out, shard, overwrite)
     elif shard or int(os.environ.get("WORLD_SIZE", 1)) > 1:
         raise SinklensError("Shards and ranks share out one study of one model. Run each alone.")
     else:
-        _run_several(studies, out, overwrite)
+        _run_several(studies, out, overwrite, jobs)
 
 
 def show_tokens(study: Study, indices: list[int], as_ids: bool) -> None:
@@ -55,10 +57,10 @@ def _run_one(study: Study, out: Path, shard: str | None, overwrite: bool) -> Non
             typer.echo(f"Shard {shard} is done. When all are: sinklens merge {out}")
 
 
-def _run_several(studies: Mapping[str, Study], out: Path, overwrite: bool) -> None:
+def _run_several(studies: Mapping[str, Study], out: Path, overwrite: bool, jobs: int) -> None:
     from sinklens.study.suites import INDEX, run_suite
 
-    entries = run_suite(studies, out, overwrite)
+    entries = run_suite(studies, out, overwrite, jobs)
     typer.echo(f"Index: {out / INDEX}")
     if failures := [f"  {entry.title}: {entry.failure}" for entry in entries if entry.failure]:
         fail("\n".join(["The run is partial. These studies failed:", *failures]), PARTIAL)

@@ -187,3 +187,9 @@ RunFolder = Annotated[Path, Argument(help="A run's folder.")]
 Out = Annotated[Path, _option("Output", "The folder for the results.", "--out")]
 Shard = Annotated[str | None, _option("Output", "Compute one share of the chunks: i/n.", "--shard")]
 Overwrite = Annotated[bool, _option("Output", "Replace the run that it holds.", "--overwrite")]
+Jobs = Annotated[
+    int,
+    Option(
+        help="How many of several studies run at once.", min=1, max=64, rich_help_panel="Output"
+    ),
+]

@@ -66,6 +66,15 @@ class Stretch:
         return self.pattern[..., self.filler].sum(-1)
 
     @cached_property
+    def kept_mass(self) -> Float[Tensor, "head query"]:
+        """The attention outside the filler, which is exact even where it is far below 1."""
+        before, after = (
+            self.pattern[..., : self.filler.start],
+            self.pattern[..., self.filler.stop :],
+        )
+        return before.sum(-1) + after.sum(-1)
+
+    @cached_property
     def renormalised(self) -> Float[Tensor, "head query other_key"]:
         """The pattern over the keys outside the filler, scaled to sum to 1."""
         if self.filler.start == self.filler.stop:
@@ -78,6 +87,8 @@ class Stretch:
 
 
 def without(values: Float[Tensor, "..."], span: slice, dim: int) -> Float[Tensor, "..."]:
+    if span.start == span.stop:
+        return values
     before, _, after = values.tensor_split([span.start, span.stop], dim)
     return torch.cat([before, after], dim)
 

@@ -20,7 +20,7 @@ CARRIED_BYTES = 2**27
 """The residuals that go up the blocks together. It is fixed, so no number depends on memory."""
 
 # Enough tokens to keep matrix products efficient, and few enough to stay in the CPU's cache.
-_TOKENS = 1024
+_TOKENS = 640
 _PATTERN_ENTRIES = 2**21
 _GPU_FACTOR = 8
 _FEWEST_TOKENS = 16

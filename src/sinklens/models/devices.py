@@ -49,7 +49,7 @@ def dtype_name(dtype: str | torch.dtype) -> str:
 
 def at_least_single(values: Float[Tensor, "*shape"]) -> Float[Tensor, "*shape"]:
     """Half-precision activations are widened before any statistic is taken of them."""
-    return values.to(torch.promote_types(values.dtype, torch.float32))
+    return values if values.itemsize >= 4 else values.float()
 
 
 def double(values: Float[Tensor, "*shape"]) -> Float[Tensor, "*shape"]:

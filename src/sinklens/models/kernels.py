@@ -31,11 +31,11 @@ def linear(
     weight: Float[Tensor, "d_out d_in"],
     bias: Float[Tensor, " d_out"] | None = None,
     activation: str | None = None,
-    reordered: dict[int, Tensor | None] | None = None,
+    reordered: dict[int, Tensor] | None = None,
 ) -> Float[Tensor, "*batch d_out"]:
     """`F.linear` and then one of `ACTIVATIONS`, on oneDNN where that helps.
 
-    A weight that is used a second time is kept in `reordered`, in the order that oneDNN reads it.
+    With `reordered`, a copy of each weight is kept there, in the order that oneDNN reads it.
     """
     function, name, algorithm = ACTIVATIONS[activation] if activation else (None, "none", "")
     if (
@@ -51,10 +51,9 @@ def linear(
     ):
         # A copy made for this call has no lasting address, so only a view of a parameter is kept.
         if reordered is not None and isinstance(weight._base, torch.nn.Parameter):
-            key = weight.data_ptr()
-            if key in reordered and reordered[key] is None:
+            if (key := weight.data_ptr()) not in reordered:
                 reordered[key] = torch.ops.mkldnn._reorder_linear_weight(weight)
-            weight = own if (own := reordered.setdefault(key, None)) is not None else weight
+            weight = reordered[key]
         return torch.ops.mkldnn._linear_pointwise(inputs, weight, bias, name, [], algorithm)
     output = F.linear(inputs, weight, bias)
     return function(output) if function else output

@@ -147,20 +147,14 @@ class FusedBackend:
 
     def __init__(self, model: Model) -> None:
         self.model, self.cfg = model, model.cfg
-        self._reordered: dict[int, dict[Any, Tensor | None]] = {}
-        self._n_reordered = min(REORDERED_BYTES // block_bytes(self.cfg), 1)
+        self.linear: Callable[..., Tensor] = linear
+        # Once it has freed a block this large, glibc reuses smaller ones and stops unmapping them.
+        torch.empty(2**25 - 2**16, dtype=torch.uint8)
 
     def keep_reordered(self) -> None:
-        """Prepare to go through all the blocks many times over, if the model is small."""
+        """Spend memory on faster products of few rows, as generation has, if the model is small."""
         if self.cfg.n_layers * block_bytes(self.cfg) <= REORDERED_BYTES:
-            self._n_reordered = self.cfg.n_layers
-
-    def _linear(self, layer: int) -> Callable[..., Tensor]:
-        if layer not in self._reordered and len(self._reordered) >= self._n_reordered:
-            self._reordered.clear()
-        return partial(
-            linear, reordered=self._reordered.setdefault(layer, {}) if self._n_reordered else None
-        )
+            self.linear = partial(linear, reordered={})
 
     def embed(
         self, tokens: Int[Tensor, "batch pos"], positions: Int[Tensor, "batch pos"], tap: Tap
@@ -185,14 +179,14 @@ class FusedBackend:
         mlp_input = (
             before if self.cfg.parallel_attn_mlp else (middle := tap("hook_resid_mid", middle))
         )
-        written = self._mlp(layer, block.mlp, _norm(block.ln2, mlp_input), tap)
+        written = self._mlp(block.mlp, _norm(block.ln2, mlp_input), tap)
         written = tap("hook_mlp_out", _norm(block.ln2_post, written) if normed_after else written)
         return tap(RESID_POST, middle + written)
 
     def _attention(
         self, layer: int, attn: Any, x: Float[Tensor, "batch pos d_model"], tap: BlockTap
     ) -> Float[Tensor, "batch pos d_model"]:
-        cfg, linear = self.cfg, self._linear(layer)
+        cfg, linear = self.cfg, self.linear
         grouped = cfg.n_key_value_heads and not cfg.ungroup_grouped_query_attention
 
         def project(name: str) -> Float[Tensor, "batch pos head d_head"]:
@@ -217,9 +211,9 @@ class FusedBackend:
         return linear(z.flatten(2), attn.W_O.flatten(0, 1).T, attn.b_O)
 
     def _mlp(
-        self, layer: int, mlp: Any, x: Float[Tensor, "batch pos d_model"], tap: Tap
+        self, mlp: Any, x: Float[Tensor, "batch pos d_model"], tap: Tap
     ) -> Float[Tensor, "batch pos d_model"]:
-        gated, linear = self.cfg.gated_mlp, self._linear(layer)
+        gated, linear = self.cfg.gated_mlp, self.linear
         weights = (mlp.W_gate.T, None) if gated else (mlp.W_in.T, mlp.b_in)
         name = self.cfg.act_fn
         if (

@@ -54,8 +54,8 @@ def _compute_missing(plan: Plan, store: ChunkStore, mine: set[str]) -> None:
     work = [(task, missing) for task, missing in work if missing]
     with showing(plan.study.model, 0, wanted=bool(work)):
         for task, missing in steps(work, [_cost(*each) for each in work]):
-            chunks, title = task.chunks, ", ".join(task.results)
-            with showing(title[:48], sum(len(chunks[name]) for name in missing), wanted=True):
+            chunks, title = task.chunks, task.name
+            with showing(title, sum(len(chunks[name]) for name in missing), wanted=True):
                 for start in steps(range(0, len(missing), task.chunks_at_once)):
                     names = missing[start : start + task.chunks_at_once]
                     earlier = [_results_of(task.after, model, store)] if task.after else []

@@ -1,13 +1,20 @@
 """Several studies, one after another, under one landing page."""
 
+import multiprocessing
+import os
+import warnings
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from concurrent.futures import FIRST_COMPLETED, Future, ProcessPoolExecutor, wait
+from concurrent.futures.process import BrokenProcessPool
 from pathlib import Path
+from typing import Any
 
+import torch
 from tqdm.auto import tqdm
 
-from sinklens.errors import SinklensError
-from sinklens.progress import showing, steps
+from sinklens.errors import SinklensError, SinklensWarning, warn
+from sinklens.progress import relay, show_relayed, showing, steps
 from sinklens.report.figures import compare_profiles
 from sinklens.report.index import READING_PROFILES, Chart, Entry, findings, write_index
 from sinklens.results.runs import load_run
@@ -21,7 +28,9 @@ from sinklens.study.settings import Study
 INDEX = "index.html"
 
 
-def run_suite(studies: Mapping[str, Study], out: Path, overwrite: bool) -> list[Entry]:
+def run_suite(
+    studies: Mapping[str, Study], out: Path, overwrite: bool, jobs: int = 1
+) -> list[Entry]:
     """Run each study in `out / name`. One that fails is listed with its reason; the rest go on.
 
     Studies whose names share a first part, as in "three-models/qwen", are drawn side by side.
@@ -36,19 +45,13 @@ def run_suite(studies: Mapping[str, Study], out: Path, overwrite: bool) -> list[
     announce_downloads(list(plans.values()))
 
     entries = {}
-    with showing("Studies", 0, wanted=True):
-        for name in steps(plans, [work_left(plan, out / name) for name, plan in plans.items()]):
-            study = studies[name]
-            tqdm.write(f"{name}: {study.model}")
-            try:
-                run_study(plans[name], out / name, Share(), overwrite)
-                results, link = load_run(out / name).values(), f"{name}/report.html"
-                told, verdicts = findings(*results), judge_claims(*results)
-                entries[name] = Entry(
-                    study.title or name, study.model, link, told, verdicts=verdicts
-                )
-            except SinklensError as error:
-                failures[name] = str(error)
+    for name, failure in _run_each(plans, out, overwrite, jobs):
+        if failure:
+            failures[name] = failure
+            continue
+        results, study = load_run(out / name).values(), studies[name]
+        told, verdicts, link = findings(*results), judge_claims(*results), f"{name}/report.html"
+        entries[name] = Entry(study.title or name, study.model, link, told, verdicts=verdicts)
     entries = {
         name: entries.get(name) or Entry(study.title or name, study.model, failure=failures[name])
         for name, study in studies.items()
@@ -58,6 +61,69 @@ def run_suite(studies: Mapping[str, Study], out: Path, overwrite: bool) -> list[
     comparisons = _comparisons(finished, out)
     write_index(out / INDEX, list(entries.values()), "What meaningless tokens do", comparisons)
     return list(entries.values())
+
+
+def _run_each(
+    plans: Mapping[str, Plan], out: Path, overwrite: bool, jobs: int
+) -> Iterator[tuple[str, str | None]]:
+    """Each study's name as it finishes, with why it failed if it did."""
+    costs = {name: work_left(plan, out / name) for name, plan in plans.items()}
+    with showing("Studies", 0, wanted=True):
+        if jobs == 1 or sum(map(bool, costs.values())) < 2:
+            for name in steps(plans, list(costs.values())):
+                tqdm.write(f"{name}: {plans[name].study.model}")
+                yield name, _attempt(plans[name], out / name, overwrite)
+            return
+        context = multiprocessing.get_context("spawn")
+        with context.Manager() as manager, ProcessPoolExecutor(jobs, context) as pool:
+            shared, n_threads = manager.dict(), max(torch.get_num_threads() // jobs, 1)
+            # The longest first, so that the processes finish together.
+            running = {
+                pool.submit(
+                    _work, name, plans[name].study, out, overwrite, jobs, n_threads, shared
+                ): name
+                for name in sorted(plans, key=costs.__getitem__, reverse=True)
+            }
+            try:
+                while running:
+                    for done in wait(running, timeout=0.5, return_when=FIRST_COMPLETED).done:
+                        yield running.pop(done), _outcome(done)
+                    show_relayed(shared.copy(), costs)
+            finally:
+                pool.shutdown(cancel_futures=True)
+
+
+def _work(
+    name: str, study: Study, out: Path, overwrite: bool, jobs: int, n_threads: int, shared: Any
+) -> tuple[str | None, list[str]]:
+    """One study in a process of its own, with its share of the cores and the memory."""
+    os.environ["LOCAL_WORLD_SIZE"] = str(jobs)
+    torch.set_num_threads(n_threads)
+    relay(shared, name)
+    with warnings.catch_warnings(record=True) as caught:
+        try:
+            failure = _attempt(make_plan(study, study.read_prompts()), out / name, overwrite)
+        except SinklensError as error:
+            failure = str(error)
+    return failure, [str(each.message) for each in caught if each.category is SinklensWarning]
+
+
+def _outcome(done: Future[tuple[str | None, list[str]]]) -> str | None:
+    try:
+        failure, messages = done.result()
+    except BrokenProcessPool:
+        return "A worker process was killed, perhaps for memory. Repeat the command with --jobs 1."
+    for message in messages:
+        warn(message)
+    return failure
+
+
+def _attempt(plan: Plan, folder: Path, overwrite: bool) -> str | None:
+    try:
+        run_study(plan, folder, Share(), overwrite)
+    except SinklensError as error:
+        return str(error)
+    return None
 
 
 def _comparisons(studies: Mapping[str, Study], out: Path) -> list[Chart]:
