@@ -7,7 +7,7 @@ import xarray as xr
 from sinklens.errors import SinklensError, check_choice
 from sinklens.report.attention.section import ATTENTION
 from sinklens.report.behaviour.section import BEHAVIOUR
-from sinklens.report.blocks import Results, Section
+from sinklens.report.blocks import Chart, Options, Results, Section
 from sinklens.report.caveats import caveats, with_filler
 from sinklens.report.census.filler_section import TYPES_AND_FILLER
 from sinklens.report.census.relations import RELATIONS
@@ -16,13 +16,15 @@ from sinklens.report.census.section import CENSUS
 from sinklens.report.described import DESCRIBED, described
 from sinklens.report.displacement.section import DISPLACEMENT
 from sinklens.report.estimates import without_own_baseline
+from sinklens.report.headline import headline
 from sinklens.report.mlp.section import MLP
 from sinklens.report.patching.filler_section import FILLER_PATCHING
 from sinklens.report.patching.head_section import HEAD_PATCHING
 from sinklens.report.selections import with_dimensions
 from sinklens.report.sinks.section import SINKS
 from sinklens.report.sweep.section import SWEEP
-from sinklens.report.viewer.section import VIEWER
+
+__all__ = ["SECTIONS", "by_analysis", "findings", "headline", "opening", "sections_for"]
 
 SECTIONS = (
     DESCRIBED,
@@ -38,9 +40,23 @@ SECTIONS = (
     TYPES_AND_FILLER,
     FILLER_PATCHING,
     HEAD_PATCHING,
-    VIEWER,
 )
 _REPEATABLE = ("patching", "filler_patching", "head_set")
+
+
+def opening(results: Results, options: Options) -> list[Chart]:
+    """The papers' three figures, where the results allow, or else the most telling chart.
+
+    The sections do not repeat the papers' figures.
+    """
+    charts = [
+        block
+        for section in sections_for(results)
+        for block in section.blocks(results, options)
+        if isinstance(block, Chart)
+    ]
+    papers = ("Attention profiles", "Displacement of head outputs", "Head types by layer range")
+    return [chart for chart in charts if chart.title in papers] or charts[:1]
 
 
 def findings(*results: xr.Dataset) -> list[str]:

@@ -3,7 +3,6 @@
 import xarray as xr
 
 from sinklens.report.behaviour import plots
-from sinklens.report.behaviour.generations import generations_table
 from sinklens.report.blocks import Block, Chart, Options, Results, Section, Table
 from sinklens.report.conditions import changes, conditions_of, quote_others
 from sinklens.report.estimates import (
@@ -77,7 +76,7 @@ def _blocks(results: Results, options: Options) -> list[Block]:
     if (behaviour := results.get("behaviour")) is None:
         return [*from_logits]
     graded = _accuracy_charts(behaviour) if _n_known(behaviour, "accuracy") else []
-    return [*graded, _table(behaviour), *from_logits, generations_table(behaviour)]
+    return [*graded, _table(behaviour), *from_logits]
 
 
 def _accuracy_charts(behaviour: xr.Dataset) -> list[Chart]:

@@ -4,9 +4,8 @@ import math
 
 import xarray as xr
 
-from sinklens.report.blocks import Block, Chart, Html, LayerRanges, Options, Results, Section, Table
+from sinklens.report.blocks import Block, Chart, LayerRanges, Options, Results, Section, Table
 from sinklens.report.census.bars import PATTERNS, PUBLISHED, labeller, type_bars, with_share
-from sinklens.report.census.cards import head_cards
 from sinklens.report.census.ranges import type_counts
 from sinklens.report.census.types import tally, type_map
 from sinklens.report.estimates import count
@@ -56,15 +55,6 @@ def _blocks(results: Results, options: Options) -> list[Block]:
             f"Function types, {labeller(census)}. Click a cell to see the evidence for that head "
             "below.",
             type_map(census),
-        ),
-        Html(
-            "The evidence for one head",
-            "Left: the tokens that the head amplifies most (by the factor under Salience), each "
-            "with the tokens it promotes most. A space shows as · and a new line as ↵. Right: the "
-            "classifier's score for each type and the measures behind it"
-            + (", and the head's highest-scoring relations." if "relations" in results else "."),
-            head_cards(results, options),
-            tabular=True,
         ),
     ]
     return [*blocks, _confusion(census)] if "classifier_type" in census else blocks
