@@ -31,7 +31,10 @@ from .prompts.reading import read_prompts as read_prompts
 from .prompts.relations import Relation as Relation
 from .prompts.relations import read_relations as read_relations
 from .report import figures as figures
+from .report.compare import write_comparison as write_comparison
+from .report.export import write_figures as write_figures
 from .report.page import write_report as write_report
+from .results.comparison import compare_runs as compare_runs
 from .results.labels import apply_labels as apply_labels
 from .results.labels import label_agreement as label_agreement
 from .results.labels import write_label_sheet as write_label_sheet

@@ -26,6 +26,8 @@ from sinklens.prompts.tokens import token_texts
 from sinklens.results.builder import ResultBuilder
 
 _CONDITIONS = ["plain", "filled"]
+# A large model's views would make the result too large, so it keeps the first example's alone.
+_LATER_VIEW_CELLS = 2**23
 # A head view takes seconds to draw per hundred tokens, so longer stretches are folded.
 _VIEW_CELLS = {"prefix": 48, "filler": 3, "question": 80}
 
@@ -120,7 +122,9 @@ class Attention(Measurement):
 
     def dataset(self) -> xr.Dataset:
         attrs = self.setup.attrs("attention") | {"token_scope": "question"}
-        return self.result.dataset(attrs).assign(self.examples.dataset().data_vars)
+        return self.result.dataset(attrs).assign(
+            {**self.examples.dataset().data_vars, **self.setup.texts()}
+        )
 
 
 ATTENTION = analysis(Attention)
@@ -137,10 +141,12 @@ class _Examples:
             for row, pair in enumerate(pairs)
             for name in _CONDITIONS
         }
-        self.edges = {name: view_edges(pair, name) for pair in pairs[:1] for name in _CONDITIONS}
+        self.edges = {(row, name): view_edges(pairs[row], name) for row, name in self.received}
         self.views = {
-            name: torch.zeros(*shape, len(edges) - 1, len(edges) - 1)
-            for name, edges in self.edges.items()
+            (row, name): torch.zeros(*shape, len(edges) - 1, len(edges) - 1)
+            for (row, name), edges in self.edges.items()
+            if not row
+            or math.prod(shape) * len(self.edges[row, "filled"]) ** 2 <= _LATER_VIEW_CELLS
         }
 
     def read(self, row: int, condition: str, rows: Stretch) -> None:
@@ -149,16 +155,17 @@ class _Examples:
         place, queries = self.layers.index(rows.layer), rows.queries
         from_later = rows.pattern.tril(queries.start - 1).sum(-2)
         self.received[row, condition][place, :, : queries.stop] += from_later.cpu()
-        if row == 0:
-            members = _members(self.edges[condition]).to(rows.pattern)
+        if (row, condition) in self.views:
+            members = _members(self.edges[row, condition]).to(rows.pattern)
             averaging = (members / members.sum(0))[queries].T
             folded = averaging @ rows.pattern @ members[: queries.stop]
-            self.views[condition][place] += folded.cpu()
+            self.views[row, condition][place] += folded.cpu()
 
     def dataset(self) -> xr.Dataset:
         if not self.pairs:
             return xr.Dataset()
-        labels, cells = prompt_labels(self.pairs), range(len(self.edges["filled"]) - 1)
+        labels, cells = prompt_labels(self.pairs), range(len(self.edges[0, "filled"]) - 1)
+        later = range(max(len(edges) - 1 for edges in self.edges.values()))
         result = ResultBuilder(
             example=labels,
             condition=_CONDITIONS,
@@ -167,7 +174,10 @@ class _Examples:
             position=range(max(len(pair.filled_ids) for pair in self.pairs)),
             view_query=cells,
             view_key=cells,
-        ).ragged("position", "view_query", "view_key")
+            later_query=later,
+            later_key=later,
+            later_example=[labels[row] for row, name in self.views if row and name == "plain"],
+        ).ragged("position", "view_query", "view_key", "later_query", "later_key")
         result.declare(
             "profile", "example condition layer head position", "average attention weight"
         )
@@ -176,6 +186,10 @@ class _Examples:
         result.declare("filler_stop", "example", "first position after the filler", 0)
         result.declare("view_pattern", "condition layer head view_query view_key", "folded pattern")
         result.declare("view_token", "condition view_key", "token or folded stretch", "")
+        if result.axes["later_example"]:
+            dims = "later_example condition layer head later_query later_key"
+            result.declare("later_view_pattern", dims, "folded pattern of a later example")
+            result.declare("later_view_token", "later_example condition later_key", "its token", "")
         for (row, name), received in self.received.items():
             pair, example = self.pairs[row], labels[row]
             tokens = token_texts(self.model.tokenizer, pair.ids(name))
@@ -184,10 +198,11 @@ class _Examples:
             result.put("token", np.array(tokens, object), example=example, condition=name)
             result.put("filler_start", pair.filler_span[0], example=example)
             result.put("filler_stop", pair.filler_span[1], example=example)
-            if row == 0:
-                names = _view_labels(tokens, self.edges[name], pair.filler_slice(name))
-                result.put("view_pattern", self.views[name], condition=name)
-                result.put("view_token", np.array(names, object), condition=name)
+            if (row, name) in self.views:
+                names = _view_labels(tokens, self.edges[row, name], pair.filler_slice(name))
+                prefix, cell = "later_" * bool(row), {"condition": name, "later_example": example}
+                result.put(f"{prefix}view_pattern", self.views[row, name], **cell)
+                result.put(f"{prefix}view_token", np.array(names, object), **cell)
         return result.dataset({})
 
 

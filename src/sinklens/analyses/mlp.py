@@ -124,6 +124,10 @@ class Mlp(Measurement):
 
     def dataset(self) -> xr.Dataset:
         attrs = self.setup.attrs("mlp", with_arm=True)
+        cfg = self.model.cfg
+        # As in Pythia: beside attention, with no position in the residual, it sees the token alone.
+        if cfg.parallel_attn_mlp and cfg.positional_embedding_type != "standard":
+            attrs["first_mlp"] = "sees its own token alone"
         return self.result.dataset(attrs | {"token_scope": self.scope})
 
 

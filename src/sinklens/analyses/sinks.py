@@ -159,7 +159,9 @@ class Sinks(Measurement):
             "sink_threshold": SINK_SCORE,
             "new_sink_norm_ratio": NORM_RATIO,
         }
-        return self.result.dataset(attrs).assign(self.new_sinks.result.dataset({}).data_vars)
+        return self.result.dataset(attrs).assign(
+            {**self.new_sinks.result.dataset({}).data_vars, **self.setup.texts()}
+        )
 
 
 SINKS = analysis(Sinks)

@@ -88,14 +88,49 @@ def report(
     settings: Settings,
     folder: flag.RunFolder,
     labels: Annotated[
-        Path | None, typer.Option(help="Draw the census from this sheet's labels.")
+        Path | None, typer.Option(help="Draw the census from this sheet's labels, or none.")
     ] = None,
 ) -> None:
-    """Rebuild a run's report from its stored results, with no model."""
+    """Rebuild a run's report from its stored results, with no model. Its options are remembered."""
     from sinklens.study.reporting import rebuild_report
 
     reading = {name: settings.pop(name, None) for name in ("encoding", "delimiter")}
     typer.echo(f"Report: {rebuild_report(folder, settings, labels, **reading)}")
+
+
+@app.command()
+@with_flags("Report")
+def figures(
+    settings: Settings,
+    folder: flag.RunFolder,
+    out: Annotated[Path | None, typer.Option(help="Default: figures/ in the run.")] = None,
+    format: Annotated[str, typer.Option(help="pdf, svg or png.")] = "pdf",
+) -> None:
+    """Write every figure of a run as a file for a paper, and every table as LaTeX."""
+    from sinklens.report.export import write_figures
+    from sinklens.results.runs import load_run, read_manifest
+    from sinklens.study.reporting import as_shown
+
+    manifest = read_manifest(folder)
+    manifest["report"] = manifest.get("report", {}) | settings
+    results, looks = as_shown(manifest, load_run(folder))
+    files = write_figures(out or folder / "figures", *results, format=format, **looks)
+    typer.echo(f"{len(files)} files in {out or folder / 'figures'}")
+
+
+@app.command()
+@with_flags()
+def compare(
+    _: Settings,
+    folders: Annotated[
+        list[Path], typer.Argument(help="Runs. The others are set against the first.")
+    ],
+    out: Annotated[Path, typer.Option(help="The HTML file to write.")] = Path("comparison.html"),
+) -> None:
+    """Set runs side by side, with paired differences where their prompts are the same."""
+    from sinklens.report.compare import write_comparison
+
+    typer.echo(f"Comparison: {write_comparison(out, *folders)}")
 
 
 @app.command()

@@ -31,8 +31,16 @@ def layer_list(text: str) -> list[int]:
 
 
 def range_edges(text: str) -> int | list[int]:
+    """A number of ranges, their edges as in 0,4,12, or the ranges themselves as in 0-3,4-11."""
     edges = layer_list(text)
-    return edges[0] if len(edges) == 1 else edges
+    if "-" not in text:
+        return edges[0] if len(edges) == 1 else edges
+    if edges != list(range(edges[0], edges[-1] + 1)):
+        raise SinklensError(
+            f"The layer ranges {text!r} overlap or leave a gap. Each takes in its last layer, so "
+            "write them as in 0-3,4-7,8-11, or give their edges: 0,4,8,12."
+        )
+    return [*(layer_list(part)[0] for part in names(text)), edges[-1] + 1]
 
 
 def head_list(text: str) -> list[tuple[int, int]]:
@@ -125,7 +133,7 @@ _PANELS = {
     ],
     "Report": [
         Flag("heads", "Heads to draw, as layer.head: 0.3,0.7.", parse=head_list),
-        Flag("layer_ranges", "The census's: how many, or edges like 0,2,12.", parse=range_edges),
+        Flag("layer_ranges", "The census's: how many, or like 0-1,2-11.", parse=range_edges),
     ],
 }
 PANELS = tuple(_PANELS)

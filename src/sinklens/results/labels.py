@@ -5,6 +5,7 @@ import os
 import re
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -76,8 +77,7 @@ def apply_labels(
     _check_census(census)
     table = read_table(path, COLUMNS, encoding=encoding, delimiter=delimiter)
     layers, heads, types, models = map(table.texts, COLUMNS)
-    ours = census.get("classifier_type", census.function_type).transpose("layer", "head")
-    labels = np.full(ours.shape, "", dtype=object)
+    labels = np.full((census.sizes["layer"], census.sizes["head"]), "", dtype=object)
     origins: dict[tuple[int, int], str] = {}
     for row in _rows_of_model(table, models, census.model):
         where = table.origin(row)
@@ -99,9 +99,15 @@ def apply_labels(
             f"{table.source} has no labels for {census.model}. In a column named 'type', write "
             f"one of: {', '.join(FUNCTION_TYPES)}."
         )
+    return with_labels(census, labels, Path(path).name)
+
+
+def with_labels(census: xr.Dataset, labels: Any, source: str) -> xr.Dataset:
+    """A copy with these types, by layer and head, in place of the classifier's."""
+    ours = census.get("classifier_type", census.function_type).transpose("layer", "head")
     theirs = (ours.dims, labels, {"long_name": "function type, from a label file"})
     copy = census.assign(classifier_type=ours, function_type=theirs).copy(deep=True)
-    return copy.assign_attrs(labelled_by=Path(path).name)
+    return copy.assign_attrs(labelled_by=source)
 
 
 def label_agreement(census: xr.Dataset) -> Agreement:

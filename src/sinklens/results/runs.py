@@ -11,7 +11,7 @@ from sinklens.errors import SinklensError
 from sinklens.results.storage import from_bytes
 
 FORMAT_VERSION = 1
-MANIFEST = "manifest.json"
+MANIFEST, PROMPTS = "manifest.json", "prompts.jsonl"
 
 Manifest = dict[str, Any]
 
@@ -26,6 +26,16 @@ def load_run(folder: str | os.PathLike[str]) -> dict[str, xr.Dataset]:
             "`sinklens merge` once all its shards are done."
         )
     return {name: _read_result(folder / f"{name}.nc") for name in manifest["results"]}
+
+
+def read_run_prompts(folder: Path) -> list[dict[str, Any]]:
+    """The rows of a run's prompt file, in the order of the `prompt` coordinate."""
+    try:
+        return [json.loads(line) for line in (folder / PROMPTS).read_bytes().splitlines()]
+    except (OSError, ValueError) as error:
+        raise SinklensError(
+            f"{folder / PROMPTS} is missing or damaged. Repeat the run's command to write it again."
+        ) from error
 
 
 def read_manifest(folder: Path) -> Manifest:

@@ -1,7 +1,7 @@
 """The claims of Shi et al. 2025, each judged by a stated rule. The rules are sinklens's own."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from math import sqrt
 
 import numpy as np
@@ -35,9 +35,10 @@ _ROUNDING = 1e-6
 
 
 def judge_claims(*results: xr.Dataset) -> pd.DataFrame:
-    """A row per claim: its `figure`, interval and controls, and "holds", "fails" or "undecided".
+    """A row per claim: its `figure`, interval and controls, and its `verdict`.
 
-    A claim whose analysis is not among `results` is undecided, with NaN for its figure.
+    That is "holds", "fails", "undecided" or "does not apply". A claim whose analysis is not among `results` is
+    undecided, with NaN for its figure.
     """
     results = tuple(each for each in results if each.attrs.get("filler_tokens") != 0)
     for result in results:
@@ -101,6 +102,11 @@ def _activations(results: Sequence[xr.Dataset]) -> Evidence:
         return not_measured("mlp in layer 0, with a filler")
     changes = {name: paired_changes(mlp.sel(layer=[0]), name) for name in ("near_zero", "l1", "l2")}
     zeros, l1, l2 = (each.loc["filled"] for each in changes.values())
+    # Stored runs may lack the attribute, but then show no change at all.
+    unmoved = max(abs(each["mean"]) for each in (zeros, l1, l2)) < _ROUNDING / 100
+    if "first_mlp" in mlp.attrs or unmoved:
+        note = "This model's first MLP never sees attention, so no filler can change it."
+        return replace(evidence_of("", zeros, "", note), verdict="does not apply", note=note)
     rises = {
         "the near-zero share does not fall": (-zeros.ci_high, -zeros.ci_low),
         "the mean size does not rise": (l1.ci_low, l1.ci_high),

@@ -10,11 +10,11 @@ from filelock import FileLock, Timeout
 
 from sinklens.errors import SinklensError
 from sinklens.results.files import write_atomically
-from sinklens.results.runs import MANIFEST, Manifest, read_manifest
+from sinklens.results.runs import MANIFEST, PROMPTS, Manifest, read_manifest
 from sinklens.study import chunks
 from sinklens.study.identity import differences
 
-REPORT, SUMMARY, PROMPTS = "report.html", "summary.csv", "prompts.jsonl"
+REPORT, SUMMARY = "report.html", "summary.csv"
 GENERATIONS = "generations.jsonl"
 _OWN_FILES = (MANIFEST, REPORT, SUMMARY, PROMPTS, GENERATIONS, chunks.FOLDER)
 
@@ -61,7 +61,7 @@ def claim(
             _clear(folder, manifest)
         elif (folder / MANIFEST).exists():
             if _holds_this_run(folder, manifest):
-                manifest = manifest | {"results": read_manifest(folder).get("results", [])}
+                manifest = _continued(read_manifest(folder), manifest)
         elif taken := [path.name for path in _own_paths(folder, manifest) if path.exists()]:
             raise SinklensError(
                 f"{folder} already holds {', '.join(taken)}, which this run would replace. Choose "
@@ -73,6 +73,13 @@ def claim(
 
 def write_manifest(folder: Path, manifest: Manifest) -> None:
     write_atomically(folder / MANIFEST, json.dumps(manifest, indent=2) + "\n")
+
+
+def _continued(stored: Manifest, manifest: Manifest) -> Manifest:
+    """What `sinklens report` was given stays, unless the run's own setting has changed since."""
+    before, now = stored["settings"], manifest["settings"]
+    looks = {k: v for k, v in stored.get("report", {}).items() if before.get(k) == now.get(k)}
+    return manifest | {"results": stored.get("results", []), "report": looks}
 
 
 def _holds_this_run(folder: Path, manifest: Manifest) -> bool:

@@ -37,7 +37,7 @@ def merge(shards: Sequence[Path], out: Path) -> Path:
         folders.write_manifest(out, manifest | {"results": list(results)})
         for left_by_a_kill in out.glob(f"chunks/.*{PARTIAL_SUFFIX}"):
             left_by_a_kill.unlink(missing_ok=True)
-        return write_run_report(out, manifest["settings"], results)
+        return write_run_report(out, manifest, results)
 
 
 def _generations(behaviour: xr.Dataset) -> str:

@@ -4,7 +4,6 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from sinklens.analyses.base.inputs import check_layers
-from sinklens.errors import SinklensError
 from sinklens.models.checkpoint import Checkpoint
 from sinklens.models.memory import Budget
 from sinklens.models.source import Source
@@ -15,6 +14,7 @@ from sinklens.report.census.ranges import check_layer_ranges
 from sinklens.results.provenance import library_versions
 from sinklens.results.runs import FORMAT_VERSION, Manifest
 from sinklens.study.identity import digest, files_digest
+from sinklens.study.reporting import check_heads
 from sinklens.study.settings import Study
 from sinklens.study.shared_pass import choose
 from sinklens.study.task import Task
@@ -79,12 +79,7 @@ def make_plan(study: Study, prompts: list[Prompt]) -> Plan:
     checkpoint = Checkpoint(study.model, study.dtype, study.device, study.revision)
     layers = check_layers(checkpoint.cfg, study.layers)
     check_layer_ranges(study.layer_ranges, checkpoint.cfg.n_layers)
-    for layer, head in study.heads or ():
-        if layer not in layers or not 0 <= head < checkpoint.cfg.n_heads:
-            raise SinklensError(
-                f"Unknown head {layer}.{head}: this study measures heads 0 to "
-                f"{checkpoint.cfg.n_heads - 1} of layers {', '.join(map(str, layers))}."
-            )
+    check_heads(study.heads, layers, checkpoint.cfg.n_heads)
     pairs = study.make_pairs(checkpoint, prompts)
     if set(study.analyses) - {"behaviour", "outputs", "census"}:
         check_aligned(pairs)

@@ -1,27 +1,36 @@
-"""A run's report, from its stored results. No model is needed."""
+"""A run's report and figures, from its stored results. No model is needed."""
 
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import xarray as xr
 
 from sinklens.errors import SinklensError
 from sinklens.report.page import write_report
-from sinklens.results.labels import apply_labels
-from sinklens.results.runs import load_run, read_manifest
-from sinklens.study.folder import REPORT
+from sinklens.results.labels import apply_labels, with_labels
+from sinklens.results.runs import Manifest, load_run, read_manifest, read_run_prompts
+from sinklens.study.folder import REPORT, locked, write_manifest
 
 
 def rebuild_report(
     folder: Path, looks: Mapping[str, Any], labels: Path | None = None, **reading: str | None
 ) -> Path:
-    """`looks` override the stored settings, for this page only. `labels` replace the census's."""
-    manifest, results = read_manifest(folder), load_run(folder)
-    manifest["settings"] |= {name: value for name, value in looks.items() if value is not None}
-    if labels:
-        results["census"] = apply_labels(stored_census(folder), labels, **reading)
-    return write_run_report(folder, manifest["settings"], results)
+    """`looks` and `labels` are kept in the manifest, so later reports have them too."""
+    results = load_run(folder)
+    with locked(folder, "manifest", wait=True):
+        manifest = read_manifest(folder)
+        manifest["report"] = given = manifest.get("report", {}) | dict(looks)
+        if str(labels) == "none":
+            given.pop("labels", None)
+        elif labels:
+            types = apply_labels(stored_census(folder), labels, **reading)["function_type"]
+            rows = {str(each["layer"].item()): each.values.tolist() for each in types}
+            given["labels"] = {"file": labels.name, "types": rows}
+        page = write_run_report(folder, manifest, results)
+        write_manifest(folder, manifest)
+    return page
 
 
 def stored_census(folder: Path) -> xr.Dataset:
@@ -30,18 +39,43 @@ def stored_census(folder: Path) -> xr.Dataset:
     return census
 
 
-def write_run_report(
-    folder: Path, settings: Mapping[str, Any], results: Mapping[str, xr.Dataset]
-) -> Path:
+def write_run_report(folder: Path, manifest: Manifest, results: Mapping[str, xr.Dataset]) -> Path:
+    shown, looks = as_shown(manifest, results)
+    settings = manifest["settings"]
     return write_report(
         folder / REPORT,
-        *results.values(),
+        *shown,
         title=settings["title"],
-        heads=[tuple(head) for head in settings["heads"] or ()] or None,
-        skip_first_token=settings["skip_first_token"],
-        layer_ranges=settings["layer_ranges"],
         settings={"Prompt set": _prompt_set(settings["prompts"])},
+        prompts=read_run_prompts(folder),
+        **looks,
     )
+
+
+def as_shown(
+    manifest: Manifest, results: Mapping[str, xr.Dataset]
+) -> tuple[list[xr.Dataset], dict[str, Any]]:
+    """The results with any labels of the user's, and the options of their figures."""
+    given, results = manifest["settings"] | manifest.get("report", {}), dict(results)
+    if "labels" in given and "census" in results:
+        census, types = results["census"], given["labels"]["types"]
+        blank = [""] * census.sizes["head"]
+        rows = [types.get(str(layer), blank) for layer in census["layer"].values]
+        results["census"] = with_labels(census, np.array(rows, object), given["labels"]["file"])
+    heads = [tuple(head) for head in given["heads"] or ()]
+    attrs = next(iter(results.values())).attrs
+    check_heads(heads, manifest["settings"]["layers"] or range(attrs["n_layers"]), attrs["n_heads"])
+    looks = {name: given[name] for name in ("skip_first_token", "layer_ranges")}
+    return list(results.values()), looks | {"heads": heads or None}
+
+
+def check_heads(heads: Any, layers: Any, n_heads: int) -> None:
+    for layer, head in heads or ():
+        if layer not in layers or not 0 <= head < n_heads:
+            raise SinklensError(
+                f"Unknown head {layer}.{head}: this study measures heads 0 to {n_heads - 1} of "
+                f"layers {', '.join(map(str, layers))}."
+            )
 
 
 def _prompt_set(source: str | None) -> str:

@@ -1,9 +1,11 @@
 """What the analyses on the shared pass have in common."""
 
+import json
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import xarray as xr
 from jaxtyping import Float
 from torch import Tensor
@@ -23,9 +25,15 @@ from sinklens.engine.runs import Edit
 from sinklens.models.backend import Model
 from sinklens.models.devices import double
 from sinklens.prompts.pairs import Pair, check_aligned
+from sinklens.prompts.tokens import decode, storable, token_texts
 from sinklens.results.builder import ResultBuilder
 
 N_EXAMPLES = 3
+_TEXTS = {
+    "text_before": "the prompt before the filler",
+    "text_filler": "the filler",
+    "text_tokens": "the tokens after the filler, as a JSON list",
+}
 
 
 class Setup:
@@ -62,6 +70,25 @@ class Setup:
             )
             for name, each in named.items()
             if each
+        }
+
+    def texts(self) -> dict[str, Any]:
+        """Each prompt's text as variables, from which a report marks the filler and new sinks."""
+        tokenizer = self.model.tokenizer
+
+        def text(ids: Sequence[int]) -> str:
+            return storable(decode(tokenizer, ids)) if tokenizer else " ".join(map(str, ids))
+
+        columns = {
+            "text_before": [text(pair.prefix) for pair in self.pairs],
+            "text_filler": [text(pair.fillers["filled"]) for pair in self.pairs],
+            "text_tokens": [
+                json.dumps(token_texts(tokenizer, pair.question)) for pair in self.pairs
+            ],
+        }
+        return {
+            name: ("prompt", np.array(each, object), {"long_name": _TEXTS[name]})
+            for name, each in columns.items()
         }
 
     def attrs(self, analysis: str, with_arm: bool = False) -> Attributes:

@@ -1,0 +1,187 @@
+"""A report's figures as files for a paper, and its tables as LaTeX."""
+
+import os
+import re
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import plotly.graph_objects as go
+import xarray as xr
+from markupsafe import Markup
+
+from sinklens.errors import SinklensError, check_choice
+from sinklens.report.blocks import Chart, Heads, LayerRanges, Options, Table
+from sinklens.report.caveats import with_filler
+from sinklens.report.estimates import quote
+from sinklens.report.sections import by_analysis, opening, sections_for
+from sinklens.results.files import write_atomically
+from sinklens.results.verdicts import judge_claims
+
+FORMATS = ("pdf", "svg", "png")
+# One column and both columns of a two-column paper. At this density, labels come out at 7 points.
+_COLUMN_INCHES, _PAGE_INCHES, _PIXELS_PER_INCH = 3.3, 6.75, 125
+_PRINTED_PIXELS_PER_INCH = {"pdf": 96, "svg": 96, "png": 400}
+
+
+def write_figures(
+    folder: str | os.PathLike[str],
+    *results: xr.Dataset,
+    format: str = "pdf",
+    heads: Heads | None = None,
+    skip_first_token: bool = False,
+    layer_ranges: LayerRanges = 4,
+) -> list[Path]:
+    """Write every figure of the report on these results, and every table as `.tex`.
+
+    Figures are 3.3 inches wide, or 6.75 if they have several panels. `captions.txt` says what each
+    shows. It needs the extra `sinklens[figures]` and Chromium or Chrome.
+
+    Args:
+        folder: Where to write them. Each file is named after its title.
+        results, heads, skip_first_token, layer_ranges: As for `write_report`.
+        format: "pdf", "svg" or "png". In the first two, maps are vector drawings too.
+    """
+    check_choice("format", format, FORMATS)
+    if not (find_spec("kaleido") and find_spec("pylatexenc")):
+        raise SinklensError('Writing figures needs an extra: pip install "sinklens[figures]".')
+    named, options = by_analysis(results), Options(heads, skip_first_token, layer_ranges)
+    blocks = [block for section in sections_for(named) for block in section.blocks(named, options)]
+    titles = {block.title for block in blocks if isinstance(block, Chart)}
+    blocks = [*(each for each in opening(named, options) if each.title not in titles), *blocks]
+    files: dict[str, Chart | Table] = {}
+    for block in (*blocks, *_verdicts(list(with_filler(named).values()))):
+        if isinstance(block, Chart | Table):
+            files[_name(block, "tex" if isinstance(block, Table) else format, files)] = block
+    with _renderer() as kaleido:
+        for name, block in files.items():
+            content = (
+                as_latex(block) if isinstance(block, Table) else _image(kaleido, block, format)
+            )
+            write_atomically(Path(folder, name), content)
+    captions = (
+        f"{name}\n{_plain(each.title)}. {_plain(each.caption)}\n" for name, each in files.items()
+    )
+    write_atomically(Path(folder, "captions.txt"), "\n".join(captions))
+    return [Path(folder, name) for name in files]
+
+
+def _verdicts(results: list[xr.Dataset]) -> list[Table]:
+    rows = [
+        [row["claim"], row["verdict"], row["figure"], quote(row)]
+        for _, row in judge_claims(*results).dropna(subset="mean").iterrows()
+    ]
+    columns = ["Claim", "Verdict", "Figure", "Mean [95% interval]"]
+    return [Table("Verdicts", "The claims of Shi et al. 2025.", columns, rows)] * bool(rows)
+
+
+def _name(block: Chart | Table, ending: str, taken: dict[str, Any]) -> str:
+    stem = re.sub(r"[^a-z0-9]+", "-", block.title.lower()).strip("-")[:80] or "figure"
+    names = (f"{stem}{f'-{n}' * (n > 1)}.{ending}" for n in range(1, len(taken) + 2))
+    return next(name for name in names if name not in taken)
+
+
+@contextmanager
+def _renderer() -> Iterator[Any]:
+    import kaleido
+
+    names = (os.environ.get("SINKLENS_CHROMIUM"), "chromium", "chromium-browser", "google-chrome")
+    browser = next(filter(None, (shutil.which(name) for name in names if name)), None)
+    options = {"path": browser, "mathjax": False}
+    try:
+        kaleido.Kaleido(**options)
+    except kaleido.errors.ChromeNotFoundError as error:
+        raise SinklensError(
+            "Writing figures needs Chromium or Chrome. Install one, or name it in SINKLENS_CHROMIUM."
+        ) from error
+    kaleido.start_sync_server(silence_warnings=True, **options)
+    try:
+        yield kaleido
+    finally:
+        kaleido.stop_sync_server(silence_warnings=True)
+
+
+def _image(kaleido: Any, chart: Chart, format: str) -> bytes:
+    figure = with_vector_maps(chart.figure)
+    n_columns = len({tuple(axis.domain or ()) for axis in figure.select_xaxes()})
+    inches = _PAGE_INCHES if n_columns > 1 or not chart.half_width else _COLUMN_INCHES
+    options = {
+        "format": format,
+        "width": round(inches * _PIXELS_PER_INCH),
+        "height": figure.layout.height or 360,
+        "scale": _PRINTED_PIXELS_PER_INCH[format] / _PIXELS_PER_INCH,
+    }
+    return kaleido.calc_fig_sync(figure, opts=options)
+
+
+def with_vector_maps(figure: go.Figure) -> go.Figure:
+    """A copy whose heat maps are a rectangle per cell. Plotly would export them as bitmaps."""
+    copy = go.Figure(layout=figure.layout)
+    for trace in figure.data:
+        copy.add_trace(_cells(trace, copy) if trace.type == "heatmap" else trace)
+    return copy
+
+
+def _cells(heatmap: go.Heatmap, figure: go.Figure) -> go.Bar:
+    values = np.array(heatmap.z, float)
+    places = []
+    for name, size in zip("yx", values.shape, strict=True):
+        axis = figure.layout[f"{name}axis{(heatmap[f'{name}axis'] or name)[1:]}"]
+        labels = np.arange(size) if heatmap[name] is None else np.array(heatmap[name])
+        if labels.dtype.kind not in "iuf" or axis.type == "category":
+            ticks = np.arange(0, size, axis.dtick or 1)
+            axis.update(type="linear", tickvals=ticks, ticktext=labels[ticks].tolist())
+            labels = np.arange(size)
+        ends = [labels.min() - 0.5, labels.max() + 0.5]
+        is_reversed = axis.autorange == "reversed" or (axis.range and axis.range[0] > axis.range[1])
+        axis.update(autorange=False, range=ends[::-1] if is_reversed else ends, showgrid=False)
+        places.append(labels)
+    rows, columns = np.nonzero(~np.isnan(values))
+    shown = heatmap.texttemplate and heatmap.text is not None
+    figure.update_layout(barmode="overlay", bargap=0)
+    return go.Bar(
+        x=places[1][columns],
+        base=places[0][rows] - 0.5,
+        y=np.ones(len(rows)),
+        width=1,
+        xaxis=heatmap.xaxis,
+        yaxis=heatmap.yaxis,
+        text=np.array(heatmap.text, object)[rows, columns] if shown else None,
+        textposition="inside",
+        insidetextanchor="middle",
+        showlegend=False,
+        marker={
+            "color": values[rows, columns],
+            "colorscale": heatmap.colorscale,
+            "cmin": heatmap.zmin,
+            "cmax": heatmap.zmax,
+            "colorbar": heatmap.colorbar.to_plotly_json(),
+            "showscale": heatmap.showscale is not False,
+            "line": {"width": 0},
+        },
+    )
+
+
+def as_latex(table: Table) -> str:
+    """A `tabular` with booktabs rules, in which every cell is plain text."""
+    from pylatexenc.latexencode import unicode_to_latex
+
+    def escaped(text: str) -> str:
+        text = unicode_to_latex(text, unknown_char_policy="unihex", unknown_char_warning=False)
+        return text.replace("|", r"\textbar{}").replace("--", "-{}-")
+
+    def row(cells: Any) -> str:
+        # The braces keep a leading [ or * from being read as an argument of the line break.
+        return " & ".join(f"{{{escaped(_plain(cell))}}}" for cell in cells) + r" \\"
+
+    lines = [rf"\begin{{tabular}}{{{'l' * len(table.columns)}}}", r"\toprule", row(table.columns)]
+    lines += [r"\midrule", *map(row, table.rows), r"\bottomrule", r"\end{tabular}"]
+    return "\n".join(lines) + "\n"
+
+
+def _plain(text: object) -> str:
+    return " ".join((text.striptags() if isinstance(text, Markup) else str(text)).split())

@@ -1,0 +1,98 @@
+"""Figures for a paper, and runs side by side, from small runs of tiny random checkpoints."""
+
+import json
+import shutil
+from xml.etree import ElementTree
+
+import numpy as np
+import pytest
+
+import sinklens as sl
+from sinklens.cli import app
+from sinklens.report.blocks import Table
+from sinklens.report.export import as_latex, with_vector_maps
+from tests.test_compatibility import DATA
+
+QUESTIONS = ["Why is that?", "How <b>many</b>?", "Who has more?", "When was it?", "Why is that?"]
+
+
+@pytest.fixture(scope="module")
+def runs(tiny_of, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("runs")
+    plans = {
+        "slashes": ("llama", QUESTIONS, " /"),
+        "dots": ("llama", ["What else?", *QUESTIONS[3:0:-1]], " ."),
+        "other": ("gpt2", ["Where to?", "Whose is it?"], " /"),
+    }
+    for name, (family, questions, filler) in plans.items():
+        (folder / f"{name}.txt").write_text("\n".join(questions))
+        words = ["run", "--model", tiny_of(family).folder, "--prompts", folder / f"{name}.txt"]
+        words += ["--filler", filler, "--filler-tokens", 4, "--controls", "none"]
+        words += ["--analyses", "attention,outputs", "--out", folder / name]
+        app(list(map(str, words)), standalone_mode=False)
+    return [folder / name for name in plans]
+
+
+def test_runs_are_paired_by_their_prompts_text(runs):
+    table = sl.compare_runs(*runs).query("measure == 'attention on the filler'").set_index("run")
+    first, second = (sl.load_run(each)["attention"].filler_mass.values for each in runs[:2])
+    expected = (second[[3, 2, 1]] - first[[1, 2, 3]]).mean()
+    assert table.loc["dots", "difference_mean"] == pytest.approx(expected, abs=1e-6)
+    assert table.loc["dots", "difference_n_prompts"] == 3 and table.loc["dots", "n_prompts"] == 4
+    assert table.loc["slashes", "mean"] == pytest.approx(first.mean(), abs=1e-6)
+    assert np.isnan(table.loc["other", "difference_mean"])
+
+
+def test_the_comparison_says_which_settings_differ(cli, runs, tmp_path):
+    assert cli("compare", *runs, "--out", tmp_path / "page.html").exit_code == 0
+    page = (tmp_path / "page.html").read_text()
+    assert "filler.text" in page and "filler.n_tokens" not in page and "no prompts in common" in page
+    assert "two run folders" in cli("compare", runs[0], "--out", tmp_path / "page.html").output
+    assert cli("compare", runs[0], DATA / "format-1", "--out", tmp_path / "old.html").exit_code == 0
+
+
+@pytest.mark.parametrize(("format", "start"), [("pdf", b"%PDF"), ("png", b"\x89PNG")])
+def test_figures_are_written(cli, runs, tmp_path, format, start):
+    assert cli("figures", runs[2], "--format", format, "--out", tmp_path).exit_code == 0
+    files = list(tmp_path.glob(f"*.{format}"))
+    assert len(files) > 3 and all(each.read_bytes().startswith(start) for each in files)
+    assert "The filler gets little attention" in (tmp_path / "verdicts.tex").read_text()
+
+
+def test_maps_are_vector_drawings_of_the_same_numbers(runs, tmp_path):
+    attention = sl.load_run(runs[0])["attention"]
+    (cells,) = with_vector_maps(sl.figures.head_map(attention, "filler_mass")).data
+    drawn = np.zeros((3, 4))
+    drawn[np.round(cells.base + 0.5).astype(int), cells.x] = cells.marker.color
+    np.testing.assert_allclose(drawn, attention["filler_mass"].mean("prompt"), atol=1e-6)
+    for path in sl.write_figures(tmp_path, attention, format="svg"):
+        if path.suffix == ".svg":
+            assert not ElementTree.parse(path).findall(".//{*}image")
+
+
+def test_a_users_text_stays_text_in_latex():
+    latex = as_latex(Table("", "", ["a_b", "50%"], [["[x] \\input{y} & $z$", "#1 -- ^~|\nnext"]]))
+    assert r"{a\_b} & {50\%} \\" in latex
+    assert r"{[x] {\textbackslash}input\{y\} \& \$z\$} & {\#1 -{}- " in latex
+    assert latex.count("\n") == 7 and "~" not in latex and "^" not in latex
+
+
+def test_a_rebuilt_report_keeps_its_labels_and_ranges(cli, tmp_path):
+    run = shutil.copytree(DATA / "format-1", tmp_path / "run")
+    (sheet := tmp_path / "my-sheet.csv").write_text("layer,head,type\n0,1,semantic\n")
+    assert cli("report", run, "--labels", sheet, "--layer-ranges", "0-0,1-2").exit_code == 0
+    first = (run / "report.html").read_text()
+    sheet.unlink()
+    assert cli("report", run).exit_code == 0
+    assert "my-sheet.csv" in first and (run / "report.html").read_text() == first
+    assert json.loads((run / "manifest.json").read_text())["report"]["layer_ranges"] == [0, 1, 3]
+    assert "leave a gap" in cli("report", run, "--layer-ranges", "0-0,2-2").output
+    assert "Unknown head 9.9" in cli("report", run, "--heads", "9.9").output
+    assert cli("report", run, "--labels", "none").exit_code == 0
+    assert "my-sheet.csv" not in (run / "report.html").read_text()
+
+
+def test_the_claim_on_the_first_mlp_does_not_apply_to_pythia(tiny_of):
+    for family, applies in (("pythia", False), ("llama", True)):
+        mlp = sl.measure_mlp(tiny_of(family).model, tiny_of(family).pairs, 0)
+        assert (sl.judge_claims(mlp)["verdict"][2] != "does not apply") == applies
