@@ -23,12 +23,11 @@ def run() -> Iterator[Figure]:
 
         def first_figure() -> None:
             page.goto(report.resolve().as_uri())
-            page.locator("figure").first.scroll_into_view_if_needed()
-            page.wait_for_selector(".main-svg")
+            page.wait_for_selector(".chart[data-drawn]")
 
-        def head_view() -> None:
-            page.evaluate("openHead(1, 2)")
-            page.wait_for_selector("canvas")
+        def head_page() -> None:
+            page.evaluate("location.hash = 'layer=1&head=2'")
+            page.wait_for_selector("#head[data-shown] canvas")
 
-        yield Figure("First figure, seconds", seconds(first_figure), "from opening", at_most=5)
-        yield Figure("Head view, seconds", seconds(head_view), "from choosing it", at_most=3)
+        yield Figure("First figure, seconds", seconds(first_figure), "from opening", at_most=3)
+        yield Figure("Head page, seconds", seconds(head_page), "from choosing it", at_most=3)

@@ -1,7 +1,5 @@
 """What reports and the landing page say, read without a browser."""
 
-import json
-import re
 import subprocess
 import sys
 
@@ -9,13 +7,14 @@ import numpy as np
 import pytest
 
 from sinklens.errors import SinklensError
-from sinklens.report import sections
-from sinklens.report.blocks import Options, Section, Table
+from sinklens.report import links, sections
+from sinklens.report.blocks import Section, Table
 from sinklens.report.estimates import number
 from sinklens.report.index import Entry, findings, write_index
 from sinklens.report.page import write_report
 from sinklens.report.settings import settings_rows
-from sinklens.report.viewer import section as viewer
+from sinklens.results.verdicts import judge_claims
+from tests.report.census_results import census_result
 from tests.report.results import attention_result, displacement_result
 
 
@@ -73,7 +72,7 @@ def test_a_report_needs_no_examples_controls_or_second_prompt(tmp_path):
     attention = attention_result(**sizes).drop_dims(["example", "view_key"])
     shift = displacement_result(**sizes).drop_dims("example")
     page = write_report(tmp_path / "report.html", attention, shift).read_text("utf-8")
-    assert "Filler mass by layer" in page and "Head viewer" not in page
+    assert "Filler mass by layer" in page and "viewer-library" not in page
 
 
 def test_settings_show_where_results_differ():
@@ -87,20 +86,9 @@ def test_a_further_section_joins_the_page_with_its_table_escaped(tmp_path, monke
     table = Table("Types", "How to read it.", ["<i>"], [["<script>x"]])
     census = Section("Head census", ("census",), lambda *_: [table], lambda _: ["All are <b>."])
     monkeypatch.setattr(sections, "SECTIONS", (census,))
-    result = attention_result().assign_attrs(analysis="census")
-    page = write_report(tmp_path / "report.html", result).read_text("utf-8")
+    page = write_report(tmp_path / "report.html", census_result()).read_text("utf-8")
     for expected in ('href="#head-census"', "<td>&lt;script&gt;x</td>", "All are &lt;b&gt;."):
         assert expected in page
-
-
-def test_the_viewer_keeps_named_heads_when_capped(monkeypatch):
-    monkeypatch.setattr(viewer, "BYTE_BUDGET", 1200)
-    attention = attention_result()
-    attention["filler_mass"][:, 2, 1] = 0
-    (block,) = viewer.VIEWER.blocks({"attention": attention}, Options(heads=[(2, 1)]))
-    packed = json.loads(re.search('id="viewer-data">(.*?)</script>', block.markup)[1])["patterns"]
-    assert "2.1" in packed and sum(map(len, packed.values())) <= 1200
-    assert f"holds {len(packed)} of the 12 measured heads" in block.caption
 
 
 @pytest.mark.parametrize(
@@ -132,6 +120,26 @@ def test_the_index_says_when_a_run_is_partial(tmp_path):
     assert "This run is partial: 1 of 2" in partial and failed.failure in partial
     with pytest.raises(SinklensError, match="either a link or a failure"):
         Entry("Neither", "lab/tiny")
+
+
+def test_the_index_says_which_studies_have_not_finished(tmp_path):
+    page = write_index(tmp_path / "index.html", [Entry("Next", "lab/tiny", pending=True)], "All")
+    assert "1 of 1 studies have not finished" in page.read_text("utf-8")
+
+
+def test_a_claim_that_does_not_apply_is_shown_so(tmp_path):
+    verdicts = judge_claims(attention_result())
+    verdicts.loc[2, "verdict"] = "does not apply"
+    entry = Entry("Tiny", "lab/tiny", "report.html", verdicts=verdicts)
+    assert "– does not apply" in write_index(tmp_path / "a.html", [entry], "All").read_text("utf-8")
+
+
+def test_only_heads_and_prompts_become_links():
+    assert 'href="#layer=3&amp;head=10">3.10<' in links.cell("0.1, 3.10", "Heads")
+    assert 'href="#prompt=7"' in links.cell(7, "Prompt")
+    assert links.cell("0.15", "Best score") == "0.15"
+    linked = links.prose("<b> in layer 2, head 11.", "a b/report.html")
+    assert linked.startswith('&lt;b&gt; in <a href="a%20b/report.html#layer=2&amp;head=11">')
 
 
 def test_writing_a_report_loads_no_torch(tmp_path, pytestconfig):

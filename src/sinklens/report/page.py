@@ -2,21 +2,28 @@
 
 import os
 import warnings
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import xarray as xr
+from markupsafe import Markup
 
 from sinklens.errors import SinklensError, SinklensWarning
-from sinklens.report.blocks import Heads, LayerRanges, Options
-from sinklens.report.caveats import mismatch, with_filler
+from sinklens.report.blocks import Heads, LayerRanges, Options, Results
+from sinklens.report.caveats import caveats, mismatch, with_filler
+from sinklens.report.head.page import head_pages
+from sinklens.report.prompt.page import SOURCES, prompt_pages
 from sinklens.report.rendering import render
-from sinklens.report.sections import by_analysis, findings, sections_for
+from sinklens.report.sections import by_analysis, headline, opening, sections_for
 from sinklens.report.settings import controls_of, heading_name, settings_rows
 from sinklens.report.verdicts import verdict_rows
 from sinklens.results.files import write_atomically
 from sinklens.results.verdicts import judge_claims
 
+MAX_BYTES = 20_000_000
+_SCRIPT_BYTES = 1_500_000  # circuitsvis, and the scripts and markup of the heads and prompts
+_DETAILS = Markup("<!-- heads and prompts -->")
 _FROM_WEIGHTS = {"census", "relations"}
 
 
@@ -28,6 +35,7 @@ def write_report(
     skip_first_token: bool = False,
     layer_ranges: LayerRanges = 4,
     settings: Mapping[str, object] | None = None,
+    prompts: Sequence[Mapping[str, Any]] | None = None,
 ) -> Path:
     """Write the verdicts, findings, settings and figures of one model's results, in any order.
 
@@ -38,6 +46,8 @@ def write_report(
     `skip_first_token` leaves the first token, which often dwarfs the rest, out of the profiles.
     `layer_ranges` is the number of the census's bars, or their edges, such as [0, 2, 6, 12].
     `settings` are further rows for the settings table.
+    `prompts` gives the text that the results lack: a row per prompt label, with its "question"
+    and any "answer" and "choices".
     """
     if not isinstance(path, str | os.PathLike):
         raise SinklensError('Give the file to write first: write_report("report.html", attention).')
@@ -45,24 +55,43 @@ def write_report(
     if warning := mismatch(named):
         warnings.warn(warning, SinklensWarning, stacklevel=2)
     options = Options(heads, skip_first_token, layer_ranges)
-    sections = [
-        (section.title, blocks)
-        for section in sections_for(named)
-        if (blocks := section.blocks(named, options))
-    ]
     has_filler = not _FROM_WEIGHTS.issuperset(named)
     subject = "Meaningless tokens" if has_filler else "Attention heads"
-    page = render(
+    frame = render(
         "report.html",
         title=title or f"{subject} in {heading_name(results[0].attrs['model'])}",
         warning=warning,
+        headline=headline(named, str((settings or {}).get("Prompt set", ""))),
+        opening=opening(named, options),
         verdicts=verdict_rows(judge_claims(*with_filler(named).values())),
-        findings=findings(*results),
+        caveats=caveats(named),
+        topics=_topics(named, options),
         settings=settings_rows(named, settings or {}),
         has_filler=has_filler,
         has_controls=any(map(controls_of, named.values())),
         has_arm=any("arm" in result.attrs for result in named.values()),
-        sections=sections,
+        has_heads=any({"layer", "head"} <= set(result.dims) for result in named.values()),
+        has_prompts=any(name in named for name in SOURCES),
+        details=_DETAILS,
     )
-    write_atomically(Path(path), page)
+    # The pages of prompts and heads share the room that the rest leaves.
+    room = MAX_BYTES - _SCRIPT_BYTES - len(frame.encode())
+    of_prompts = prompt_pages(named, prompts, room * 2 // 5)
+    of_heads = head_pages(named, options, room - len(of_prompts.encode()))
+    write_atomically(Path(path), frame.replace(_DETAILS, of_heads + of_prompts))
     return Path(path)
+
+
+def _topics(results: Results, options: Options) -> list[dict[str, Any]]:
+    """Each section that has anything to show, with its findings."""
+    told = with_filler(results)
+    with_findings = sections_for(told)
+    topics = [
+        {
+            "title": section.title,
+            "findings": section.findings(told) if section in with_findings else [],
+            "blocks": section.blocks(results, options),
+        }
+        for section in sections_for(results)
+    ]
+    return [topic for topic in topics if topic["blocks"] or topic["findings"]]

@@ -10,9 +10,10 @@ from typing import Any
 
 import jinja2
 import plotly.graph_objects as go
-from markupsafe import Markup, escape
+from markupsafe import Markup
 from plotly.offline import get_plotlyjs
 
+from sinklens.report import links
 from sinklens.report.blocks import Chart, Note, Table
 from sinklens.report.settings import heading_name
 
@@ -42,7 +43,8 @@ def _environment() -> jinja2.Environment:
         figure_spec=figure_spec,
         heading_name=heading_name,
         slug=_slug,
-        quiet_intervals=_quiet_intervals,
+        prose=links.prose,
+        cell=links.cell,
     )
     environment.tests["chart"] = lambda block: isinstance(block, Chart)
     environment.tests["note"] = lambda block: isinstance(block, Note)
@@ -52,13 +54,6 @@ def _environment() -> jinja2.Environment:
 
 def _slug(title: str) -> str:
     return re.sub(r"\W+", "-", title.lower()).strip("-")
-
-
-def _quiet_intervals(sentence: str) -> Markup:
-    """The sentence, escaped, with its intervals set back so that it reads as prose."""
-    interval = r"\[[-+\d][^\[\]]*, [^\[\]]*\]"
-    text = str(escape(sentence))
-    return Markup(re.sub(interval, r'<span class="interval">\g<0></span>', text))
 
 
 def _asset(name: str) -> Markup:

@@ -9,13 +9,20 @@ from sinklens.report.estimates import number, quote, signed
 
 def verdict_rows(verdicts: pd.DataFrame | None) -> list[dict[str, Any]]:
     """`judge_claims`' rows, with `measured` and a `value` in words; none if nothing is measured."""
-    if verdicts is None or verdicts["mean"].isna().all():
+    if verdicts is None:
         return []
-    return [
+    rows = [
         {
             **row.to_dict(),
-            "measured": pd.notna(row["mean"]),
-            "value": quote(row, signed if row["figure"].startswith("change") else number),
+            "measured": pd.notna(row["mean"]) or row["verdict"] != "undecided",
+            "value": _value(row),
         }
         for _, row in verdicts.iterrows()
     ]
+    return rows if any(row["measured"] for row in rows) else []
+
+
+def _value(row: pd.Series) -> str:
+    if pd.isna(row["mean"]):
+        return ""
+    return quote(row, signed if row["figure"].startswith("change") else number)

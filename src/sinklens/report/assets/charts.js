@@ -1,19 +1,49 @@
-// Draws each Plotly figure when it nears the screen, from the JSON that follows its div.
-(() => {
-  const drawings = new Map();
+// Draws each Plotly figure when it nears the screen, and saves figures and tables.
+const Charts = (() => {
+  const DOUBLE_CLICK_MS = 400;
+  const HEAD_MAPS = ["layer-by-head", "census-by-head"];
+  const figures = new WeakMap();
+  const drawings = new WeakMap();
+  const hasHeadPages = Boolean(document.getElementById("head"));
+  let leaving;
+
+  const namedHead = (text) => /^(?:.*<br>)?Layer (\d+), head (\d+)/.exec(text)?.slice(1);
+
+  // After a pause, since the first half of a double click, which resets the zoom, is a click too.
+  function openHead(head) {
+    clearTimeout(leaving);
+    if (head) leaving = setTimeout(() => (location.hash = `layer=${head[0]}&head=${head[1]}`), DOUBLE_CLICK_MS);
+  }
+
+  function linkHeads(chart) {
+    let isRepeat = false;
+    chart.addEventListener("mousedown", ({ detail }) => {
+      isRepeat = detail > 1;
+      clearTimeout(leaving);
+    }, true);
+    chart.on("plotly_clickannotation", ({ annotation }) => openHead(namedHead(annotation.text)));
+    chart.on("plotly_click", ({ points: [point] }) => {
+      if (isRepeat) return;
+      openHead(HEAD_MAPS.includes(point.data.name) ? [point.y, point.x] : namedHead(point.hovertext ?? point.text));
+    });
+  }
+
+  const figureOf = (chart) =>
+    structuredClone(figures.get(chart)) ?? JSON.parse(chart.closest("figure").querySelector("script").textContent);
 
   async function plot(chart) {
-    const { data, layout } = JSON.parse(chart.nextElementSibling.textContent);
+    const { data, layout } = figureOf(chart);
+    delete layout.height; // the style sheet decides
+    for (const note of hasHeadPages ? (layout.annotations ?? []) : []) {
+      if (namedHead(note.text)) Object.assign(note, { captureevents: true, hovertext: "Open this head's page" });
+    }
     await Plotly.newPlot(chart, data, layout, {
-      responsive: true,
       displaylogo: false,
-      modeBarButtons: [["toImage", "zoom2d", "pan2d", "resetScale2d"]],
-      toImageButtonOptions: { format: "svg", filename: chart.dataset.name },
+      doubleClickDelay: DOUBLE_CLICK_MS,
+      modeBarButtons: [["zoom2d", "pan2d", "resetScale2d"]],
     });
-    chart.on("plotly_click", ({ points: [point] }) => {
-      const open = { "layer-by-head": window.openHead, "census-by-head": window.openCard }[point.data.name];
-      open?.(Number(point.y), Number(point.x));
-    });
+    if (hasHeadPages) linkHeads(chart);
+    resized.observe(chart);
     chart.dataset.drawn = "";
   }
 
@@ -22,24 +52,61 @@
     return drawings.get(chart);
   }
 
+  // Plotly's own `responsive` misses a window that is resized while the chart is hidden.
+  const resized = new ResizeObserver((entries) => {
+    for (const { target: chart, contentRect: box } of entries) {
+      const drawnWidth = chart.querySelector(".main-svg")?.getAttribute("width");
+      if (box.width && Math.abs(box.width - drawnWidth) > 1) Plotly.Plots.resize(chart);
+    }
+  });
+
+  // Each figure is painted before the next is begun, so that the first does not wait for the rest.
+  const painted = () => new Promise((resolve) => requestAnimationFrame(() => setTimeout(resolve)));
   const nearScreen = new IntersectionObserver(
-    (entries) => {
-      // A task each, so that the first figure is painted before the next is begun.
-      for (const entry of entries) if (entry.isIntersecting) setTimeout(draw, 0, entry.target);
+    async (entries) => {
+      for (const { target: chart, isIntersecting } of entries) {
+        if (!isIntersecting || !chart.offsetParent) continue;
+        draw(chart);
+        await painted();
+      }
     },
     { rootMargin: "400px" },
   );
 
-  const charts = document.querySelectorAll(".chart");
-  for (const chart of charts) {
-    nearScreen.observe(chart);
-    chart.parentElement.querySelector(".export").addEventListener("click", async () => {
-      await draw(chart);
-      const { clientWidth: width, clientHeight: height } = chart;
-      await Plotly.downloadImage(chart, { format: "svg", filename: chart.dataset.name, width, height });
-    });
+  // Replaces what `holder` shows with `figure`, or with nothing.
+  function replace(holder, name, figure) {
+    for (const old of holder.children) {
+      resized.unobserve(old);
+      drawings.get(old).then(() => Plotly.purge(old));
+    }
+    holder.replaceChildren();
+    if (!figure) return null;
+    const chart = holder.appendChild(document.createElement("div"));
+    chart.className = "chart";
+    chart.dataset.name = name;
+    figures.set(chart, figure);
+    return draw(chart);
   }
-  // The first figure is ready by the time the findings above it are read.
-  if (charts.length) setTimeout(draw, 0, charts[0]);
-  addEventListener("beforeprint", () => charts.forEach(draw));
+
+  function save(format, name, figure, width, height) {
+    if (format === "csv") return Csv.save(name, Csv.ofFigure(figure));
+    return Plotly.downloadImage(figure, { format, filename: name, width, height });
+  }
+
+  document.addEventListener("click", ({ target }) => {
+    const shown = target.dataset?.save && target.closest("figure").querySelector("[data-name]");
+    if (!shown) return;
+    if (shown.matches("table")) Csv.save(shown.dataset.name, Csv.ofTable(shown));
+    else save(target.dataset.save, shown.dataset.name, figureOf(shown), shown.clientWidth, shown.clientHeight);
+  });
+
+  const charts = [...document.querySelectorAll(".chart")];
+  for (const chart of charts) nearScreen.observe(chart);
+  addEventListener("beforeprint", () => charts.filter((chart) => chart.offsetParent).forEach(draw));
+  addEventListener("hashchange", () => clearTimeout(leaving));
+  // Only a report has pages of heads and prompts to lead to.
+  for (const link of document.querySelectorAll('a[href^="#layer="], a[href^="#prompt="]')) {
+    if (!document.querySelector(".view")) link.replaceWith(link.textContent);
+  }
+  return { replace, save };
 })();

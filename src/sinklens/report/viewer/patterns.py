@@ -1,7 +1,8 @@
-"""The folded attention patterns of the first example prompt, as a figure or packed for a page."""
+"""The folded attention patterns of a result's example prompts."""
 
-import base64
-import zlib
+import re
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import plotly.graph_objects as go
@@ -9,21 +10,121 @@ import xarray as xr
 from jaxtyping import Float
 from plotly.subplots import make_subplots
 
+from sinklens.errors import SinklensError
 from sinklens.report import style
-from sinklens.report.heads import choose_heads, head_title, require_examples
+from sinklens.report.heads import choose_heads, has_examples, head_title, require_examples
+from sinklens.report.viewer.tokens import visible
 
-STEPS = 1000  # weights are packed in thousandths
+STEPS = 1000  # a page holds weights in thousandths
 _MAX_TICKS = 40
+_FOLD = re.compile(r" \[(\d+) (filler )?tokens\]")
 
 
-def attention_pattern(attention: xr.Dataset, layer: int, head: int) -> go.Figure:
-    """What `head_view` shows, as a Plotly figure."""
+@dataclass(frozen=True)
+class Patterns:
+    """Every head's pattern on one prompt. The lists hold the plain run, then the filled one."""
+
+    prompt: int
+    weights: xr.DataArray
+    tokens: list[list[str]]
+    filler_start: int
+    """The filler's first cell in the filled run."""
+
+    def of(self, layer: int, head: int) -> list[Float[np.ndarray, "_query _key"]]:
+        both = self.weights.sel(layer=layer, head=head).values.astype(float)
+        sizes = map(len, self.tokens)
+        return [run[:size, :size] for run, size in zip(both, sizes, strict=True)]
+
+    def steps(self, layer: int, head: int) -> list[list[list[int]]]:
+        """For viewer.js: each run's rows up to the diagonal, as counts of 1 / STEPS."""
+        runs = [np.rint(np.nan_to_num(run) * STEPS).astype(int) for run in self.of(layer, head)]
+        return [[row[: at + 1] for at, row in enumerate(run.tolist())] for run in runs]
+
+    def runs(self) -> list[dict[str, Any]]:
+        """For viewer.js: each run's name, its labels and the cells of its filler."""
+        start, n_plain = self.filler_start, len(self.tokens[0])
+        return [
+            {"label": label, "tokens": visible(run), "filler": [start, start + len(run) - n_plain]}
+            for label, run in zip(style.CONDITION_LABELS.values(), self.tokens, strict=True)
+        ]
+
+
+def stored_patterns(attention: xr.Dataset) -> dict[int, Patterns]:
+    """By prompt label, for those of the result's prompts that have patterns."""
+    if not has_examples(attention, "view_pattern"):
+        return {}
+    if "example" in attention.coords and "example" not in attention.dims:
+        examples = {attention["example"].item(): attention}
+    else:
+        labels = attention["example"].values.tolist() if "example" in attention.dims else []
+        examples = {label: attention.isel(example=at) for at, label in enumerate(labels)}
+    later = attention["later_example"].values.tolist() if "later_example" in attention.dims else []
+    found = {}
+    for at, (label, example) in enumerate(examples.items()):
+        if label in later:
+            own = attention.sel(later_example=label)
+            patterns = _read(label, own["later_view_pattern"], own["later_view_token"], example)
+        elif at == 0:
+            patterns = _read(label, example["view_pattern"], example["view_token"], example)
+        else:
+            continue
+        if patterns and label in attention["prompt"].values:
+            found[label] = patterns
+    return found
+
+
+def _read(
+    prompt: int, weights: xr.DataArray, labels: xr.DataArray, example: xr.Dataset
+) -> Patterns | None:
+    """None if the patterns are another prompt's, as they can be after a selection of examples."""
+    conditions = list(style.CONDITION_LABELS)
+    weights = weights.sel(condition=conditions).transpose("condition", "layer", "head", ...)
+    # Padding is told by the pattern, since a real token can decode to "".
+    sizes = np.isfinite(weights.values[..., 0]).any((1, 2)).sum(-1)
+    tokens = [
+        labels.sel(condition=name).values[:size].tolist()
+        for name, size in zip(conditions, sizes, strict=True)
+    ]
+    texts, starts = example["token"].sel(condition="plain").values, [0]
+    for label in tokens[0]:
+        is_token = starts[-1] < len(texts) and label == texts[starts[-1]]
+        fold = None if is_token else _FOLD.fullmatch(label)
+        if not (is_token or fold):
+            return None
+        starts.append(starts[-1] + (int(fold[1]) if fold else 1))
+    filler_start = int(np.searchsorted(starts, int(example["filler_start"])))
+    return Patterns(prompt, weights, tokens, filler_start)
+
+
+def choose_patterns(attention: xr.Dataset, layer: int, head: int, prompt: int | None) -> Patterns:
+    """Those of `prompt`, or else of the result's first prompt, once checked to hold the head."""
     require_examples(attention, "view_pattern", "attention")
-    choose_heads(attention, "filler_mass", [(layer, head)])
+    shares = attention[["filler_mass"]]
+    if "prompt" not in shares.dims:
+        shares = shares.expand_dims("prompt")
+    choose_heads(shares, "filler_mass", [(layer, head)])
+    stored = stored_patterns(attention)
+    prompt = shares["prompt"].values[0].item() if prompt is None else prompt
+    if prompt not in stored:
+        others = (
+            f"Choose prompt {' or '.join(map(str, stored))}, or measure" if stored else "Measure"
+        )
+        raise SinklensError(
+            f"This result has no attention patterns of prompt {prompt}: they are stored for the "
+            f"first prompts only. {others} it alone: measure_attention(model, [pairs[{prompt}]])."
+        )
+    return stored[prompt]
+
+
+def attention_pattern(
+    attention: xr.Dataset, layer: int, head: int, prompt: int | None = None
+) -> go.Figure:
+    """What `head_view` shows, as a Plotly figure."""
+    patterns = choose_patterns(attention, layer, head, prompt)
     titles = [f"{head_title(layer, head)}, {label}" for label in style.CONDITION_LABELS.values()]
     figure = make_subplots(cols=2, subplot_titles=titles, horizontal_spacing=0.14)
-    for column, (condition, tokens) in enumerate(view_tokens(attention).items(), start=1):
-        pattern = _pattern(attention, condition, layer, head, len(tokens))
+    runs = zip(patterns.tokens, patterns.of(layer, head), strict=True)
+    for column, (tokens, pattern) in enumerate(runs, start=1):
         heatmap = go.Heatmap(
             z=np.where(np.tri(len(tokens), dtype=bool), pattern, np.nan),
             coloraxis="coloraxis",
@@ -49,48 +150,3 @@ def attention_pattern(attention: xr.Dataset, layer: int, head: int) -> go.Figure
     }
     figure.update_annotations(font_size=13)
     return style.styled(figure, height=600, margin={"t": 36}, coloraxis=colours)
-
-
-def view_tokens(attention: xr.Dataset) -> dict[str, list[str]]:
-    """Each condition's cell labels, without the padding."""
-    # Padding is told by the pattern, since a real token can decode to "".
-    first_key = attention["view_pattern"].isel(view_key=0).notnull().any(["layer", "head"])
-    return {
-        condition: attention["view_token"]
-        .sel(condition=condition)
-        .values[: int(first_key.sel(condition=condition).sum())]
-        .tolist()
-        for condition in style.CONDITION_LABELS
-    }
-
-
-def pack_heads(
-    attention: xr.Dataset, heads: list[tuple[int, int]], budget: int
-) -> dict[tuple[int, int], str]:
-    """As many of `heads` as fit in `budget` bytes, in order, and always the first.
-
-    A head is the lower triangles of its plain and filled patterns, row by row, as 16-bit counts of
-    1 / STEPS: all the low bytes, then all the high ones, deflated, in base64.
-    """
-    sizes = {condition: len(tokens) for condition, tokens in view_tokens(attention).items()}
-    packed: dict[tuple[int, int], str] = {}
-    for layer, head in heads:
-        triangles = [
-            _pattern(attention, condition, layer, head, size)[np.tril_indices(size)]
-            for condition, size in sizes.items()
-        ]
-        steps = np.rint(np.nan_to_num(np.concatenate(triangles)) * STEPS).astype("<u2")
-        # The high bytes are nearly all zero, and deflate best side by side.
-        text = base64.b64encode(zlib.compress(steps.view("u1").reshape(-1, 2).T.tobytes())).decode()
-        budget -= len(text)
-        if budget < 0 and packed:
-            break
-        packed[layer, head] = text
-    return packed
-
-
-def _pattern(
-    attention: xr.Dataset, condition: str, layer: int, head: int, size: int
-) -> Float[np.ndarray, "query key"]:
-    pattern = attention["view_pattern"].sel(condition=condition, layer=layer, head=head)
-    return pattern.transpose("view_query", "view_key").values[:size, :size].astype(float)

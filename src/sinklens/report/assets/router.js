@@ -1,0 +1,45 @@
+// Shows the view that the address names. The address is the only state, so Back and reload work.
+(() => {
+  const scrolled = new Map();
+  const title = document.title;
+  let current = { hash: null, view: null };
+
+  function targetOf(query) {
+    const name = query.has("layer") ? "head" : query.has("prompt") ? "prompt" : [...query.keys()][0];
+    const target = document.getElementById(name);
+    return target?.closest(".view") ? target : document.getElementById("overview");
+  }
+
+  function route() {
+    const { hash } = location;
+    const query = new URLSearchParams(hash.slice(1));
+    const target = targetOf(query);
+    const view = target.closest(".view");
+    scrolled.set(current.hash, scrollY);
+    for (const each of document.querySelectorAll(".view")) each.hidden = each !== view;
+    view.dispatchEvent(new CustomEvent("open", { detail: query }));
+
+    const heading = view.querySelector(":scope > h2, .heading h2");
+    document.title = heading ? `${heading.textContent} · ${title}` : title;
+    for (const link of document.querySelectorAll("nav a")) {
+      link.ariaCurrent = link.hash === `#${view.dataset.under ?? view.id}` ? "page" : null;
+    }
+    // Within a view, as from one head to the next, the reader keeps their place.
+    if (current.view && view !== current.view) {
+      view.tabIndex = -1;
+      view.focus({ preventScroll: true });
+      scrollTo(0, history.state?.visited ? (scrolled.get(hash) ?? 0) : 0);
+    }
+    if (target !== view) target.scrollIntoView();
+    history.replaceState({ visited: true }, "");
+    current = { hash, view };
+  }
+
+  history.scrollRestoration = "manual";
+  addEventListener("hashchange", route);
+  route();
+  // The browser scrolls to a view's id as it loads, which would hide the contents above it.
+  addEventListener("load", () => {
+    if (location.hash === `#${current.view.id}`) scrollTo(0, 0);
+  });
+})();

@@ -1,0 +1,1 @@
+"""The page of one head: what every result says of it."""

@@ -1,0 +1,1 @@
+"""The page of one prompt, and the table of them all."""

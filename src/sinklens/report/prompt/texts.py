@@ -1,0 +1,89 @@
+"""A prompt's text, from the best source that its run has, with the filler and new sinks marked."""
+
+import json
+import re
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import groupby
+from typing import Any
+
+import xarray as xr
+
+from sinklens.report.blocks import Results
+from sinklens.report.viewer.tokens import PART
+
+Rows = Sequence[Mapping[str, Any]] | None
+"""The rows of a run's prompts.jsonl, which a prompt's label indexes."""
+
+_MAX_CHARACTERS = 8000
+_MARKED = "The filler is shaded red, and any new sink yellow. The plain run lacks only the filler."
+
+
+@dataclass
+class Text:
+    question: str = ""
+    answer: str = ""
+    pieces: list[tuple[str, str]] = field(default_factory=list)
+    """Stretches of the prompt, each after its kind: "filler", "sink" or ""."""
+    note: str = "These results do not hold the prompt's text."
+
+
+def text_of(results: Results, rows: Rows, prompt: int, sinks: Collection[int]) -> Text:
+    """`sinks` are places among the question's tokens."""
+    text = Text()
+    if rows and isinstance(prompt, int) and 0 <= prompt < len(rows):
+        row = rows[prompt]
+        choices = [f"{chr(65 + at)}. {each}" for at, each in enumerate(row.get("choices") or ())]
+        text = Text("\n".join([row["question"], *choices]), str(row.get("answer") or ""))
+    if has_prompt(behaviour := results.get("behaviour"), prompt) and behaviour is not None:
+        text = Text(*(behaviour[name].sel(prompt=prompt).item() for name in ("question", "answer")))
+    text.answer = shortened(text.answer)
+
+    if parts := _stored(results, prompt) or _from_example(results.get("attention"), prompt):
+        before, filler, tokens = parts
+        kinds = [("sink" if at in sinks else "", token) for at, token in enumerate(tokens)]
+        after = [
+            (kind, "".join(token for _, token in stretch))
+            for kind, stretch in groupby(kinds, key=lambda each: each[0])
+        ]
+        pieces = [("", before), ("filler", filler), *after]
+        text.pieces = [(kind, shortened(re.sub("\ufffd+", PART, each))) for kind, each in pieces]
+        text.question, text.note = text.question or "".join(tokens), _MARKED
+    elif text.question:
+        text.pieces = [("", shortened(text.question))]
+        text.note = "The question alone: this run did not store the whole prompt."
+        if attrs := next((each.attrs for each in results.values() if "filler" in each.attrs), None):
+            place = "after" if attrs.get("place") == "after" else "before"
+            filler = ("filler", f"[filler: {attrs['filler']}]")
+            text.pieces.insert(len(text.pieces) if place == "after" else 0, filler)
+    return text
+
+
+def has_prompt(result: xr.Dataset | None, prompt: int) -> bool:
+    return result is not None and "prompt" in result.dims and prompt in result.get_index("prompt")
+
+
+def shortened(text: str) -> str:
+    """Keeps the end, where the answer is."""
+    if len(text) <= _MAX_CHARACTERS:
+        return text
+    half = _MAX_CHARACTERS // 2
+    return f"{text[:half]} [… {len(text) - 2 * half:,} characters left out …] {text[-half:]}"
+
+
+def _stored(results: Results, prompt: int) -> tuple[str, str, list[str]] | None:
+    for result in results.values():
+        if "text_tokens" in result and has_prompt(result, prompt):
+            names = ("text_before", "text_filler", "text_tokens")
+            before, filler, tokens = (result[name].sel(prompt=prompt).item() for name in names)
+            return before, filler, json.loads(tokens)
+    return None
+
+
+def _from_example(attention: xr.Dataset | None, prompt: int) -> tuple[str, str, list[str]] | None:
+    if attention is None or "token" not in attention or prompt not in attention["example"].values:
+        return None
+    example = attention.sel(example=prompt)
+    tokens = example["token"].sel(condition="filled").values.tolist()
+    start, stop = int(example["filler_start"]), int(example["filler_stop"])
+    return "".join(tokens[:start]), "".join(tokens[start:stop]), tokens[stop:]
