@@ -106,9 +106,14 @@ def share_change_interval(changes: xr.DataArray, confidence: float = 0.95) -> xr
     return xr.Dataset({"mean": total / n, "ci_low": low, "ci_high": high, "n_prompts": counted})
 
 
+def is_share(values: xr.DataArray) -> bool:
+    """Whether these are shares of answers, which a new variable says with `interval="wilson"`."""
+    return values.name in SHARES or values.attrs.get("interval") == "wilson"
+
+
 def pooled(result: xr.Dataset, variable: str, **options: Any) -> xr.Dataset:
     """One variable's mean and interval, as a ratio of sums where its `pooled_by` attribute asks."""
-    if variable in SHARES:
+    if is_share(result[variable]):
         return share_interval(result[variable], options.get("confidence", 0.95))
     if variable == "accuracy_change":
         return share_change_interval(result[variable], options.get("confidence", 0.95))

@@ -1,0 +1,81 @@
+"""A patch's effects, pooled over prompts."""
+
+import numpy as np
+import xarray as xr
+from scipy.stats import spearmanr
+
+from sinklens.errors import SinklensError, check_choice
+from sinklens.results.statistics import mean_interval, pooled
+
+RATIOS = ("recovery", "projection")
+CHANGES = ("answer_logprob", "metric")
+N_TOP_HEADS = 10
+_SHARED_BY_METHODS = ("site", "source", "filler", "place", "instruction")
+
+
+def effect(result: xr.Dataset, variable: str) -> xr.Dataset:
+    """`mean`, `ci_low` and `ci_high`; of the change from the destination run, for `CHANGES`."""
+    check_choice("variable", variable, [str(name) for name in result.data_vars])
+    if "prompt" not in result.dims:
+        result = result.expand_dims("prompt")
+    if not is_defined(result, variable):
+        raise SinklensError(
+            f"{variable!r} is NaN on every prompt, so there is nothing to draw. Recovery and "
+            "projection are undefined where the two runs barely differ; 'kl' is always defined."
+        )
+    if variable in CHANGES:
+        return mean_interval(result[variable] - result[f"destination_{variable}"])
+    return pooled(result, variable)
+
+
+def is_defined(result: xr.Dataset, variable: str) -> bool:
+    return variable in result and bool(result[variable].notnull().any())
+
+
+def defined(result: xr.Dataset, variables: tuple[str, ...] = RATIOS + CHANGES) -> list[str]:
+    return [variable for variable in variables if is_defined(result, variable)]
+
+
+def is_estimate(result: xr.Dataset) -> bool:
+    return result.attrs.get("method") == "attribution"
+
+
+def top_heads(result: xr.Dataset) -> list[tuple[int, int]]:
+    """The heads whose projection is largest in size, largest first."""
+    if not is_defined(result, "projection"):
+        return []
+    means = pooled(result, "projection", n_resamples=1)["mean"].transpose("layer", "head")
+    sizes = means.to_series().dropna().abs().sort_values(ascending=False, kind="stable")
+    return [(int(layer), int(head)) for layer, head in sizes.index[:N_TOP_HEADS]]
+
+
+def same_patch(first: xr.Dataset, second: xr.Dataset) -> bool:
+    """Whether two results of `patch_heads` make the same patches, in a layer or more."""
+    same = all(first.attrs.get(name) == second.attrs.get(name) for name in _SHARED_BY_METHODS)
+    return same and bool(np.intersect1d(first["layer"], second["layer"]).size)
+
+
+def random_heads(top_heads: xr.Dataset, variable: str) -> xr.Dataset:
+    """The effect by k, with the random draws averaged within each prompt."""
+    draws = top_heads[variable].drop_sel(selection="top").mean("selection", keep_attrs=True)
+    return effect(top_heads.assign({variable: draws}), variable)
+
+
+def by_method(exact: xr.Dataset, estimated: xr.Dataset, variable: str) -> xr.Dataset:
+    """The `exact` and the `estimated` mean of each head that both results hold."""
+    if is_estimate(exact) or not is_estimate(estimated) or not same_patch(exact, estimated):
+        raise SinklensError(
+            "Give an exact result of patch_heads, then an attribution result with the same site, "
+            "direction and filler, and with layers in common."
+        )
+    first, second = xr.align(effect(exact, variable)["mean"], effect(estimated, variable)["mean"])
+    heads = xr.Dataset({"exact": first, "estimated": second})
+    return heads.stack(cell=("layer", "head")).dropna("cell")
+
+
+def rank_correlation(heads: xr.Dataset) -> float:
+    """Spearman's, of what `by_method` gives. NaN if either method ties all heads."""
+    exact, estimated = heads["exact"].values, heads["estimated"].values
+    if not (np.ptp(exact) and np.ptp(estimated)):
+        return np.nan
+    return float(spearmanr(exact, estimated).statistic)
