@@ -5,8 +5,7 @@ import pytest
 
 from sinklens.errors import SinklensError
 from sinklens.report import figures
-from sinklens.report.census.contrasts import shuffle_test
-from sinklens.report.census.ranges import check_layer_ranges
+from sinklens.results.head_types import check_layer_ranges, shuffle_test
 from tests.report.census_results import (
     RELATIONS,
     census_result,

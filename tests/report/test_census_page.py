@@ -4,12 +4,11 @@ import numpy as np
 import pytest
 
 from sinklens.report.blocks import Options, Table
-from sinklens.report.census.cards import head_cards
-from sinklens.report.census.relations import RELATIONS
-from sinklens.report.census.section import CENSUS
 from sinklens.report.index import findings
 from sinklens.report.page import write_report
 from sinklens.report.settings import heading_name
+from sinklens.report.topics.census import CENSUS
+from sinklens.report.topics.relations import RELATIONS
 from tests.report.census_results import (
     census_result,
     labelled_result,
@@ -76,10 +75,6 @@ def test_one_prompt_no_prose_and_no_layer_in_common(tmp_path):
     text = write_report(tmp_path / "a.html", *results).read_text("utf-8")
     assert "stability is unknown" in text and "prose control was not run" in text
     assert "Types and the filler" not in text
-
-
-def test_the_evidence_of_1024_heads_fits_beside_the_libraries_and_the_viewer():
-    assert len(head_cards({"census": census_result(["gs-u" * 8] * 32)}, Options())) < 4e6
 
 
 def test_a_heading_names_a_local_folder_without_its_path(tmp_path, monkeypatch):

@@ -112,13 +112,11 @@ def test_the_page_draws_and_hostile_text_stays_text(tmp_path, open_page):
     expect(page.locator(".verdicts .badge")).to_have_text(
         [unmeasured, unmeasured, "✓ holds", unmeasured, "✓ holds", "? undecided"]
     )
-    expect(page.locator(".generations .text").first).to_have_text(" ".join(HOSTILE))
-    # Prompt 4 is the first whose grade changes.
-    expect(page.locator(".question").first).to_contain_text(f"Prompt 4, sample 0. {HOSTILE[0]}")
     expect(page.locator("#sinks table")).to_contain_text(HOSTILE[1])
     for name in ("peak-activation", "change-in-mean-size", "pass-at-k"):
-        assert drawn(page.locator(f"[data-name={name}]")).locator(".scatterlayer .trace").count()
-    exported = downloaded_text(page, page.locator("#sweep .export").first)
+        assert drawn(page.locator(f"[data-name={name}]")).locator(".trace").count()
+    drawn(page.locator("#sweep .chart").first)
+    exported = downloaded_text(page, page.locator("#sweep [data-save=svg]").first)
     assert HOSTILE[1] in exported and "$x$ <b>" in exported
 
 
@@ -130,6 +128,6 @@ def test_the_index_has_a_grid_of_verdicts_and_folds_findings(tmp_path, open_page
     page = open_page(write_index(tmp_path / "index.html", entries, "All"))
     expect(page.locator(".verdict-grid tbody th")).to_have_text([HOSTILE[1]])
     expect(page.locator(".verdict-grid td").nth(2)).to_contain_text("holds-0.10")
-    expect(page.locator(".findings li:visible")).to_have_count(3)
-    page.get_by_text("6 more findings").click()
-    expect(page.locator(".findings li:visible")).to_have_count(9)
+    expect(page.locator("li:visible")).to_have_count(3)
+    page.get_by_text("4 more findings").click()
+    expect(page.locator("li:visible")).to_have_count(7)

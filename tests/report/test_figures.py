@@ -6,7 +6,7 @@ import xarray as xr
 
 from sinklens.errors import SinklensError
 from sinklens.report import figures
-from sinklens.report.displacement.plane import MAX_ARROWS
+from sinklens.report.papers import MAX_ARROWS
 from sinklens.results.statistics import mean_interval
 from tests.report.results import (
     FILLER_START,
@@ -143,7 +143,7 @@ def test_a_single_question_token_has_an_arrow_and_no_outline():
 
 def test_attention_pattern_drops_padding_but_not_an_empty_token():
     attention = attention_result()
-    attention["view_token"][0, 11] = ""
+    attention["view_token"][0, 11] = attention["token"][0, 0, 11] = ""
     plain, filled = figures.attention_pattern(attention, 1, 2).data
     assert plain.z.shape == (12, 12) and filled.z.shape == (14, 14)
     np.testing.assert_array_equal(np.nan_to_num(filled.z), attention["view_pattern"][1, 1, 2])

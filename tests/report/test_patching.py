@@ -7,9 +7,9 @@ from numpy.testing import assert_allclose
 from sinklens.errors import SinklensError
 from sinklens.report import figures
 from sinklens.report.page import write_report
-from sinklens.report.patching.tables import top_heads_table
 from sinklens.report.sections import by_analysis, findings
 from sinklens.report.settings import settings_rows
+from sinklens.report.topics.head_patching import top_heads_table
 from tests.report.patching_results import (
     HEADS,
     SWAP,
@@ -82,9 +82,9 @@ def test_findings_quote_the_data():
 def test_estimates_are_marked_and_confirmed_heads_shown():
     estimated = heads_result(-HEADS, method="attribution")
     estimated["exact_recovery"] = estimated["recovery"].where(estimated["head"] == 3)
-    table = top_heads_table(estimated, viewable_layers=[2])
+    table = top_heads_table(estimated)
     assert table.columns[1] == "Recovery (estimate)" and table.columns[-1] == "Exact recovery"
-    assert 'data-head="2.3"' in table.rows[0][0] and table.rows[4][0] == "Layer 1, head 3"
+    assert table.rows[0][0] == "Layer 2, head 3" and table.rows[4][0] == "Layer 1, head 3"
     assert [row[-1] for row in table.rows[:2]] == ["-0.45 [-0.75, -0.35]", "-"]
     assert "is estimated, by attribution" in findings(estimated)[0]
     estimated["exact_projection"] = -estimated["projection"]

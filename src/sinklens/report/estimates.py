@@ -1,59 +1,37 @@
-"""The means that figures and findings quote, and their wording."""
+"""Numbers and their intervals, in words."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from math import isclose
 
 import numpy as np
 import pandas as pd
 import xarray as xr
 
-from sinklens.errors import check_choice
-from sinklens.results.statistics import mean_interval
+from sinklens.results.means import overall
 
 CONTROL_LABELS = {"position": "position shift", "other_filler": "other filler", "prose": "prose"}
 _CONDITION_LABELS = {"plain": "no filler", "filled": "filler", "arm": "ARM", **CONTROL_LABELS}
+BASELINE_LABELS = {"plain": "the plain run", "position": "the position control"}
+
+Form = Callable[[float], str]
 
 
 def condition_label(name: str) -> str:
+    """A built-in condition in words. A user's keeps its name."""
     return _CONDITION_LABELS.get(name, name)
-
-
-def estimate(result: xr.Dataset, variable: str, over: tuple[str, ...] = ()) -> xr.Dataset:
-    """`mean`, `ci_low` and `ci_high` over prompts, of each prompt's average `over` some dimensions.
-
-    Heads of one prompt are not independent, so they are averaged before prompts are resampled.
-    """
-    check_choice("variable", variable, [str(name) for name in result.data_vars])
-    values = result[variable]
-    weights = result[values.attrs["pooled_by"]] if "pooled_by" in values.attrs else None
-    if averaged := [dimension for dimension in over if dimension in values.dims]:
-        values = values.mean(averaged)
-    if "prompt" not in values.dims:
-        values = values.expand_dims("prompt")
-    return mean_interval(values, weights)
-
-
-def overall(result: xr.Dataset, variable: str) -> xr.Dataset:
-    return estimate(result, variable, over=("layer", "head"))
-
-
-def without_own_baseline(result: xr.Dataset) -> xr.Dataset:
-    """Drops the position control where it is the baseline, and so is compared with itself."""
-    if result.attrs.get("baseline") != "position" or "control" not in result.dims:
-        return result
-    others = result.drop_sel(control="position", errors="ignore")
-    return others if others.sizes["control"] else others.drop_dims("control")
 
 
 def number(value: float | np.floating) -> str:
     """Two significant digits, or more where the number is 10 or above."""
+    if np.isnan(value):
+        return "undefined"
     if abs(float(value)) >= 10:
         return f"{value:,.0f}"
     return f"{value:#.2g}".rstrip(".") if value else "0"
 
 
 def percent(value: float | np.floating) -> str:
-    return f"{number(100 * value)}%"
+    return number(100 * value) + ("" if np.isnan(value) else "%")
 
 
 def signed(value: float | np.floating) -> str:
@@ -69,9 +47,23 @@ def count(n: int, noun: str) -> str:
     return f"{n:,} {noun}{'' if n == 1 else 's'}"
 
 
-def quote(cell: xr.Dataset | pd.Series, form: Callable[[float], str] = number) -> str:
+def listed(items: Iterable[str]) -> str:
+    *first, last = items
+    return f"{', '.join(first)} and {last}" if first else last
+
+
+def with_share(n: int, total: int) -> str:
+    return f"{n:,} ({n / total:.0%})" if total else "0"
+
+
+def tally(types: xr.DataArray, names: Iterable[str]) -> str:
+    """Such as "3 general, 0 language and 1 semantic"."""
+    return listed(f"{int((types == name).sum()):,} {name}" for name in names)
+
+
+def quote(cell: xr.Dataset | pd.Series, form: Form = number) -> str:
     """One estimate in words, such as "0.42 [0.40, 0.45]"."""
-    mean, low, high = (float(cell[name]) for name in ("mean", "ci_low", "ci_high"))
+    mean, low, high = (float(cell.get(name, np.nan)) for name in ("mean", "ci_low", "ci_high"))
     if np.isnan(mean):
         return "an undefined amount"
     if np.isnan(low) or isclose(low, high):
@@ -79,16 +71,27 @@ def quote(cell: xr.Dataset | pd.Series, form: Callable[[float], str] = number) -
     return f"{form(mean)} [{form(low)}, {form(high)}]"
 
 
-def quote_controls(
-    result: xr.Dataset, variable: str, form: Callable[[float], str] = number, but: str = ""
-) -> str:
+def quote_each(means: xr.Dataset, form: Form = number, but: Iterable[str] = ()) -> str:
+    """The estimate under each condition or control `but` some, such as "prose 0.4; ARM 0.1"."""
+    by = "control" if "control" in means.dims else "condition"
+    names = [name for name in means[by].values.tolist() if name not in but]
+    return "; ".join(f"{condition_label(n)} {quote(means.sel({by: n}), form)}" for n in names)
+
+
+def quote_controls(result: xr.Dataset, variable: str, form: Form = number, but: str = "") -> str:
     """A sentence, led by a space, with the average under each control `but` one; or nothing."""
-    if f"control_{variable}" not in result:
-        return ""
-    controls = overall(result, f"control_{variable}")
-    quoted = [
-        f"{condition_label(name)} {quote(controls.sel(control=name), form)}"
-        for name in controls["control"].values.tolist()
-        if name != but
-    ]
-    return f" Controls: {'; '.join(quoted)}." if quoted else ""
+    name = f"control_{variable}"
+    quoted = name in result and quote_each(overall(result, name), form, [but])
+    return f" Controls: {quoted}." if quoted else ""
+
+
+def quote_others(means: xr.Dataset, form: Form = number) -> str:
+    """The same for the conditions besides plain and filled."""
+    quoted = quote_each(means, form, ["plain", "filled"])
+    return f" For comparison: {quoted}." if quoted else ""
+
+
+def without_and_with(means: xr.Dataset, form: Form = percent, of: str = "") -> str:
+    """Such as "50% of heads without the filler and 25% with it"."""
+    plain, filled = (quote(means.sel(condition=name), form) for name in ("plain", "filled"))
+    return f"{plain}{of and f' of {of}'} without the filler and {filled} with it"

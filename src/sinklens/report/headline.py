@@ -3,19 +3,97 @@
 import xarray as xr
 
 from sinklens.report.blocks import Results
-from sinklens.report.estimates import count, overall, percent
+from sinklens.report.caveats import caveats, with_filler
+from sinklens.report.charts import n_known
+from sinklens.report.estimates import count, listed, points, quote, signed
 from sinklens.report.settings import heading_name
+from sinklens.report.topics.attention import filler_share
+from sinklens.report.topics.census import CENSUS
+from sinklens.report.topics.described import described, finding_for
+from sinklens.report.topics.displacement import average_move
+from sinklens.results.means import changes, estimate
+from sinklens.results.verdicts import judge_claims
+
+_PLACES = {
+    "between": "just before the question",
+    "before": "at the start of the prompt",
+    "after": "after the question",
+}
+_VERDICTS = {
+    "holds": ("holds", "hold"),
+    "fails": ("fails", "fail"),
+    "undecided": ("is undecided", "are undecided"),
+    "does not apply": ("does not apply", "do not apply"),
+}
 
 
 def headline(results: Results, prompt_set: str = "") -> list[str]:
     """Sentences for a newcomer. `prompt_set` names the prompts, which results do not record."""
-    first: xr.Dataset = next(iter(results.values()))
-    n_prompts = max(result.sizes.get("prompt", 0) for result in results.values())
-    source = f" ({prompt_set})" if prompt_set else ""
-    sentences = [
-        f"{heading_name(first.attrs['model'])} was run on {count(n_prompts, 'prompt')}{source}."
+    told = with_filler(results)
+    effects = [
+        tell(told[analysis])
+        for analysis, variable, tell in (
+            ("attention", "filler_mass", filler_share),
+            ("displacement", "relative_norm", average_move),
+            ("outputs", "kl", _outputs),
+            ("behaviour", "accuracy", _accuracy),
+        )
+        if analysis in told and n_known(told[analysis], variable)
     ]
-    if "attention" in results:
-        mass = percent(float(overall(results["attention"], "filler_mass")["mean"]))
-        sentences.append(f"The question's tokens gave the filler {mass} of their attention.")
-    return sentences
+    own = [(each, name) for each in told.values() for name in described(each)]
+    effects = effects or [finding_for(*each) for each in own if n_known(*each)][:2]
+    effects = effects or (CENSUS.findings(told) if "census" in told else [])
+    return [_what_was_run(results, prompt_set), *caveats(results), *effects, *_verdicts(told)]
+
+
+def _what_was_run(results: Results, prompt_set: str) -> str:
+    first = max(results.values(), key=lambda result: result.sizes.get("prompt", 0))
+    model = heading_name(first.attrs["model"])
+    if "prompt" not in first.dims:
+        return f"This report describes the attention heads of {model}."
+    sizes = {each.sizes["prompt"] for each in results.values() if "prompt" in each.dims}
+    prompts = count(max(sizes), "prompt") + (f" ({prompt_set})" if prompt_set else "")
+    place = _PLACES.get(first.attrs.get("place", ""))
+    filler = first.attrs.get("filler") if first.attrs.get("filler_tokens") != 0 else None
+    how = f", without and with a filler of {filler}{f' {place}' if place else ''}" if filler else ""
+    fewer = " Slower analyses used fewer, as their captions say." if len(sizes) > 1 else ""
+    return f"{model} was run on {prompts}{how}.{fewer}"
+
+
+def _outputs(outputs: xr.Dataset) -> str:
+    if not n_known(outputs, "answer_logprob"):
+        kl = quote(estimate(outputs, "kl").sel(condition="filled"))
+        return f"The filler moves the next token's distribution by a KL divergence of {kl} nats."
+    change = changes(outputs, "answer_logprob")
+    filled = change.sel(condition="filled")
+    prose = ""
+    if "prose" in change["condition"].values:
+        prose = f" Prose in its place gives {quote(change.sel(condition='prose'), signed)}."
+    return (
+        f"The filler changes the gold answer's log-probability by {quote(filled, signed)} nats, "
+        f"{_sureness(filled)}.{prose}"
+    )
+
+
+def _accuracy(behaviour: xr.Dataset) -> str:
+    change = changes(behaviour, "accuracy").sel(condition="filled")
+    return f"Accuracy changes by {quote(change, points)} points, {_sureness(change)}."
+
+
+def _sureness(change: xr.Dataset) -> str:
+    """Clear only if the interval and the exact test agree: a few prompts fool the bootstrap."""
+    prompts = count(int(change["n_prompts"]), "prompt")
+    if change["p_value"] < 0.05 and (change["ci_low"] > 0 or change["ci_high"] < 0):
+        return f"a clear {'rise' if change['mean'] > 0 else 'fall'} on {prompts}"
+    return f"which is no clear change on {prompts}"
+
+
+def _verdicts(results: Results) -> list[str]:
+    claims = judge_claims(*results.values())
+    judged = claims["verdict"][claims["mean"].notna() | (claims["verdict"] != "undecided")]
+    counts = {verdict: int((judged == verdict).sum()) for verdict in _VERDICTS}
+    said = [f"{n} {_VERDICTS[verdict][n > 1]}" for verdict, n in counts.items() if n]
+    if not said:
+        return []
+    rest = f" The other {len(claims) - len(judged)} went unmeasured." * (len(judged) < len(claims))
+    return [f"Of the {len(claims)} claims of Shi et al. 2025, {listed(said)}.{rest}"]

@@ -23,7 +23,8 @@ def ranked_heads(result: xr.Dataset, variable: str) -> list[tuple[int, int]]:
 def choose_heads(result: xr.Dataset, variable: str, heads: Heads | None) -> list[tuple[int, int]]:
     """The heads named, once checked, or else those in which `variable` is largest."""
     if not heads:
-        return ranked_heads(result, variable)[:HEADS_PER_FIGURE]
+        n_measured = int(result[variable].notnull().any("prompt").sum())
+        return ranked_heads(result, variable)[: min(n_measured or 1, HEADS_PER_FIGURE)]
     try:
         named = list(dict.fromkeys((index(layer), index(head)) for layer, head in heads))
     except (TypeError, ValueError):

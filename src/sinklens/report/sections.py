@@ -1,62 +1,60 @@
-"""The sections of a report, in page order. To add a topic, list its `Section` here."""
+"""The sections of a report, in page order, and what opens it.
+
+To add a topic, list its `Section` here. If its variables describe themselves, that can be
+`described_section("Logit lens", "lens")`, with no file of its own.
+"""
 
 from collections.abc import Sequence
 
 import xarray as xr
 
 from sinklens.errors import SinklensError, check_choice
-from sinklens.report.attention.section import ATTENTION
-from sinklens.report.behaviour.section import BEHAVIOUR
 from sinklens.report.blocks import Chart, Options, Results, Section
 from sinklens.report.caveats import caveats, with_filler
-from sinklens.report.census.filler_section import TYPES_AND_FILLER
-from sinklens.report.census.relations import RELATIONS
-from sinklens.report.census.responses import RESPONSES
-from sinklens.report.census.section import CENSUS
-from sinklens.report.described import DESCRIBED, described
-from sinklens.report.displacement.section import DISPLACEMENT
-from sinklens.report.estimates import without_own_baseline
 from sinklens.report.headline import headline
-from sinklens.report.mlp.section import MLP
-from sinklens.report.patching.filler_section import FILLER_PATCHING
-from sinklens.report.patching.head_section import HEAD_PATCHING
+from sinklens.report.papers import paper_charts
 from sinklens.report.selections import with_dimensions
-from sinklens.report.sinks.section import SINKS
-from sinklens.report.sweep.section import SWEEP
+from sinklens.report.topics import (
+    attention,
+    behaviour,
+    census,
+    displacement,
+    filler_patching,
+    head_patching,
+    mlp,
+    relations,
+    responses,
+    sinks,
+    sweep,
+)
+from sinklens.report.topics.described import described, described_section
+from sinklens.results.means import without_own_baseline
 
 __all__ = ["SECTIONS", "by_analysis", "findings", "headline", "opening", "sections_for"]
 
 SECTIONS = (
-    DESCRIBED,
-    ATTENTION,
-    DISPLACEMENT,
-    SINKS,
-    MLP,
-    BEHAVIOUR,
-    SWEEP,
-    CENSUS,
-    RELATIONS,
-    RESPONSES,
-    TYPES_AND_FILLER,
-    FILLER_PATCHING,
-    HEAD_PATCHING,
+    attention.ATTENTION,
+    displacement.DISPLACEMENT,
+    sinks.SINKS,
+    mlp.MLP,
+    behaviour.BEHAVIOUR,
+    sweep.SWEEP,
+    census.CENSUS,
+    relations.RELATIONS,
+    responses.RESPONSES,
+    census.TYPES_AND_FILLER,
+    filler_patching.FILLER_PATCHING,
+    head_patching.HEAD_PATCHING,
 )
 _REPEATABLE = ("patching", "filler_patching", "head_set")
 
 
 def opening(results: Results, options: Options) -> list[Chart]:
-    """The papers' three figures, where the results allow, or else the most telling chart.
-
-    The sections do not repeat the papers' figures.
-    """
-    charts = [
-        block
-        for section in sections_for(results)
-        for block in section.blocks(results, options)
-        if isinstance(block, Chart)
-    ]
-    papers = ("Attention profiles", "Displacement of head outputs", "Head types by layer range")
-    return [chart for chart in charts if chart.title in papers] or charts[:1]
+    """The papers' three figures, which no section repeats; or else the first section's first."""
+    if charts := paper_charts(results, options):
+        return charts
+    blocks = (block for each in sections_for(results) for block in each.blocks(results, options))
+    return next(([block] for block in blocks if isinstance(block, Chart)), [])
 
 
 def findings(*results: xr.Dataset) -> list[str]:
@@ -68,11 +66,11 @@ def findings(*results: xr.Dataset) -> list[str]:
 
 
 def sections_for(results: Results) -> list[Section]:
-    return [
-        section
-        for section in SECTIONS
-        if not section.analyses or any(name in results for name in section.analyses)
-    ]
+    """The sections that these results fill. A user's own analyses come first."""
+    known = {name for section in SECTIONS for name in section.analyses}
+    own = [name for name, result in results.items() if result.attrs["analysis"] not in known]
+    sections = (described_section("Your analyses", *own), *SECTIONS)
+    return [section for section in sections if any(name in results for name in section.analyses)]
 
 
 def by_analysis(results: Sequence[object]) -> Results:

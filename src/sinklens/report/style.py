@@ -1,10 +1,13 @@
 """The look that all figures share."""
 
 import html
-from typing import Any
+import textwrap
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import plotly.graph_objects as go
 from plotly.colors import hex_to_rgb
+from plotly.subplots import make_subplots
 
 # Okabe and Ito's palette, which stays distinct under the common kinds of colour blindness.
 BLUE, RED, GREEN, ORANGE, PINK, SKY = PALETTE = (
@@ -19,7 +22,38 @@ INK, GREY, PALE = "#1F2933", "#6B7280", "#E9ECEF"
 
 CONDITION_COLOURS = {"plain": BLUE, "filled": RED}
 CONDITION_LABELS = {"plain": "w/o meaningless tokens", "filled": "w/ meaningless tokens"}
+# Dashes, or the markers that stand for them, tell lines apart in greyscale.
+DASHES = {"solid": "circle", "dash": "square", "dot": "diamond", "dashdot": "triangle-up"}
+CONDITION_LOOKS = {
+    **{name: (colour, "solid") for name, colour in CONDITION_COLOURS.items()},
+    "arm": (INK, "7px,2px"),
+    "position": (GREEN, "dash"),
+    "other_filler": (ORANGE, "dot"),
+    "prose": (PINK, "dashdot"),
+}
+# For the conditions that users name: no built-in one has these.
+SPARE = ("#6A3D9A", SKY, "#8C564B", "#999933", "#117733")
 
+
+class Look(NamedTuple):
+    colour: str
+    letter: str = ""
+    """Tells the types apart in greyscale."""
+
+
+FUNCTION_LOOKS = {
+    "general": Look(GREEN, "G"),
+    "language": Look(BLUE, "L"),
+    "semantic": Look("#F0E442", "S"),
+    "unnatural": Look("#ABABAB", "U"),
+    "none": Look(PALE),
+}
+RESPONSE_LOOKS = {
+    "absorb": Look(RED, "Ab"),
+    "redistribute": Look(ORANGE, "R"),
+    "avoid": Look(SKY, "Av"),
+    "neutral": Look(PALE),
+}
 _AXIS = {
     "automargin": True,
     "gridcolor": "#ECEEF1",
@@ -56,6 +90,20 @@ def styled(figure: go.Figure, height: int, **layout: Any) -> go.Figure:
     return figure.update_layout(height=height, **layout)
 
 
+def panels(titles: Sequence[str], shared_y: bool = True, **subplots: Any) -> go.Figure:
+    """A row of empty panels, unless the keywords of `make_subplots` say otherwise."""
+    grid = {"cols": len(titles), "horizontal_spacing": 0.04 if shared_y else 0.1, **subplots}
+    figure = make_subplots(subplot_titles=titles, shared_yaxes=shared_y, **grid)
+    return figure.update_annotations(font_size=13, yshift=4)
+
+
+def ticks(labels: Sequence[object]) -> dict[str, Any]:
+    """An integer axis with these labels. On a category axis, Plotly would merge equal ones."""
+    places = list(range(len(labels)))
+    span = [-0.5, len(labels) - 0.5]
+    return {"tickvals": places, "ticktext": list(map(as_text, labels)), "range": span}
+
+
 def colour_bar(label: str) -> dict[str, Any]:
     title = {"text": label, "side": "right", "font": {"size": 13}}
     return {"title": title, "thickness": 12, "outlinewidth": 0}
@@ -73,3 +121,8 @@ def as_text(text: object) -> str:
 def token_text(token: object) -> str:
     """A token for a hover label, quoted so that its white space shows."""
     return as_text(repr(str(token)))
+
+
+def wrapped(name: str, width: int = 42) -> str:
+    """An axis's title, broken into lines that fit beside a figure."""
+    return "<br>".join(map(as_text, textwrap.wrap(name[:1].upper() + name[1:], width)))

@@ -1,4 +1,4 @@
-"""Response types: their maps, and the report's section on them."""
+"""Response types: how each head treats the filler."""
 
 import numpy as np
 import plotly.graph_objects as go
@@ -6,16 +6,17 @@ import xarray as xr
 
 from sinklens.report import style
 from sinklens.report.blocks import Chart, Options, Results, Section
-from sinklens.report.census.types import RESPONSE_LOOKS, category_map, tally, types_of
-from sinklens.report.estimates import count
-from sinklens.report.maps import layer_head_map
+from sinklens.report.charts import layer_head_map, type_grid
+from sinklens.report.estimates import count, tally
+from sinklens.report.style import RESPONSE_LOOKS
+from sinklens.results.head_types import types_of
 
 
 def response_map(responses: xr.Dataset, prose: bool = False) -> go.Figure:
     """How each head treats the filler, or the `prose` control."""
     prefix = "prose_" if prose else ""
     types = types_of(responses, f"{prefix}response_type")
-    figure = category_map(types, RESPONSE_LOOKS, "undefined")
+    figure = type_grid(types, RESPONSE_LOOKS, "undefined")
     ratio, divergence = (
         responses[prefix + name].transpose(*types.dims) for name in ("mass_ratio", "js_divergence")
     )
@@ -70,20 +71,17 @@ def _blocks(results: Results, options: Options) -> list[Chart]:
     responses = results["responses"]
     limits, has_prose = responses.attrs, "prose_response_type" in responses
     has_stability = bool(responses["stability"].notnull().any())
-    charts = [
-        Chart(
-            "Response types with the filler",
-            "This taxonomy is sinklens's own, with empirical thresholds. With r the head's "
-            "attention to the filler over that of uniform attention, the first rule that holds "
-            f"decides: absorb, r ≥ {limits['absorb_ratio']:g}; redistribute, Jensen-Shannon "
-            f"divergence outside the filler ≥ {limits['redistribute_js']:g} bits; avoid, r ≤ "
-            f"{limits['avoid_ratio']:g}; else neutral. The {_summary(responses)}."
-            + ("" if has_stability else " With one prompt, their stability is unknown.")
-            + ("" if has_prose else " The prose control was not run."),
-            response_map(responses),
-            half_width=has_prose or has_stability,
-        )
-    ]
+    caption = (
+        "This taxonomy is sinklens's own, with empirical thresholds. With r the head's attention "
+        "to the filler over that of uniform attention, the first rule that holds decides: absorb, "
+        f"r ≥ {limits['absorb_ratio']:g}; redistribute, Jensen-Shannon divergence outside the "
+        f"filler ≥ {limits['redistribute_js']:g} bits; avoid, r ≤ {limits['avoid_ratio']:g}; else "
+        f"neutral. The {_summary(responses)}."
+        + ("" if has_stability else " With one prompt, their stability is unknown.")
+        + ("" if has_prose else " The prose control was not run.")
+    )
+    half = has_prose or has_stability
+    charts = [Chart("Response types with the filler", caption, response_map(responses), half)]
     if has_prose:
         caption = (
             "The same rules, with unrelated text of the filler's length in its place: "
@@ -93,20 +91,18 @@ def _blocks(results: Results, options: Options) -> list[Chart]:
         figure = response_map(responses, prose=True)
         charts.append(Chart("Response types with prose", caption, figure, half_width=True))
     if has_stability:
-        charts += [_stability(responses, prose) for prose in (False, True)[: 1 + has_prose]]
+        prose = f" With prose: {_unstable(responses['prose_stability'])}." if has_prose else ""
+        caption = (
+            "The share of bootstrap resamples of the prompts in which a head keeps its type. Dark "
+            "heads lie near a threshold, and other prompts may change their type. It is under 90% "
+            f"in {_unstable(responses['stability'])}.{prose}"
+        )
+        charts.append(Chart("Stability with the filler", caption, stability_map(responses), True))
     return charts
 
 
-def _stability(responses: xr.Dataset, prose: bool) -> Chart:
-    stability = responses["prose_stability" if prose else "stability"]
-    return Chart(
-        f"Stability with {'prose' if prose else 'the filler'}",
-        "The share of bootstrap resamples of the prompts in which a head keeps its type. Dark "
-        "heads lie near a threshold, and other prompts may change their type. It is under 90% in "
-        f"{int((stability < 0.9).sum()):,} of {count(int(stability.count()), 'head')}.",
-        stability_map(responses, prose),
-        half_width=True,
-    )
+def _unstable(stability: xr.DataArray) -> str:
+    return f"{int((stability < 0.9).sum()):,} of {count(int(stability.count()), 'head')}"
 
 
 RESPONSES = Section("Response types", ("responses",), _blocks, _findings)

@@ -1,6 +1,7 @@
-"""Relation scores: their figures, and the report's section on them."""
+"""Relation scores: which heads map a relation's sources to its targets, by their weights."""
 
 import textwrap
+from typing import Any
 
 import numpy as np
 import plotly.graph_objects as go
@@ -9,8 +10,8 @@ import xarray as xr
 from sinklens.errors import SinklensError, check_choice
 from sinklens.report import style
 from sinklens.report.blocks import Block, Chart, Options, Results, Section, Table
+from sinklens.report.charts import layer_head_map
 from sinklens.report.estimates import count
-from sinklens.report.maps import layer_head_map
 
 NOT_SCORED = "not scored"
 _SCALES = {"score": "Blues", "suppression": "Oranges"}
@@ -26,16 +27,16 @@ def relation_scores(relations: xr.Dataset, variable: str = "score") -> go.Figure
     # Stable, so that a category keeps its relations in the order given.
     order = np.argsort(relations["category"].values, kind="stable")
     values, categories = values[order], relations["category"].values[order]
-    best = values.max("head").values
+    best = values.max("head")
     leaders = values["head"].values[values.fillna(-1).values.argmax(-1)]
     names = [str(name) for name in values["relation"].values]
-    layers = [str(layer) for layer in values["layer"].values]
-    threshold = relations.attrs["threshold"]
-    heatmap = go.Heatmap(
-        z=best,
-        x=layers,
+    layers, threshold = values["layer"].values, relations.attrs["threshold"]
+    figure = layer_head_map(
+        best,
+        f"Highest {variable} in the layer",
+        ("relation", "layer"),
         **_colours(variable),
-        colorbar=style.colour_bar(f"Highest {variable} in the layer"),
+        y=list(range(len(names))),
         xgap=1,
         ygap=1,
         text=np.where(best >= threshold, np.char.add("h", leaders.astype(str)), "").tolist(),
@@ -46,35 +47,16 @@ def relation_scores(relations: xr.Dataset, variable: str = "score") -> go.Figure
             for name, row in zip(names, leaders, strict=True)
         ],
         hovertemplate="%{hovertext}: %{z:.2f}<extra></extra>",
-        hoverongaps=False,
     )
-    figure = go.Figure(heatmap)
-    for row in np.flatnonzero(np.isnan(best).all(1)):
+    for row in np.flatnonzero(best.isnull().all("layer")):
         text = f"<i>{NOT_SCORED}: too few pairs</i>"
         figure.add_annotation(text=text, x=0.5, xref="paper", y=row, showarrow=False)
     for row in np.flatnonzero(categories[1:] != categories[:-1]):
         figure.add_hline(row + 0.5, line={"color": style.INK, "width": 1})
-    return style.styled(
-        figure,
-        height=max(240, 70 + 19 * len(names)),
-        xaxis={
-            "title": f"Layer (h: its best head, where that reaches {threshold:g})",
-            "type": "category",
-            "showline": False,
-            "tickangle": 0,
-        },
-        # An integer axis, since Plotly would read markup in names and merge those cut alike.
-        yaxis={
-            "tickvals": list(range(len(names))),
-            "ticktext": [
-                f"{_short(name)} <i>({style.as_text(category)})</i>"
-                for name, category in zip(names, categories, strict=True)
-            ],
-            "range": [len(names) - 0.5, -0.5],
-            "showgrid": False,
-            "showline": False,
-        },
-    )
+    rows = style.ticks([f"{_short(n)} ({c})" for n, c in zip(names, categories, strict=True)])
+    figure.update_yaxes(rows, type="linear", title=None, autorange=False, range=rows["range"][::-1])
+    figure.update_xaxes(title=f"Layer (h: its best head, where that reaches {threshold:g})")
+    return figure.update_layout(height=max(240, 70 + 19 * len(names)))
 
 
 def relation_map(relations: xr.Dataset, relation: str, variable: str = "score") -> go.Figure:
@@ -99,13 +81,13 @@ def _values(relations: xr.Dataset, variable: str) -> xr.DataArray:
     return relations[variable]
 
 
-def _colours(variable: str) -> dict[str, object]:
+def _colours(variable: str) -> dict[str, Any]:
     return {"colorscale": _SCALES[variable], "zmin": 0, "zmax": 1}
 
 
 def _short(name: str) -> str:
     lines = textwrap.wrap(name, 36) or [""]
-    return style.as_text(lines[0] + ("…" if lines[1:] else ""))
+    return lines[0] + ("…" if lines[1:] else "")
 
 
 def _peak(values: xr.DataArray) -> xr.DataArray:

@@ -1,1 +1,0 @@
-"""Where attention goes, with and without the filler."""

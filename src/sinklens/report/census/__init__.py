@@ -1,1 +1,0 @@
-"""What kinds of head a model has, and how each kind takes the filler."""

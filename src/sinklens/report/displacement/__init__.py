@@ -1,1 +1,0 @@
-"""How the filler moves the outputs of heads."""

@@ -1,1 +1,0 @@
-"""What each condition does to the activations of the MLPs."""

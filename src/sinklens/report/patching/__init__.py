@@ -1,1 +1,0 @@
-"""Activation patching: which layers and heads carry the filler's effect to the output."""

@@ -1,1 +1,0 @@
-"""Sinks and massive activations, under each condition."""

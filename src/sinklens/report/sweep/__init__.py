@@ -1,1 +1,0 @@
-"""Dose and response."""

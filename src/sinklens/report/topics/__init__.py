@@ -1,0 +1,1 @@
+"""A file per topic: its charts, its findings, and the `Section` that `sections.py` lists."""

@@ -1,0 +1,132 @@
+"""What each condition does to the activations of the MLPs."""
+
+import numpy as np
+import plotly.graph_objects as go
+import xarray as xr
+
+from sinklens.errors import SinklensError, check_choice
+from sinklens.report import style
+from sinklens.report.blocks import Chart, Options, Results, Section
+from sinklens.report.charts import INTERVALS, Curve, layer_lines, line_chart, lines_of
+from sinklens.report.estimates import count, listed, quote, signed
+from sinklens.report.heads import list_numbers
+from sinklens.report.selections import with_dimensions
+from sinklens.results.means import FALSE_DISCOVERY_RATE, can_discover_one, changes, estimate
+from sinklens.results.verdicts import judge_claims
+
+STATISTICS = {
+    "near_zero": "near-zero share",
+    "l1": "mean size",
+    "l2": "root mean square",
+    "gini": "Gini coefficient",
+}
+# What each statistic is, and what the paper claims of it.
+_READING = {
+    "near_zero": ("The share of activations below the plain run's median size.", "a fall"),
+    "l1": ("The activations' mean size (L1).", "a rise"),
+    "l2": ("The activations' root mean square (L2).", "a rise"),
+    "gini": ("The Gini coefficient of the activations' sizes.", "a fall, a smoother spread,"),
+}
+_SCOPES = {"question": "on question tokens", "all": "on all tokens, the filler's own among them"}
+_RATE = f"a false discovery rate of {FALSE_DISCOVERY_RATE:.0%}"
+
+
+def mlp_change(mlp: xr.Dataset, variable: str = "near_zero") -> go.Figure:
+    """The paired change from the plain run in `near_zero`, `l1`, `l2` or `gini`, by layer.
+
+    A strip above marks the layers that are significant after false-discovery control.
+    """
+    check_choice("variable", variable, list(STATISTICS))
+    lines = Curve("layer", variable, change=True).lines(with_dimensions(mlp))
+    figure = layer_lines(lines, f"Change in {STATISTICS[variable]}")
+    for row, line in enumerate(lines):
+        layers = line.estimate["layer"][line.estimate["q_value"] < FALSE_DISCOVERY_RATE]
+        figure.add_scatter(
+            name=f"{style.as_text(line.label)}, significant",
+            legendgroup=line.label,
+            x=layers.values.tolist(),
+            y=[row] * len(layers),
+            yaxis="y2",
+            mode="markers",
+            marker={"color": line.colour, "symbol": "square", "size": 7},
+            hoverinfo="skip",
+            showlegend=False,
+        )
+    edge = max(1 - 0.045 * len(lines), 0.5)
+    strip = style.ticks([line.label for line in lines]) | {"range": [len(lines) - 0.5, -0.5]}
+    strip |= {"domain": [edge, 1], "tickfont": {"size": 10}, "ticks": "", "showline": False}
+    figure.update_layout(yaxis_domain=[0, edge - 0.04], yaxis2={**strip, "fixedrange": True})
+    return figure.update_layout(height=430, showlegend=True)
+
+
+def mlp_histogram(mlp: xr.Dataset, layer: int | None = None) -> go.Figure:
+    """Each condition's histogram of the activations' sizes in `layer`; by default, the first."""
+    mlp = with_dimensions(mlp)
+    layers = mlp["layer"].values.tolist()
+    layer = min(layers) if layer is None else layer
+    if layer not in layers:
+        raise SinklensError(f"Layer {layer} was not measured. Choose from {list_numbers(layers)}.")
+    shares = estimate(mlp.sel(layer=layer), "histogram")
+    if (used := np.flatnonzero((shares["mean"] > 0).any("condition"))).size:
+        shares = shares.isel(size=slice(max(used[0] - 1, 0), used[-1] + 2))
+    figure = line_chart({"": lines_of(shares, "condition")}, "size", "Share of activations")
+    figure.data = tuple(trace for trace in figure.data if not trace.fill)
+    figure.update_xaxes(title=f"Size of an activation in layer {layer}", type="log", dtick=1)
+    return figure.update_xaxes(hoverformat=".2g").update_traces(mode="lines", line_shape="hvh")
+
+
+def _first_is_fixed(mlp: xr.Dataset) -> bool:
+    return "does not apply" in judge_claims(mlp)["verdict"].values
+
+
+def _findings(results: Results) -> list[str]:
+    mlp = results["mlp"]
+    first, scope = int(mlp["layer"].min()), _SCOPES[mlp.attrs["token_scope"]]
+    filled = {name: changes(mlp, name).sel(condition="filled") for name in STATISTICS}
+    quoted = listed(
+        f"the {STATISTICS[name]} by {quote(change.sel(layer=first), signed)}"
+        for name, change in filled.items()
+    )
+    opening = f"In the MLP of layer {first}, {scope}, the filler changes {quoted}."
+    if _first_is_fixed(mlp):
+        fixed = (
+            "This model's first MLP never sees attention, so no filler can change it at a question "
+            "token, and the paper's claim about it does not apply."
+        )
+        opening = fixed if mlp.attrs["token_scope"] == "question" else f"{fixed} {opening}"
+    n_significant = int((filled["near_zero"]["q_value"] < FALSE_DISCOVERY_RATE).sum())
+    return [
+        f"{opening} The near-zero share changes significantly in {n_significant} of "
+        f"{count(mlp.sizes['layer'], 'layer')}, at {_RATE}."
+    ]
+
+
+def _blocks(results: Results, options: Options) -> list[Chart]:
+    mlp = results["mlp"]
+    scope, is_fixed = _SCOPES[mlp.attrs["token_scope"]], _first_is_fixed(mlp)
+    method = (
+        f"Changes from the plain run are paired by prompt, {scope}. {INTERVALS} Squares mark "
+        f"layers where a sign test is significant at {_RATE} over layers."
+    )
+    if not can_discover_one(mlp.sizes["prompt"], mlp.sizes["layer"]):
+        method += " With so few prompts, a change in one layer alone cannot earn a square."
+    here = ", which does not apply to this model" * is_fixed
+    charts = []
+    for name, (what, claim) in _READING.items():
+        caption = f"{what} The paper claims {claim} in the first layer{here}. {method}"
+        charts.append(Chart(f"Change in {STATISTICS[name]}", caption, mlp_change(mlp, name), True))
+    # In a first layer that cannot change, every histogram would be the same.
+    layers = sorted(mlp["layer"].values.tolist())
+    layer = layers[1] if is_fixed and layers[1:] else layers[0]
+    caption = (
+        f"Sizes after the MLP's non-linearity (act(gate) in a gated MLP), {scope}, averaged over "
+        "prompts. Bins are even on the log axis, and the outermost also hold what lies beyond "
+        "them. Fewer near-zero activations would move weight from left to right."
+    )
+    return [
+        *charts,
+        Chart(f"Activation sizes in layer {layer}", caption, mlp_histogram(mlp, layer)),
+    ]
+
+
+MLP = Section("MLP activations", ("mlp",), _blocks, _findings)

@@ -1,0 +1,172 @@
+"""Sinks and massive activations, under each condition."""
+
+from dataclasses import replace
+from math import log10
+
+import plotly.graph_objects as go
+import xarray as xr
+
+from sinklens.errors import check_choice
+from sinklens.report import style
+from sinklens.report.blocks import Block, Note, Options, Results, Section, Table
+from sinklens.report.charts import Curve, draw
+from sinklens.report.estimates import condition_label, count, number, percent, without_and_with
+from sinklens.report.selections import with_dimensions
+from sinklens.results.means import commonest, estimate, highest, overall
+from sinklens.results.new_sinks import list_new_sinks
+
+_ROWS = 20
+_DRAIN = "Far below 1, attention that lands there adds little to a head's output."
+_WEIGHTED = (
+    "Attention from question tokens, with each weight scaled by the size of what the token would "
+    "write, |v W_O|, and then renormalised."
+)
+# Each variable's title, axis and caption.
+_WORDS = {
+    "sink_rate": ("Sink rate", "Share of heads", ""),
+    "first_token_value_drain": (
+        "Value drain of the first token",
+        "First token's value norm / others'",
+        f"The first token's value norm over the mean of the other tokens'. {_DRAIN}",
+    ),
+    "filler_value_drain": (
+        "Value drain of the filler",
+        "Filler's value norm / others'",
+        f"The mean value norm of the inserted tokens over that of the others. {_DRAIN}",
+    ),
+    "first_token_weighted_mass": (
+        "Norm-weighted attention to the first token",
+        "First token's share",
+        f"{_WEIGHTED} A drained sink gets far less of this than of raw attention.",
+    ),
+    "filler_weighted_mass": ("Norm-weighted attention to the filler", "Filler's share", _WEIGHTED),
+}
+_CURVES = {
+    name: Curve("layer", name, "condition", title=title, label=label, caption=caption)
+    for name, (title, label, caption) in _WORDS.items()
+}
+_PEAK = Curve(
+    "layer",
+    "peak_activation",
+    title="Peak activation",
+    label="Size of the largest entry",
+    caption="The largest entry of each block's output, on a log axis. The label gives the "
+    "commonest dimension and position of the highest; hover for the others. Positions are each "
+    "run's own. The lines coincide where the peak comes before the filler.",
+)
+
+
+def sinks_by_layer(sinks: xr.Dataset, variable: str = "sink_rate") -> go.Figure:
+    """The sink rate, a value drain or a share of norm-weighted attention, under each condition."""
+    check_choice("variable", variable, list(_CURVES))
+    return _CURVES[variable].figure(_runs_with(with_dimensions(sinks), variable))
+
+
+def _runs_with(sinks: xr.Dataset, variable: str) -> xr.Dataset:
+    """For a measure of the filler, only the runs in which a question token can see one."""
+    if not variable.startswith("filler_"):
+        return sinks
+    seen = (sinks["filler_weighted_mass"] > 0).any(["prompt", "layer", "head"])
+    return sinks.isel(condition=seen) if seen.any() else sinks.sel(condition=["filled"])
+
+
+def peak_activation(sinks: xr.Dataset) -> go.Figure:
+    """The largest entry of each block's output on a log axis, with its dimension and position."""
+    sinks = with_dimensions(sinks).sortby("layer")
+    figure, layers = _PEAK.figure(sinks), sinks["layer"].values.tolist()
+    for name in sinks["condition"].values.tolist():
+        figure.update_traces(
+            text=[_peak_site(sinks, name, layer) for layer in layers],
+            hovertemplate="%{y:,.4~r} at %{text}",
+            selector={"name": style.as_text(condition_label(name))},
+        )
+    layer, size = _highest_peak(sinks)
+    third = 3 * (layer - layers[0]) // (layers[-1] - layers[0] + 1)
+    text = f"no filler: {_peak_site(sinks, 'plain', layer)}"
+    arrow = {"ax": 0, "ay": -22, "arrowwidth": 1, "xanchor": ("left", "center", "right")[third]}
+    figure.add_annotation(x=layer, y=log10(size), text=text, **arrow)
+    return figure.update_yaxes(type="log", tickformat=",~r", dtick="D2", zeroline=False)
+
+
+def _highest_peak(sinks: xr.Dataset) -> tuple[int, float]:
+    peak = highest(estimate(sinks.sel(condition="plain"), "peak_activation"))
+    return int(peak["layer"]), float(peak["mean"])
+
+
+def _peak_site(sinks: xr.Dataset, condition: str, layer: int) -> str:
+    """The commonest site over prompts, since a mean of dimensions would mean nothing."""
+    peaks = sinks[["peak_dimension", "peak_position"]].sel(condition=condition, layer=layer)
+    (dimension, position), n = commonest(*peaks.values())
+    total = sinks.sizes["prompt"]
+    return f"dimension {dimension}, position {position}, in {n:,} of {total:,} prompts"
+
+
+def _findings(results: Results) -> list[str]:
+    sinks = results["sinks"]
+    layer, size = _highest_peak(sinks)
+    having = (sinks["n_new_sinks"] > 0).sum("prompt").to_series()
+    controls = having.drop(["plain", "filled"]).items()
+    others = "; ".join(f"{condition_label(str(name))} {n:,}" for name, n in controls)
+    rate = without_and_with(overall(sinks, "sink_rate"), of="heads")
+    return [
+        f"The first token is a sink for {rate}. Without it, the largest activation is "
+        f"{number(size)}, after layer {layer} ({_peak_site(sinks, 'plain', layer)}).",
+        f"The filler turns a question token into a new sink in {having['filled']:,} of "
+        f"{count(sinks.sizes['prompt'], 'prompt')}.{others and f' Controls: {others}.'}",
+    ]
+
+
+def _blocks(results: Results, options: Options) -> list[Block]:
+    sinks = results["sinks"]
+    rate, *others = _CURVES.values()
+    caption = (
+        f"The share of heads that give the first token more than {sinks.attrs['sink_threshold']:g} "
+        "of their attention, on average over each run's first 64 tokens. A long filler takes up "
+        "most of those, so the runs are not compared on the same tokens."
+    )
+    return [
+        *draw(sinks, replace(rate, caption=caption)),
+        _PEAK.chart(sinks, peak_activation(sinks)),
+        *(chart for curve in others for chart in draw(_runs_with(sinks, curve.y), curve)),
+        _new_sinks(sinks),
+    ]
+
+
+def _new_sinks(sinks: xr.Dataset) -> Table | Note:
+    meaning = (
+        "A new sink is a question token whose residual norm, after some block, is "
+        f"{sinks.attrs['new_sink_norm_ratio']:g} times the question's median or more, but not in "
+        "the plain run."
+    )
+    found = list_new_sinks(sinks)
+    if found.empty:
+        return Note(f"No new sinks were found. {meaning}")
+    found["order"] = found["condition"].map(sinks["condition"].values.tolist().index)
+    shown = found.sort_values(["order", "norm"], ascending=[True, False]).head(_ROWS)
+    rows = [
+        [
+            row["prompt"],
+            condition_label(row["condition"]),
+            repr(row["token"]),
+            row["index"],
+            row["layer"],
+            f"{number(row['plain_norm'])} → {number(row['norm'])}",
+            f"{percent(row['plain_attention'])} → {percent(row['attention'])}",
+        ]
+        for row in shown.to_dict("records")
+    ]
+    total = int(sinks["n_new_sinks"].sum())
+    capped = (
+        f" This shows {len(rows)} of {total:,}, the filler's first and then by norm: "
+        "sinklens.list_new_sinks lists up to 8 for each prompt and condition."
+    )
+    caption = (
+        f"{meaning} Arrows lead from the plain run. The layer is where the norm stands out most; "
+        "attention is from later tokens, averaged over heads, in its strongest layer."
+        + (capped if total > len(rows) else "")
+    )
+    columns = ["Prompt", "Condition", "Token", "Index in question", "Layer", "Norm", "Attention"]
+    return Table("New sinks", caption, columns, rows)
+
+
+SINKS = Section("Sinks", ("sinks",), _blocks, _findings)

@@ -1,0 +1,138 @@
+"""Dose and response: a measure over the filler's length, or over the model's revisions."""
+
+import numpy as np
+import plotly.graph_objects as go
+import xarray as xr
+from jaxtyping import Real
+
+from sinklens.errors import SinklensError, check_choice
+from sinklens.report import style
+from sinklens.report.blocks import Chart, Options, Results, Section
+from sinklens.report.charts import line_chart, lines_of, n_known
+from sinklens.report.estimates import Form, count, number, quote, signed
+from sinklens.report.selections import with_dimensions
+from sinklens.results.means import dose_means
+
+_LABELS = {
+    "accuracy_change": "Change in accuracy (points)",
+    "answer_logprob_change": "Change in log-probability (nats)",
+    "kl": "KL from the plain run (nats)",
+    "filler_mass": "Filler mass",
+    "relative_norm": "Displacement / output size",
+}
+# Each variable's title and caption.
+_WORDS = {
+    "accuracy_change": ("Accuracy", "The change in greedy accuracy from the plain run."),
+    "answer_logprob_change": ("Gold answer's log-probability", "Above 0, the filler raises it."),
+    "kl": ("KL divergence", "How far the next token's distribution moves, at the prompt's end."),
+    "filler_mass": ("Filler mass", "Its share of later tokens' attention, over all heads."),
+    "relative_norm": ("Displacement", "How far outputs move at the last token, over all heads."),
+}
+# Pink is left to prose, as in the figures of the controls.
+_COLOURS = (style.RED, style.SKY, style.ORANGE, style.GREEN, style.INK)
+
+
+def dose_response(
+    sweep: xr.Dataset, variable: str = "kl", revision: str | None = None
+) -> go.Figure:
+    """`variable` over length: a line per filler and a panel per place.
+
+    If revisions were swept, it is that of `revision`; by default, the last.
+    """
+    sweep = with_dimensions(sweep).sortby("length")
+    if "revision" in sweep.dims or revision is not None:
+        revisions = _revisions(sweep)
+        check_choice("revision", revision or revisions[-1], revisions)
+        sweep = sweep.sel(revision=revision or revisions[-1])
+    # Lengths grow by multiples, and a log axis would have no room for 0.
+    x = np.log1p(sweep["length"].values)
+    return _panels(sweep, variable, "length", x, "Filler length (tokens)")
+
+
+def revision_response(
+    sweep: xr.Dataset, variable: str = "kl", length: int | None = None
+) -> go.Figure:
+    """`variable` over revisions, in their given order, at `length`; by default, the longest."""
+    sweep = with_dimensions(sweep)
+    lengths = sweep["length"].values.tolist()
+    if length is not None and length not in lengths:
+        raise SinklensError(f"Length {length} was not swept. Choose from {lengths}.")
+    sweep = sweep.sel(length=max(lengths) if length is None else length)
+    return _panels(sweep, variable, "revision", np.arange(len(_revisions(sweep))), "Revision")
+
+
+def _revisions(sweep: xr.Dataset) -> list[str]:
+    if "revision" not in sweep.dims:
+        raise SinklensError("This sweep has no revisions. List them in a study's sweep settings.")
+    return sweep["revision"].values.tolist()
+
+
+def _panels(
+    sweep: xr.Dataset, variable: str, along: str, x: Real[np.ndarray, " point"], title: str
+) -> go.Figure:
+    check_choice("variable", variable, [name for name in _WORDS if name in sweep])
+    means = dose_means(sweep, variable).assign_coords({along: x})
+    panels = {
+        f"Place: {place}": lines_of(means.sel(place=place), "filler", _COLOURS)
+        for place in means["place"].values.tolist()
+    }
+    axis = style.ticks(sweep[along].values.tolist())
+    axis |= {"title": title, "tickvals": x.tolist(), "range": [x[0] - 0.2, x[-1] + 0.2]}
+    figure = line_chart(panels, along, _LABELS[variable], 0.0 if len(x) > 1 else 0.04, **axis)
+    return figure.update_traces(mode="lines+markers", selector={"mode": "lines"})
+
+
+def _findings(results: Results) -> list[str]:
+    sweep, at = results["sweep"].sortby("length"), ""
+    if "revision" in sweep.dims:
+        sweep = sweep.isel(revision=-1)
+        at = f" at revision {sweep['revision'].item()}"
+    # The first filler and place, not the strongest: picking by the result would flatter it.
+    first = sweep.isel(filler=0, place=0)
+    lengths = [length for length in first["length"].values.tolist() if length] or [0]
+    ends = sorted({lengths[0], lengths[-1]})
+
+    def at_ends(variable: str, form: Form) -> str:
+        means = dose_means(first, variable)
+        return " and ".join(
+            f"{quote(means.sel(length=length), form)} nats at {count(length, 'token')}"
+            for length in ends
+        )
+
+    sentence = (
+        f"In the sweep{at}, {first['filler'].item()} as filler (place: {first['place'].item()}) "
+        f"gives a KL divergence of {at_ends('kl', number)}."
+    )
+    if first["answer_logprob_change"].notnull().any():
+        sentence += (
+            " It changes the gold answer's log-probability by "
+            f"{at_ends('answer_logprob_change', signed)}."
+        )
+    return [sentence]
+
+
+def _blocks(results: Results, options: Options) -> list[Chart]:
+    sweep, kinds = results["sweep"], []
+    has_revisions = sweep.sizes.get("revision", 1) > 1
+    if sweep.sizes["length"] > 1 or not has_revisions:
+        which = f" The revision is {sweep['revision'].values[-1]}." if has_revisions else ""
+        kinds.append(("length", f"Lengths are spaced by log(1 + length).{which}"))
+    if has_revisions:
+        size = f"The filler has {count(int(sweep['length'].max()), 'token')}."
+        order = "Revisions are evenly spaced in the order given, each against its own plain run."
+        kinds.append(("revision", f"{size} {order}"))
+    return [
+        Chart(
+            f"{_WORDS[name][0]} by {by}",
+            f"{_WORDS[name][1]} {method} Bands or bars are 95% intervals over "
+            f"{count(n_known(sweep, name), 'prompt')}.",
+            (dose_response if by == "length" else revision_response)(sweep, name),
+            half_width=sweep.sizes["place"] == 1,
+            starts_row=at == 0,
+        )
+        for by, method in kinds
+        for at, name in enumerate(name for name in _WORDS if n_known(sweep, name))
+    ]
+
+
+SWEEP = Section("Sweep", ("sweep",), _blocks, _findings)

@@ -1,0 +1,139 @@
+"""Declared charts, results that describe themselves, and what opens a report."""
+
+import re
+
+import numpy as np
+import pytest
+import xarray as xr
+
+from sinklens.report import figures, sections
+from sinklens.report.blocks import Chart, Options
+from sinklens.report.charts import Bars, Curve, Line, Map, draw, layer_lines
+from sinklens.report.topics.described import described_section
+from sinklens.results.means import estimate
+from tests.report import claims_results as made
+from tests.report.census_results import census_result
+from tests.report.results import attention_result, displacement_result
+
+CONDITIONS = ["plain", "filled", "<b>dots</b>", "no_bias"]
+
+
+def own_result(*dims, **attrs):
+    """Each condition adds 1 to the one before."""
+    axes = {"prompt": range(8), "condition": CONDITIONS, "layer": range(4), "head": range(2)}
+    coords = {name: list(axes[name]) for name in dims}
+    values = xr.DataArray(np.random.default_rng(0).random([*map(len, coords.values())]), coords)
+    if "condition" in dims:
+        values = values + values["condition"].copy(data=np.arange(4))
+    values.attrs = {"long_name": "spread", "units": "nats", "caption": "How wide.", **attrs}
+    return xr.Dataset({"spread": values}, attrs={"analysis": "mine", "model": "lab/tiny"})
+
+
+def charts_of(*results):
+    named = sections.by_analysis(results)
+    blocks = [b for each in sections.sections_for(named) for b in each.blocks(named, Options())]
+    return {block.title: block for block in blocks if isinstance(block, Chart)}
+
+
+def test_a_chart_takes_its_words_from_the_result():
+    result = own_result("prompt", "condition", "layer")
+    (chart,) = draw(result, Curve(x="layer", y="spread", by="condition"), Map("layer", "head", "x"))
+    assert chart.title == "Spread by layer" and chart.caption.startswith("How wide.")
+    assert chart.figure.layout.yaxis.title.text == "Spread (nats)"
+    lines = {trace.name: trace for trace in chart.figure.data if trace.line.color}
+    assert set(lines) == {"no filler", "filler", "&lt;b&gt;dots&lt;/b&gt;", "no_bias"}
+    assert len({trace.line.color for trace in lines.values()}) == 4
+    np.testing.assert_allclose(lines["no_bias"].y, result["spread"].values[:, 3].mean(0))
+
+
+@pytest.mark.parametrize(
+    ("dims", "titles"),
+    [
+        ("prompt condition", ["Spread", "Change in spread"]),
+        ("prompt condition layer", ["Spread by layer", "Change in spread by layer"]),
+        ("layer head", ["Spread by head"]),
+        ("prompt condition layer head", ["Spread by head, plain", "Spread by head, filled"]),
+    ],
+)
+def test_a_result_that_describes_itself_is_drawn_and_quoted(dims, titles):
+    result = own_result(*dims.split())
+    assert list(charts_of(result))[-len(titles) :] == titles
+    (finding,) = sections.findings(result)
+    if "prompt" in dims:
+        by_condition = result["spread"].mean([name for name in result.dims if name != "condition"])
+        assert f"no_bias {float(by_condition[3] - by_condition[0]):+.1f} [" in finding
+    else:
+        assert "Spread (nats) is highest in layer" in finding
+    assert finding in sections.headline(sections.by_analysis([result]))
+
+
+def test_a_described_topic_is_one_line_and_is_drawn_once(monkeypatch):
+    monkeypatch.setattr(sections, "SECTIONS", (described_section("Spread", "mine"),))
+    named = sections.by_analysis([own_result("layer", "head")])
+    assert [section.title for section in sections.sections_for(named)] == ["Spread"]
+
+
+def test_a_share_gets_wilsons_interval_when_it_asks():
+    result = own_result("prompt", "condition", interval="wilson")
+    result["spread"][:] = 0
+    assert Bars("condition", "spread").figure(result).data[0].error_y.array[0] > 0.3
+
+
+def test_lines_of_models_of_different_depths_share_a_chart():
+    means = estimate(own_result("prompt", "layer"), "spread")
+    figure = layer_lines([Line("short", means.isel(layer=[0, 1])), Line("deep", means)], "Spread")
+    assert figure.layout.xaxis.tickvals == (0, 1, 2, 3)
+    assert len({trace.line.color for trace in figure.data[2:]}) == 2
+
+
+@pytest.mark.parametrize("blank", [[0, 2], [0, 1, 2, 3]])
+def test_layers_with_no_attention_break_no_chart_or_sentence(blank):
+    results = [
+        make(layers=range(4)).copy(deep=True) for make in (attention_result, displacement_result)
+    ]
+    results.append(own_result("prompt", "condition", "layer", "head"))
+    for values in (each for result in results for each in result.values()):
+        if "head" in values.dims:
+            values.loc[{"layer": blank}] = np.nan
+    named = sections.by_analysis(results)
+    text = " ".join(sections.findings(*results) + sections.headline(named))
+    assert not re.search("nan|undefined", text)
+    charts = charts_of(*results)
+    sections.opening(named, Options())
+    sections.opening(named, Options(heads=[(0, 0)]))
+    if len(blank) < 4:
+        assert "In layer 1 it is" in text
+        assert {trace.mode for trace in charts["Filler mass by layer"].figure.data} == {"markers"}
+
+
+def test_the_papers_figures_open_the_report_and_no_section_repeats_them():
+    results = [attention_result(), displacement_result(), census_result()]
+    titles = [chart.title for chart in sections.opening(sections.by_analysis(results), Options())]
+    assert len(titles) == 3 and not set(titles) & set(charts_of(*results))
+    (first,) = sections.opening(sections.by_analysis([made.outputs_result()]), Options())
+    assert "log-probability" in first.title
+
+
+def test_the_headline_says_what_was_run_what_it_did_and_how_sure_that_is():
+    named = sections.by_analysis([attention_result(n_prompts=12), made.behaviour_result()])
+    run, mass, answers, verdicts = sections.headline(named, "gsm8k")
+    assert run == 'lab/tiny was run on 12 prompts (gsm8k), without and with a filler of 5 x " /".'
+    assert "uniform attention would give 60%" in mass
+    assert "+70 [" in answers and "a clear rise on 10 prompts" in answers
+    assert "1 holds, 1 fails and 1 is undecided" in verdicts
+    few = sections.by_analysis([made.outputs_result().isel(prompt=[2, 3, 4])])
+    assert "no clear change on 3 prompts" in sections.headline(few)[1]
+
+
+def test_sentences_agree_that_a_claim_does_not_apply():
+    mlp = made.mlp_result().assign_attrs(first_mlp="sees its own token alone")
+    (finding,) = sections.findings(mlp)
+    assert "does not apply" in finding and "the filler changes" not in finding
+    assert "1 does not apply" in sections.headline(sections.by_analysis([mlp]))[-1]
+
+
+def test_a_run_that_sees_no_filler_has_no_line_for_it_whatever_its_name():
+    sinks = made.sinks_result().assign_coords(condition=["plain", "filled", "no_bias"])
+    sinks["filler_weighted_mass"][:, [0, 2]] = 0
+    figure = figures.sinks_by_layer(sinks, "filler_value_drain")
+    assert {trace.legendgroup for trace in figure.data} == {"filler"}
