@@ -178,22 +178,19 @@ def test_a_head_has_every_token_labelled_and_its_evidence_as_text(report, open_p
     assert "Layer 1, head 2" in exported and HOSTILE[2] in exported
 
 
-@pytest.mark.parametrize(
-    ("address", "message"),
-    [
-        ("layer=1&head=2&prompt=4", "[pairs[4]], layers=[1]"),
-        ("layer=9&head=2", "Layer 9, head 2 is not in this report"),
-        ("layer=constructor&head=<b>", "head <b> is not in this report"),
-        ("prompt=99", "does not hold that prompt"),
-    ],
-)
-def test_what_is_not_in_the_file_is_explained(report, open_page, address, message):
+def test_what_is_not_in_the_file_is_explained(report, open_page):
     page = open_page(report)
     go(page, "layer=0&head=0")
     expect_head(page, 0, 0)
-    go(page, address)
-    expect(page.get_by_role("status").first).to_contain_text(message)
-    expect(page.locator("canvas:visible, .chart:visible")).to_have_count(0)
+    for address, message in {
+        "layer=1&head=2&prompt=4": "[pairs[4]], layers=[1]",
+        "layer=9&head=2": "Layer 9, head 2 is not in this report",
+        "layer=constructor&head=<b>": "head <b> is not in this report",
+        "prompt=99": "does not hold that prompt",
+    }.items():
+        go(page, address)
+        expect(page.get_by_role("status").first).to_contain_text(message)
+        expect(page.locator("canvas:visible, .chart:visible")).to_have_count(0)
 
 
 def test_a_double_click_or_a_kv_head_opens_nothing(report, open_page):

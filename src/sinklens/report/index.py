@@ -60,7 +60,7 @@ def write_index(
     The first of `comparisons` opens the page. Without any, the runs' own profiles do.
     """
     runs = [(entry, _named(entry)) for entry in entries]
-    lead, *blocks = [*comparisons] or [_profiles(runs)]
+    lead = comparisons[0] if comparisons else _profiles(runs)
     page = render(
         "index.html",
         title=title,
@@ -72,7 +72,7 @@ def write_index(
         judged=[
             (each, rows) for each in entries if each.link and (rows := verdict_rows(each.verdicts))
         ],
-        blocks=blocks + _other_figures(runs),
+        blocks=[*comparisons[1:], *_other_figures(runs)],
     )
     write_atomically(Path(path), page)
     return Path(path)

@@ -59,10 +59,10 @@ def facts_of(results: Results) -> dict[Head, Facts]:
         else:
             for variable in _described(result):
                 _add_described(facts, result, variable)
-    if "census" in results:
-        _add_types(facts, results["census"])
     if "relations" in results:
         _add_relations(facts, results["relations"])
+    if "census" in results:
+        _add_types(facts, results["census"])
     if "responses" in results:
         for head, kind in _values(results["responses"]["response_type"]):
             facts[head].about += [f"Response to the filler: {kind}"] if kind else []
@@ -156,7 +156,7 @@ def _add_patch(facts: dict[Head, Facts], patching: xr.Dataset) -> None:
 
 def _add_types(facts: dict[Head, Facts], census: xr.Dataset) -> None:
     names = [f"Score as {name}" for name in census["type"].values]
-    names += [_FEATURES.get(name, name) for name in census["feature"].values]
+    names += [_FEATURES.get(name, name) for name in map(str, census["feature"].values)]
     scores, evidence = dict(_values(census["type_score"])), dict(_values(census["evidence"]))
     ours = dict(_values(census["classifier_type"])) if "classifier_type" in census else {}
     caption = "The classifier's score for each type, and the measures behind it, each from 0 to 1."

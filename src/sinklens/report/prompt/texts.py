@@ -53,9 +53,8 @@ def text_of(results: Results, rows: Rows, prompt: int, sinks: Collection[int]) -
         text.pieces = [("", shortened(text.question))]
         text.note = "The question alone: this run did not store the whole prompt."
         if attrs := next((each.attrs for each in results.values() if "filler" in each.attrs), None):
-            place = "after" if attrs.get("place") == "after" else "before"
-            filler = ("filler", f"[filler: {attrs['filler']}]")
-            text.pieces.insert(len(text.pieces) if place == "after" else 0, filler)
+            at = len(text.pieces) if attrs.get("place") == "after" else 0
+            text.pieces.insert(at, ("filler", f"[filler: {attrs['filler']}]"))
     return text
 
 
