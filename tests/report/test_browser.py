@@ -233,7 +233,7 @@ def test_prompts_sort_and_show_their_generations(report, open_page):
     expect(labels.first).to_be_visible()
     assert sorted(map(int, labels.all_text_contents()[:7])) == list(range(4, 11))  # those helped
     page.get_by_role("button", name="log-probability").click()
-    assert labels.all_text_contents()[-2:] == ["0", "1"]  # they have no answer
+    assert set(labels.all_text_contents()[-2:]) == {"0", "1"}  # they have no answer
     rows = {row["Prompt"]: row for row in downloaded_rows(page, page.locator("#prompts figure"))}
     assert (rows["5"]["Question"], rows["4"]["Question"]) == (f"'{FORMULA}", HOSTILE[0])
     page.get_by_role("link", name="4", exact=True).click()

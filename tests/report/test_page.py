@@ -127,6 +127,12 @@ def test_the_index_says_which_studies_have_not_finished(tmp_path):
     assert "1 of 1 studies have not finished" in page.read_text("utf-8")
 
 
+def test_the_index_says_on_which_prompts_a_study_ran(tmp_path):
+    entry = Entry("A", "lab/tiny", "a.html", results=[attention_result()], prompt_set="quiz.csv")
+    page = write_index(tmp_path / "index.html", [entry], "All").read_text("utf-8")
+    assert "6 prompts (quiz.csv)" in page
+
+
 def test_a_claim_that_does_not_apply_is_shown_so(tmp_path):
     verdicts = judge_claims(attention_result())
     verdicts.loc[2, "verdict"] = "does not apply"

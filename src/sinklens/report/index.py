@@ -40,6 +40,8 @@ class Entry:
     """The run's Datasets, for its opening sentences and figures."""
     pending: bool = False
     """Whether the study has yet to finish."""
+    prompt_set: str = ""
+    """The name of its prompts, which results do not record."""
 
     def __post_init__(self) -> None:
         if bool(self.link) + bool(self.failure) + self.pending != 1:
@@ -67,7 +69,8 @@ def write_index(
         entries=entries,
         lead=lead,
         studies=[
-            (entry, headline(named) if named else entry.findings[:2]) for entry, named in runs
+            (entry, headline(named, entry.prompt_set) if named else entry.findings[:2])
+            for entry, named in runs
         ],
         judged=[
             (each, rows) for each in entries if each.link and (rows := verdict_rows(each.verdicts))
