@@ -5,7 +5,7 @@ import xarray as xr
 from sinklens.report.blocks import Results
 from sinklens.report.caveats import caveats, with_filler
 from sinklens.report.charts import n_known
-from sinklens.report.estimates import count, listed, points, quote, signed
+from sinklens.report.estimates import count, listed, number, points, quote, signed
 from sinklens.report.settings import heading_name
 from sinklens.report.topics.attention import filler_share
 from sinklens.report.topics.census import CENSUS
@@ -82,7 +82,10 @@ def _accuracy(behaviour: xr.Dataset) -> str:
 
 def _sureness(change: xr.Dataset) -> str:
     """Clear only if the interval and the exact test agree: a few prompts fool the bootstrap."""
-    prompts = count(int(change["n_prompts"]), "prompt")
+    p_value = (
+        "p < 0.001" if change["p_value"] < 0.001 else f"p = {number(float(change['p_value']))}"
+    )
+    prompts = f"{count(int(change['n_prompts']), 'prompt')} (sign test, {p_value})"
     if change["p_value"] < 0.05 and (change["ci_low"] > 0 or change["ci_high"] < 0):
         return f"a clear {'rise' if change['mean'] > 0 else 'fall'} on {prompts}"
     return f"which is no clear change on {prompts}"
