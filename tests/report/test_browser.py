@@ -241,7 +241,7 @@ def test_prompts_sort_and_show_their_generations(report, open_page):
         ["✗ wrong"] * 2 + ["✓ right"] * 2 + ["✗ wrong"] * 4
     )
     expect(page.locator(".generations .text").first).to_have_text(" ".join(HOSTILE))
-    expect(page.locator("#prompt .sink").first).to_have_text(HOSTILE[1])
+    expect(page.locator("#prompt .sink").first).to_have_text(HOSTILE[1].replace(" ", "·"))
 
 
 def test_each_kind_of_view_fits_a_phone_and_is_dark_on_request_but_prints_light(report, open_page):
