@@ -46,7 +46,9 @@ def test_runs_are_paired_by_their_prompts_text(runs):
 def test_the_comparison_says_which_settings_differ(cli, runs, tmp_path):
     assert cli("compare", *runs, "--out", tmp_path / "page.html").exit_code == 0
     page = (tmp_path / "page.html").read_text()
-    assert "filler.text" in page and "filler.n_tokens" not in page and "no prompts in common" in page
+    assert (
+        "filler.text" in page and "filler.n_tokens" not in page and "no prompts in common" in page
+    )
     assert "two run folders" in cli("compare", runs[0], "--out", tmp_path / "page.html").output
     assert cli("compare", runs[0], DATA / "format-1", "--out", tmp_path / "old.html").exit_code == 0
 
@@ -63,7 +65,7 @@ def test_maps_are_vector_drawings_of_the_same_numbers(runs, tmp_path):
     attention = sl.load_run(runs[0])["attention"]
     (cells,) = with_vector_maps(sl.figures.head_map(attention, "filler_mass")).data
     drawn = np.zeros((3, 4))
-    drawn[np.round(cells.base + 0.5).astype(int), cells.x] = cells.marker.color
+    drawn[np.array(cells.base + 0.5, int), np.array(cells.x, int)] = cells.marker.color
     np.testing.assert_allclose(drawn, attention["filler_mass"].mean("prompt"), atol=1e-6)
     for path in sl.write_figures(tmp_path, attention, format="svg"):
         if path.suffix == ".svg":
@@ -80,12 +82,12 @@ def test_a_users_text_stays_text_in_latex():
 def test_a_rebuilt_report_keeps_its_labels_and_ranges(cli, tmp_path):
     run = shutil.copytree(DATA / "format-1", tmp_path / "run")
     (sheet := tmp_path / "my-sheet.csv").write_text("layer,head,type\n0,1,semantic\n")
-    assert cli("report", run, "--labels", sheet, "--layer-ranges", "0-0,1-2").exit_code == 0
+    assert cli("report", run, "--labels", sheet, "--layer-ranges", "0-0,1-1").exit_code == 0
     first = (run / "report.html").read_text()
     sheet.unlink()
     assert cli("report", run).exit_code == 0
     assert "my-sheet.csv" in first and (run / "report.html").read_text() == first
-    assert json.loads((run / "manifest.json").read_text())["report"]["layer_ranges"] == [0, 1, 3]
+    assert json.loads((run / "manifest.json").read_text())["report"]["layer_ranges"] == [0, 1, 2]
     assert "leave a gap" in cli("report", run, "--layer-ranges", "0-0,2-2").output
     assert "Unknown head 9.9" in cli("report", run, "--heads", "9.9").output
     assert cli("report", run, "--labels", "none").exit_code == 0

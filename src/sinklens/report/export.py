@@ -96,7 +96,7 @@ def _renderer() -> Iterator[Any]:
         kaleido.Kaleido(**options)
     except kaleido.errors.ChromeNotFoundError as error:
         raise SinklensError(
-            "Writing figures needs Chromium or Chrome. Install one, or name it in SINKLENS_CHROMIUM."
+            "Writing figures needs Chromium or Chrome. Install one, or set SINKLENS_CHROMIUM."
         ) from error
     kaleido.start_sync_server(silence_warnings=True, **options)
     try:

@@ -7,7 +7,7 @@ from pathlib import Path, PureWindowsPath
 import xarray as xr
 
 from sinklens.report.blocks import Results
-from sinklens.report.estimates import CONTROL_LABELS, condition_label
+from sinklens.report.estimates import condition_label
 from sinklens.report.heads import list_numbers
 
 _LABELS = {
@@ -20,6 +20,7 @@ _LABELS = {
     "redistribute_js": "Redistribute JS",
     "arm": "ARM",
     "bos": "BOS",
+    "tf32": "TF32",
 }
 # A page can hold many patches, so what tells them apart is left to their captions.
 _IN_CAPTIONS = {
@@ -53,7 +54,7 @@ def controls_of(result: xr.Dataset) -> list[str]:
     if "control" in result.dims:
         return result["control"].values.tolist()
     conditions = result["condition"].values.tolist() if "condition" in result.dims else []
-    return [name for name in conditions if name in CONTROL_LABELS]
+    return [name for name in conditions if name not in ("plain", "filled", "arm")]
 
 
 def settings_rows(results: Results, extra: Mapping[str, object]) -> list[tuple[str, str]]:

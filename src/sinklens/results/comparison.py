@@ -84,12 +84,18 @@ def open_runs(folders: Sequence[str | os.PathLike[str]]) -> list[StoredRun]:
         texts = pd.Series([json.dumps(each, sort_keys=True) for each in read_run_prompts(path)])
         prompts = (texts + texts.groupby(texts).cumcount().astype(str)).tolist()
         settings = manifest["settings"] | {"revision": manifest["revision"]}
-        settings |= {"versions": manifest["versions"], "weights": manifest["identity"]["weights"]}
+        settings |= {"versions": manifest["versions"], "weights": _weights(manifest)}
         flat = pd.json_normalize({k: v for k, v in settings.items() if k not in _NOT_COMPARED})
         runs.append(
             StoredRun("/".join(path.parts[-depth:]), results, flat.iloc[0].to_dict(), prompts)
         )
     return runs
+
+
+def _weights(manifest: Mapping[str, Any]) -> str:
+    """The start of the hub commit, or of the digest of the first file of weights."""
+    weights = manifest["identity"]["weights"]
+    return (weights if isinstance(weights, str) else [*weights.values()][:2][-1])[:12]
 
 
 def differing_settings(runs: Sequence[StoredRun]) -> dict[str, list[Any]]:

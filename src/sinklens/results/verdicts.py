@@ -37,8 +37,8 @@ _ROUNDING = 1e-6
 def judge_claims(*results: xr.Dataset) -> pd.DataFrame:
     """A row per claim: its `figure`, interval and controls, and its `verdict`.
 
-    That is "holds", "fails", "undecided" or "does not apply". A claim whose analysis is not among `results` is
-    undecided, with NaN for its figure.
+    That is "holds", "fails", "undecided" or "does not apply". A claim whose analysis is not among
+    `results` is undecided, with NaN for its figure.
     """
     results = tuple(each for each in results if each.attrs.get("filler_tokens") != 0)
     for result in results:

@@ -46,7 +46,7 @@ def write_run_report(folder: Path, manifest: Manifest, results: Mapping[str, xr.
         folder / REPORT,
         *shown,
         title=settings["title"],
-        settings={"Prompt set": _prompt_set(settings["prompts"])},
+        settings={"Prompt set": prompt_set(settings["prompts"])},
         prompts=read_run_prompts(folder),
         **looks,
     )
@@ -78,7 +78,7 @@ def check_heads(heads: Any, layers: Any, n_heads: int) -> None:
             )
 
 
-def _prompt_set(source: str | None) -> str:
+def prompt_set(source: str | None) -> str:
     if source is None:
         return "sinklens's model-written maths problems"
     # A report is sent to others, who have no use for the folders of this machine.
