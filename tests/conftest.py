@@ -12,6 +12,7 @@ settings.register_profile("seeded", derandomize=True, deadline=None, max_example
 settings.load_profile("seeded")
 
 FAMILIES = ["gpt2", "pythia", "llama", "qwen2", "gemma3"]
+"""Between them, these have every kind of part that the other families have."""
 REAL_MODELS = {
     "smollm2": "HuggingFaceTB/SmolLM2-135M-Instruct",
     "pythia": "EleutherAI/pythia-160m",

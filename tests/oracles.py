@@ -5,6 +5,8 @@ from collections import namedtuple
 
 import torch
 
+import sinklens as sl
+
 Run = namedtuple("Run", "logits patterns z values")
 _OUTPUT = re.compile(r"(self_attn\.o_proj|attention\.dense|attn\.c_proj)$")
 
@@ -52,3 +54,22 @@ def hook_count(model):
         len(module._forward_hooks) + len(module._forward_pre_hooks) + len(module._backward_hooks)
         for module in model.modules()
     )
+
+
+def assert_pass_equals_transformers(tiny, model=None):
+    """The engine's attention on the filler, and its output, on the longest of the pairs."""
+    model, pair = model or tiny.model, tiny.pairs[1]
+    with torch.no_grad():
+        plain, filled = (
+            tiny.reference(input_ids=torch.tensor([ids]), output_attentions=True, use_cache=False)
+            for ids in (pair.plain_ids, pair.filled_ids)
+        )
+    start, stop = pair.filler_span
+    patterns = torch.cat([each for each in filled.attentions if each is not None])
+    measured = sl.measure_attention(model, tiny.pairs)["filler_mass"][1].dropna("layer")
+    expected = patterns[:, :, stop:, start:stop].sum(-1).mean(-1)
+    torch.testing.assert_close(torch.tensor(measured.values), expected, atol=2e-5, rtol=1e-3)
+    first, second = (each.logits[0, -1].double().log_softmax(-1) for each in (plain, filled))
+    kl = sl.measure_outputs(model, tiny.pairs)["kl"][1, 1].item()
+    torch.testing.assert_close(kl, ((first - second) @ first.exp()).item(), atol=1e-5, rtol=1e-3)
+    return patterns

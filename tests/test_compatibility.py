@@ -10,11 +10,9 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
-import pytest
 import typer
 
 import sinklens as sl
-from sinklens.analyses.base.inputs import check_pairs
 from sinklens.cli import app
 from sinklens.study.files import setting_names
 
@@ -78,14 +76,3 @@ def test_the_wheel_ships_the_data_and_the_studies(tmp_path):
         f"sinklens/study/{p.relative_to(ROOT).as_posix()}" for p in ROOT.glob("analyses/*/*")
     }
     assert "sinklens/py.typed" in expected and expected <= shipped
-
-
-def test_a_transformer_bridge_is_told_what_to_pass(llama):
-    from transformer_lens.model_bridge import TransformerBridge
-
-    bridge = TransformerBridge.boot_transformers(str(llama.folder), device="cpu")
-    with pytest.raises(
-        sl.SinklensError, match=r"got a TransformerBridge. Pass sinklens.load_model"
-    ):
-        # What every analysis calls first; the type checks of the test run would answer before it.
-        check_pairs(bridge, sl.make_pairs(bridge, ["Why?"]))

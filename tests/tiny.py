@@ -1,5 +1,6 @@
 """Tiny random checkpoints of every family, saved as transformers saves the real ones."""
 
+from copy import deepcopy
 from functools import cache
 
 import tokenizers
@@ -7,6 +8,7 @@ import torch
 import transformers as hf
 
 from sinklens import read_prompts
+from sinklens.models.families import FAMILIES
 
 CHAT_TEMPLATE = (
     "{{ bos_token or '' }}{% for m in messages %}<|turn|>{{ m.role }}\n{{ m.content }}<|end|>\n"
@@ -26,25 +28,6 @@ _SHAPE = {
     "eos_token_id": 2,
     "pad_token_id": None,
 }
-_GROUPED = _SHAPE | {"num_key_value_heads": 2}
-_LLAMA3_ROPE = {
-    "rope_type": "llama3",
-    "rope_theta": 500.0,
-    "factor": 8.0,
-    "low_freq_factor": 1.0,
-    "high_freq_factor": 4.0,
-    "original_max_position_embeddings": 64,
-}
-_GEMMA = _GROUPED | {
-    "head_dim": 16,
-    "query_pre_attn_scalar": 12,
-    "sliding_window": WINDOW,
-    "layer_types": ["sliding_attention", "full_attention", "sliding_attention"],
-    "rope_parameters": {
-        "sliding_attention": {"rope_type": "default", "rope_theta": 100.0},
-        "full_attention": {"rope_type": "linear", "factor": 8.0, "rope_theta": 10000.0},
-    },
-}
 _VISION = {
     "hidden_size": 8,
     "intermediate_size": 8,
@@ -55,23 +38,29 @@ _VISION = {
 }
 
 
+# What runs on transformers' own layers, with the settings that make each small.
+_EXPERTS = {"num_key_value_heads": 2, "num_experts_per_tok": 2}
+_LINEAR = {f"linear_{key}_head_dim": 8 for key in ("key", "value")}
+_LINEAR |= {"linear_num_key_heads": 2, "linear_num_value_heads": 4}
+OTHERS = {
+    "olmo2": {"num_key_value_heads": 2},
+    "phi3": {"num_key_value_heads": 2, "sliding_window": WINDOW},
+    "mixtral": _EXPERTS | {"num_local_experts": 4},
+    "gpt_oss": _EXPERTS | {"num_local_experts": 4, "head_dim": 16, "sliding_window": WINDOW},
+    "qwen3_5_text": _LINEAR
+    | {"num_key_value_heads": 2, "head_dim": 16}
+    | {"layer_types": ["linear_attention", "full_attention", "linear_attention"]},
+    "gptj": {"rotary_dim": 4},
+}
+
+
 def config_of(family, **changes):
-    if family == "gpt2":
-        shape = {"n_embd": 32, "n_layer": 3, "n_head": 4, "n_positions": 512}
-        return hf.GPT2Config(
-            vocab_size=VOCABULARY, bos_token_id=0, eos_token_id=2, **shape | changes
-        )
     if family == "gemma3-multimodal":
-        return hf.Gemma3Config(
-            text_config=_GEMMA | changes, vision_config=_VISION, mm_tokens_per_image=4
-        )
-    kind, settings = {
-        "pythia": (hf.GPTNeoXConfig, _SHAPE | {"rotary_pct": 0.5}),
-        "llama": (hf.LlamaConfig, _GROUPED | {"rope_parameters": dict(_LLAMA3_ROPE)}),
-        "qwen2": (hf.Qwen2Config, _GROUPED),
-        "gemma3": (hf.Gemma3TextConfig, _GEMMA),
-    }[family]
-    return kind(**settings | changes)
+        text = _SHAPE | deepcopy(FAMILIES["gemma3"].tiny) | changes
+        return hf.Gemma3Config(text_config=text, vision_config=_VISION, mm_tokens_per_image=4)
+    own = FAMILIES.get(family)
+    kind, settings = (own.model_types[0], own.tiny) if own else (family, OTHERS.get(family, {}))
+    return hf.AutoConfig.for_model(kind, **_SHAPE | deepcopy(settings) | changes)
 
 
 @cache
@@ -86,7 +75,7 @@ def _trained_bpe():
 def tokenizer_of(family):
     return hf.PreTrainedTokenizerFast(
         tokenizer_object=tokenizers.Tokenizer.from_str(_trained_bpe()),
-        bos_token=None if family == "qwen2" else "<|bos|>",
+        bos_token=None if family.startswith("qwen") else "<|bos|>",
         eos_token="<|end|>",
         unk_token=None,
         pad_token="<|end|>",

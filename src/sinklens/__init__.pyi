@@ -18,9 +18,10 @@ from .analyses.patching.sets import patch_head_set as patch_head_set
 from .analyses.patching.sets import patch_top_heads as patch_top_heads
 from .analyses.sinks import measure_sinks as measure_sinks
 from .analyses.sweep import measure_sweep as measure_sweep
+from .engine.loading import load_model as load_model
+from .engine.loading import wrap_model as wrap_model
 from .errors import SinklensError as SinklensError
 from .errors import SinklensWarning as SinklensWarning
-from .models.loading import load_model as load_model
 from .prompts.fillers import Filler as Filler
 from .prompts.grading import grade as grade
 from .prompts.pairing import make_pairs as make_pairs

@@ -8,9 +8,10 @@ import transformers as hf
 from huggingface_hub import errors as hub_errors
 
 import sinklens as sl
+from sinklens.models.families import FAMILIES
 from sinklens.models.kernels import fast_kernels
-from tests.conftest import FAMILIES, REAL_MODELS
-from tests.oracles import hooked_run, transformers_run
+from tests.conftest import REAL_MODELS
+from tests.oracles import assert_pass_equals_transformers, hooked_run, transformers_run
 from tests.tiny import WINDOW, save_tiny
 
 IDS = torch.randint(3, 500, (3 * WINDOW,), generator=torch.Generator().manual_seed(0)).tolist()
@@ -30,7 +31,12 @@ def assert_same_model(model, reference, ids=IDS, atol=5e-5):
 
 @pytest.mark.parametrize("family", [*FAMILIES, "gemma3-multimodal"])
 def test_every_family_equals_transformers(tiny_of, family):
-    assert_same_model(tiny_of(family).model, tiny_of(family).reference)
+    tiny = tiny_of(family)
+    assert_same_model(tiny.model, tiny.reference)
+    assert_pass_equals_transformers(tiny)
+    streamed = sl.load_model(tiny.folder, device="cpu", on_demand=True)
+    outputs = [sl.measure_outputs(each, tiny.pairs)["kl"] for each in (streamed, tiny.model)]
+    torch.testing.assert_close(*(each.values for each in outputs))
 
 
 @pytest.mark.parametrize(
@@ -96,7 +102,8 @@ def test_fast_kernels_give_the_same_products(monkeypatch):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"model_type": "mamba"}, "Unknown architecture 'mamba'"),
+        ({"model_type": "mamba"}, "no softmax attention"),
+        ({"model_type": "mine", "auto_map": {"AutoConfig": "mine.Config"}}, "--trust-remote-code"),
         ({"rope_parameters": {"rope_type": "dynamic", "rope_theta": 1e4, "factor": 2.0}}, "RoPE"),
         ({"quantization_config": {"bits": 4}}, "quantised"),
         ({"intermediate_size": 64}, "do not belong together"),

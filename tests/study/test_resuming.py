@@ -152,8 +152,7 @@ def test_two_cpu_ranks_equal_one_process(command, unbroken, tmp_path):
         "127.0.0.1",
     ]
     words = [*launcher, *rendezvous, sys.executable, "-m", "sinklens", *command, "--device", "cpu"]
-    loopback = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
-    subprocess.run([*map(str, words), "--out", tmp_path], check=True, env=os.environ | loopback)
+    subprocess.run([*map(str, words), "--out", tmp_path], check=True)
     assert {path.name for path in tmp_path.glob(".locks/shard*")} <= {
         "shard-0-of-2",
         "shard-1-of-2",

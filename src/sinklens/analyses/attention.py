@@ -17,10 +17,10 @@ from torch import Tensor
 
 from sinklens.analyses.base.conditions import Controls
 from sinklens.analyses.base.inputs import Layers, prompt_labels
-from sinklens.analyses.base.measurement import N_EXAMPLES, Measurement, Setup
+from sinklens.analyses.base.measurement import N_EXAMPLES, Measurement, Setup, prompt_texts
 from sinklens.analyses.base.measuring import analysis, measure
 from sinklens.engine.passes import Stretch
-from sinklens.models.backend import PATTERN, SCORES, Model, window_of
+from sinklens.models.backend import PATTERN, SCORES, Model, patternless, window_of
 from sinklens.prompts.pairs import Pair
 from sinklens.prompts.tokens import token_texts
 from sinklens.results.builder import ResultBuilder
@@ -97,6 +97,9 @@ class Attention(Measurement):
             result, "first_token_mass", "condition layer head", "attention on the first token"
         )
         result.declare("uniform_filler_mass", "prompt layer", "filler mass of uniform attention")
+        if getattr(self.model.cfg, "learned_sinks", False):
+            title = "attention on the learned sink"
+            self.declare_with_controls(result, "learned_sink_mass", "condition layer head", title)
 
     def read_context(self, row: int, condition: str, stretch: Stretch) -> None:
         self.examples.read(row, condition, stretch)
@@ -106,14 +109,22 @@ class Attention(Measurement):
             run = runs[condition]
             self.examples.read(row, condition, run)
             self.add(row, (condition, "first_token_mass"), run.pattern[..., 0].sum(-1))
+            if run.has_sink:
+                self.add(row, (condition, "learned_sink_mass"), run.sink_mass.sum(-1))
             if run is not runs["plain"]:
-                divergence = js_divergence(runs["plain"].pattern, run.renormalised)
+                patterns = [runs["plain"].pattern, run.renormalised]
+                if run.has_sink:
+                    rests = [(1 - each.sum(-1, keepdim=True)).clamp(min=0) for each in patterns]
+                    patterns = [torch.cat(each, -1) for each in zip(patterns, rests, strict=True)]
+                divergence = js_divergence(*patterns)
                 self.add(row, (condition, "filler_mass"), run.filler_mass.sum(-1))
                 self.add(row, (condition, "js_divergence"), divergence.sum(-1))
 
     def finish_layer(self, row: int, layer: int) -> None:
-        pair = self.pairs[row]
-        for (condition, name), total in self.sums.pop(row).items():
+        pair, sums = self.pairs[row], self.sums.pop(row)
+        if layer in patternless(self.model.cfg):
+            return
+        for (condition, name), total in sums.items():
             self.record(self.result, row, layer, condition, {name: total / len(pair.question)})
         uniform = uniform_filler_mass(
             *pair.filler_span, len(pair.question), window_of(self.model, layer)
@@ -123,7 +134,7 @@ class Attention(Measurement):
     def dataset(self) -> xr.Dataset:
         attrs = self.setup.attrs("attention") | {"token_scope": "question"}
         return self.result.dataset(attrs).assign(
-            {**self.examples.dataset().data_vars, **self.setup.texts()}
+            {**self.examples.dataset().data_vars, **prompt_texts(self.pairs)}
         )
 
 

@@ -17,7 +17,8 @@ from sinklens.analyses.base.inputs import check_batch_size
 from sinklens.analyses.base.measurement import Setup
 from sinklens.engine.generation import Request, generate
 from sinklens.engine.sizing import generation_need, longest
-from sinklens.errors import SinklensError
+from sinklens.errors import SinklensError, warn
+from sinklens.limits import GENERATED, NEW_TOKENS, SAMPLES, check_limit
 from sinklens.models.backend import Model
 from sinklens.models.devices import double
 from sinklens.models.on_demand import reserve
@@ -46,6 +47,8 @@ class Decoding:
                 "max_new_tokens and n_samples must be 1 or more, temperature and seed 0 or more, "
                 f"and top_p above 0 and up to 1; got {asdict(self)}."
             )
+        check_limit(SAMPLES, self.n_samples)
+        check_limit(NEW_TOKENS, self.max_new_tokens)
         if self.n_samples > 1 and not self.temperature:
             raise SinklensError("Greedy samples are all the same. Give a temperature above 0.")
 
@@ -93,6 +96,9 @@ def measure_behaviour(
         batch_size: How many generations run at once. It changes no result.
     """
     decoding = Decoding(max_new_tokens, n_samples, temperature, top_p, seed)
+    if arm is True and (why := Arm().obstacle(getattr(model, "cfg", None))):
+        warn(f"ARM is left out, as it cannot be done for this model: {why}.")
+        arm = False
     setup = Setup(model, pairs, None, controls, arm)
     with showing("behaviour", len(setup.pairs), progress):
         return behaviour_under(setup, list(setup.edits), decoding, batch_size)
@@ -109,6 +115,7 @@ def behaviour_under(
     model, pairs, tokenizer = setup.model, setup.pairs, tokenizer_of(setup.model)
     check_batch_size(batch_size)
     check_generation(model.cfg, pairs, n_new := decoding.max_new_tokens)
+    check_limit(GENERATED, len(pairs) * len(conditions) * decoding.n_samples * n_new)
     jobs = list(product(range(len(pairs)), range(decoding.n_samples)))
     reserve(model, generation_need(model.cfg, longest(pairs) + n_new, min(batch_size, len(jobs))))
 

@@ -29,7 +29,7 @@ from sinklens.analyses.base.measuring import analysis, measure
 from sinklens.engine.ascent import VALUES
 from sinklens.engine.passes import Stretch, without
 from sinklens.errors import SinklensWarning, check_choice
-from sinklens.models.backend import PATTERN, SCORES, Model, Z
+from sinklens.models.backend import PATTERN, SCORES, Model, Z, patternless, require
 from sinklens.models.devices import double
 from sinklens.prompts.pairs import Pair
 from sinklens.prompts.tokens import token_texts
@@ -112,15 +112,18 @@ class Displacement(Measurement):
         check_choice("baseline", baseline, BASELINES)
         super().__init__(setup)
         warn_if_processed(self.model, "its values, and so its displacement")
+        if baseline == "position":
+            require(self.model.cfg, "position", "The position baseline")
         self.baseline = baseline
         baselines = list(BASELINES) if "position" in self.controls else [baseline]
         self.conditions = list(dict.fromkeys([*baselines, "filled", *self.controls]))
         self.comparisons = [(name, "filled") for name in baselines]
         self.comparisons += [(baseline, name) for name in self.controls]
         self.examples = _Examples(self.model, self.pairs[: setup.n_examples], self.layers)
+        self.layers = [each for each in self.layers if each not in patternless(self.model.cfg)]
         self.broken: dict[int, set[int]] = defaultdict(set)
 
-        self.result = result = self.new_result(term=TERMS, baseline=baselines)
+        self.result = result = self.new_result(layer=setup.layers, term=TERMS, baseline=baselines)
         for name, long_name in _WITH_CONTROLS.items():
             self.declare_with_controls(result, name, "layer head", long_name)
         result.declare("share", "prompt layer head term", "share of the displacement")

@@ -20,7 +20,7 @@ from sinklens.analyses.base.measurement import Measurement, Setup
 from sinklens.analyses.base.measuring import analysis, measure
 from sinklens.engine.passes import Stretch
 from sinklens.errors import check_choice
-from sinklens.models.backend import ACT, Model
+from sinklens.models.backend import ACT, Model, require
 from sinklens.prompts.pairs import Pair
 
 SCOPES = ("question", "all")
@@ -86,6 +86,7 @@ class Mlp(Measurement):
     def __init__(self, setup: Setup, scope: str = "question") -> None:
         check_choice("scope", scope, SCOPES)
         super().__init__(setup)
+        require(self.model.cfg, "mlp", "The analysis mlp")
         self.scope = scope
         self.sizes: dict[tuple[int, str], list[np.ndarray]] = defaultdict(list)
         centres = np.sqrt(_EDGES[:-1] * _EDGES[1:]).tolist()
@@ -126,7 +127,9 @@ class Mlp(Measurement):
         attrs = self.setup.attrs("mlp", with_arm=True)
         cfg = self.model.cfg
         # As in Pythia: beside attention, with no position in the residual, it sees the token alone.
-        if cfg.parallel_attn_mlp and cfg.positional_embedding_type != "standard":
+        if not getattr(cfg, "first_mlp_sees_attention", True) or (
+            getattr(cfg, "parallel_attn_mlp", False) and cfg.positional_embedding_type != "standard"
+        ):
             attrs["first_mlp"] = "sees its own token alone"
         return self.result.dataset(attrs | {"token_scope": self.scope})
 

@@ -12,11 +12,11 @@ from torch import Tensor
 
 from sinklens.analyses.base.conditions import Controls
 from sinklens.analyses.base.inputs import Layers, prompt_labels, warn_if_processed
-from sinklens.analyses.base.measurement import Measurement, Setup
+from sinklens.analyses.base.measurement import Measurement, Setup, prompt_texts
 from sinklens.analyses.base.measuring import analysis, measure
 from sinklens.engine.ascent import VALUES
 from sinklens.engine.passes import Stretch
-from sinklens.models.backend import PATTERN, RESID_POST, Model
+from sinklens.models.backend import PATTERN, RESID_POST, Model, output_weights, patternless, require
 from sinklens.models.devices import at_least_single
 from sinklens.prompts.pairs import Pair
 from sinklens.prompts.tokens import token_texts
@@ -74,6 +74,7 @@ class Sinks(Measurement):
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
         warn_if_processed(self.model, "its values and its residual stream")
+        require(self.model.cfg, "sinks", "The analysis sinks")
         self.outputs: dict[tuple[int, str], list[np.ndarray]] = defaultdict(list)
         self.values: dict[tuple[int, str], Tensor] = {}
         self.roots: dict[int, Tensor] = {}
@@ -121,9 +122,11 @@ class Sinks(Measurement):
         self, layer: int, values: Float[Tensor, "kv_head key d_head"]
     ) -> Float[Tensor, "head key"]:
         """|v W_O| of every key."""
+        if layer in patternless(self.model.cfg):
+            return values.new_full((self.model.cfg.n_heads, values.shape[1]), torch.nan)
         if layer not in self.roots:
             # R of W_O^T = Q R has the same norms, and is only d_head wide.
-            W_O = at_least_single(self.model.blocks[layer].attn.W_O)
+            W_O = at_least_single(output_weights(self.model, layer))
             roots = torch.linalg.qr(W_O.mT.cpu(), mode="r").R.mT.to(W_O.device)
             self.roots = {layer: roots.unflatten(0, (len(values), -1)).transpose(1, 2).flatten(2)}
         projected = (values @ self.roots[layer]).unflatten(
@@ -139,7 +142,7 @@ class Sinks(Measurement):
             totals = self.totals.pop((row, condition))
             score = totals.pop("sink_score") / min(len(output), SINK_TOKENS)
             values = {name: total / len(pair.question) for name, total in totals.items()}
-            values |= {"sink_score": score, "sink_rate": (score > SINK_SCORE).sum() / n_heads}
+            values |= {"sink_score": score, "sink_rate": np.heaviside(score - SINK_SCORE, 0).mean()}
             norms = (
                 torch.linalg.vector_norm(self.values.pop((row, condition)), dim=-1).cpu().numpy()
             )
@@ -160,7 +163,7 @@ class Sinks(Measurement):
             "new_sink_norm_ratio": NORM_RATIO,
         }
         return self.result.dataset(attrs).assign(
-            {**self.new_sinks.result.dataset({}).data_vars, **self.setup.texts()}
+            {**self.new_sinks.result.dataset({}).data_vars, **prompt_texts(self.pairs)}
         )
 
 
@@ -262,8 +265,8 @@ class _NewSinks:
                 "layer": np.array(layers)[peak[0][found]],
                 "norm": norms[peak][found],
                 "plain_norm": plain_norms[peak][found],
-                "attention": attention.max(0)[found],
-                "plain_attention": plain_attention.max(0)[found],
+                "attention": np.fmax.reduce(attention)[found],
+                "plain_attention": np.fmax.reduce(plain_attention)[found],
             }
             for name, values in details.items():
                 self.result.put(f"new_sink_{name}", values, **cell)

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from itertools import product
+from math import prod
 from typing import Any
 
 import torch
@@ -16,7 +17,8 @@ from sinklens.analyses.behaviour import Decoding, behaviour_under
 from sinklens.engine.passes import Stretch, run_pass
 from sinklens.engine.sizing import CHUNK_SIZE
 from sinklens.errors import SinklensError
-from sinklens.models.backend import PATTERN, Model, Z
+from sinklens.limits import DOSED_PROMPTS, DOSES, check_limit
+from sinklens.models.backend import PATTERN, Model, Z, patternless
 from sinklens.progress import showing, steps
 from sinklens.prompts.fillers import Filler, filler_named
 from sinklens.prompts.pairing import make_pairs
@@ -73,7 +75,10 @@ def make_doses(
     places: Sequence[str],
     **pair_options: Any,
 ) -> Doses:
+    n_doses = prod(len(as_list(each)) for each in (lengths, fillers, places))
+    check_limit(DOSES, n_doses)
     read = [pair.prompt for pair in make_pairs(model, prompts, Filler(n_tokens=0), **pair_options)]
+    check_limit(DOSED_PROMPTS, len(read) * n_doses)
     kinds = [
         each if isinstance(each, Filler) else filler_named(each, seed=0)
         for each in as_list(fillers)
@@ -128,6 +133,7 @@ class _Dose(Measurement):
     def __init__(self, setup: Setup, condition: str, max_new_tokens: int) -> None:
         super().__init__(setup)
         self.conditions = [condition]
+        self.layers = [each for each in self.layers if each not in patternless(self.model.cfg)]
         self.last_z: list[dict[int, Tensor]] = [{} for _ in self.pairs]
         self.logits: dict[int, Tensor] = {}
         self.logprobs: dict[int, Tensor] = {}

@@ -33,11 +33,13 @@ def run(
     shard: flag.Shard = None,
     overwrite: flag.Overwrite = False,
     jobs: flag.Jobs = 1,
+    dry_run: flag.DryRun = False,
 ) -> None:
-    """Run or resume a study, and write its report. Several get an index. Flags override files."""
+    """Run, resume or grow a study, and write its report. Several get an index."""
     from sinklens.cli.launching import launch
 
-    launch(_read_studies(settings, studies, local, assignments), out, shard, overwrite, jobs)
+    chosen = _read_studies(settings, studies, local, assignments)
+    launch(chosen, out, shard, overwrite, jobs, dry_run)
 
 
 @app.command()

@@ -1,24 +1,35 @@
 """What `sinklens run` and `sinklens tokens` do once their studies are read."""
 
-import os
 from collections.abc import Mapping
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import typer
 
 from sinklens.cli.failures import PARTIAL, fail
 from sinklens.errors import SinklensError
-from sinklens.study.ranks import my_share
+from sinklens.study.ranks import Share, my_share
 from sinklens.study.settings import Study
+
+if TYPE_CHECKING:
+    from sinklens.study.plan import Plan
 
 
 def launch(
-    studies: Mapping[str, Study], out: Path, shard: str | None, overwrite: bool, jobs: int
+    studies: Mapping[str, Study],
+    out: Path,
+    shard: str | None,
+    overwrite: bool,
+    jobs: int,
+    dry_run: bool,
 ) -> None:
-    if len(studies) == 1:
-        _run_one(next(iter(studies.values())), out, shard, overwrite)
-    elif shard or int(os.environ.get("WORLD_SIZE", 1)) > 1:
+    share = my_share(shard)
+    if len(studies) > 1 and (shard or share.is_rank):
         raise SinklensError("Shards and ranks share out one study of one model. Run each alone.")
+    if dry_run:
+        _preview(studies, out, share, overwrite)
+    elif len(studies) == 1:
+        _run_one(next(iter(studies.values())), out, share, overwrite)
     else:
         _run_several(studies, out, overwrite, jobs)
 
@@ -28,10 +39,10 @@ def show_tokens(study: Study, indices: list[int], as_ids: bool) -> None:
     if not all(0 <= index < len(prompts) for index in indices):
         raise SinklensError(f"--index counts the prompts from 0 to {len(prompts) - 1}.")
     from sinklens.analyses.base.conditions import as_controls, with_fillers
-    from sinklens.models.checkpoint import Checkpoint
+    from sinklens.study.plan import checkpoint_of
     from sinklens.study.shared_pass import choose
 
-    checkpoint = Checkpoint(study.model, device="cpu", revision=study.revision)
+    checkpoint = checkpoint_of(study.model_copy(update={"device": "cpu"}))
     controls = as_controls(choose(study).controls)
     pairs = study.make_pairs(checkpoint, prompts)
     pairs = with_fillers(checkpoint, pairs, [each for each in controls.values() if each])
@@ -40,21 +51,38 @@ def show_tokens(study: Study, indices: list[int], as_ids: bool) -> None:
         typer.echo(pairs[index].show(["plain", "filled", *controls], as_ids))
 
 
-def _run_one(study: Study, out: Path, shard: str | None, overwrite: bool) -> None:
+def _plan(study: Study, share: Share, may_download: bool) -> "Plan":
     # Read before torch is imported, so that a bad file is refused at once.
     prompts = study.read_prompts()
-    with my_share(shard, study.device) as share:
-        from sinklens.study.downloads import announce_downloads
-        from sinklens.study.plan import make_plan
-        from sinklens.study.running import run_study
+    from sinklens.study.plan import make_plan
 
-        plan = make_plan(study.model_copy(update={"device": share.device or study.device}), prompts)
-        if share.leads:
-            announce_downloads([plan])
-        if report := run_study(plan, out, share, overwrite):
-            typer.echo(f"Report: {report}")
-        elif shard:
-            typer.echo(f"Shard {shard} is done. When all are: sinklens merge {out}")
+    placed = study.model_copy(update={"device": share.device(study.device)})
+    return make_plan(placed, prompts, may_download)
+
+
+def _preview(studies: Mapping[str, Study], out: Path, share: Share, overwrite: bool) -> None:
+    plans = {name: _plan(study, share, may_download=False) for name, study in studies.items()}
+    from sinklens.study.preview import describe, downloads
+
+    for name, plan in plans.items():
+        folder = out / name if len(plans) > 1 else out
+        typer.echo("\n".join(describe(plan, folder, share, overwrite)))
+    typer.echo(downloads(list(plans.values())))
+
+
+def _run_one(study: Study, out: Path, share: Share, overwrite: bool) -> None:
+    plan = _plan(study, share, may_download=True)
+    from sinklens.study.preview import downloads
+    from sinklens.study.running import run_study
+
+    if not (share.is_rank and share.index):
+        typer.echo(downloads([plan]))
+    if report := run_study(plan, out, share, overwrite):
+        typer.echo(f"Report: {report}")
+    elif share.is_rank:
+        typer.echo(f"Rank {share.index} is done. The last to finish writes the report.")
+    else:
+        typer.echo(f"Shard {share.index}/{share.count} is done. When all are: sinklens merge {out}")
 
 
 def _run_several(studies: Mapping[str, Study], out: Path, overwrite: bool, jobs: int) -> None:

@@ -81,6 +81,8 @@ _PANELS = {
         Flag("dtype", "float32 (default), float64, bfloat16 or float16."),
         Flag("device", "Such as cpu or cuda:1. Default: a GPU if there is one."),
         Flag("max_memory", "Such as 6GB. Default: what is free on the device."),
+        Flag("backend", "auto (default), or transformers to run on its own layers."),
+        Flag("trust_remote_code", "Run code that comes with the checkpoint. Default: no.", bool),
     ],
     "Prompts": [
         Flag("prompts", "A file or a hub data set. Default: those built in."),
@@ -195,6 +197,9 @@ RunFolder = Annotated[Path, Argument(help="A run's folder.")]
 Out = Annotated[Path, _option("Output", "The folder for the results.", "--out")]
 Shard = Annotated[str | None, _option("Output", "Compute one share of the chunks: i/n.", "--shard")]
 Overwrite = Annotated[bool, _option("Output", "Replace the run that it holds.", "--overwrite")]
+DryRun = Annotated[
+    bool, _option("Output", "Only say the work left, the download and the memory.", "--dry-run")
+]
 Jobs = Annotated[
     int,
     Option(

@@ -68,6 +68,8 @@ def step(
         run.past.inputs[layer] = again.past.inputs[layer]
         run.residual = again.residual[:, run.start :]
         return read
+    if layer in getattr(backend.cfg, "uncached", ()):
+        run.past.inputs[layer] = run.residual.clone()
     tap = _BlockTap(backend, runs, layer, reads, attention_only)
     with suppress(_LeaveBlock):
         # A copy even of one run, since a hook may change the residual in place.
@@ -191,7 +193,7 @@ class _BlockTap(_Tap):
             positions[0] if len(runs) == 1 else torch.cat([p.flatten() for p in positions])[None]
         )
         self.positions = joined.to(runs[0].residual.device)
-        self.has_attended = False
+        self.has_attended, self.hidden = False, runs[0].hidden
         self.points = {*self.points, *[Z] * attention_only, *[SCORES] * bool(runs[0].hidden)}
 
     def __call__(self, point: str, activation: Float[Tensor, "..."]) -> Float[Tensor, "..."]:

@@ -22,14 +22,18 @@ def attend(
     scale: float,
     window: int | None = None,
     soft_cap: float | None = None,
+    sinks: Float[Tensor, " head"] | None = None,
 ) -> Float[Tensor, "batch head query d_value"]:
-    """The heads' outputs. Scores and pattern are spelled out only for `watch` to see them."""
+    """The heads' outputs. Scores and pattern are spelled out only for `watch` to see them.
+
+    A head's learned sink is a score with no key or value, so its rows sum to less than 1.
+    """
     batch, n_heads, n_queries, _ = query.shape
     n_groups, n_keys = keys.shape[1:3]
     # The query heads that share a KV head stand as its queries, so that no key is repeated.
     query = query.reshape(batch, n_groups, n_heads // n_groups * n_queries, -1)
     mask = _mask(run, query, n_queries, n_keys, window)
-    if watch is None and not soft_cap:
+    if watch is None and not soft_cap and sinks is None:
         mask = mask if mask.ndim == 4 else mask.repeat(n_heads // n_groups, 1)
         z = F.scaled_dot_product_attention(query, keys, values, mask, scale=scale)
         return z.reshape(batch, n_heads, n_queries, -1)
@@ -38,7 +42,11 @@ def attend(
         scores, scale = (scores * (scale / soft_cap)).tanh(), soft_cap
     watch = watch or (lambda point, activation: activation)
     scores = watch(SCORES, torch.add(mask, scores, alpha=scale))
-    pattern = scores.softmax(-1)
+    if sinks is None:
+        pattern = scores.softmax(-1)
+    else:
+        column = sinks.view(-1, 1, 1).expand(batch, -1, n_queries, 1).to(scores.dtype)
+        pattern = torch.cat([scores, column], -1).softmax(-1)[..., :-1].contiguous()
     if any(edit.point == SCORES for edit in run.edits):
         # As in TransformerLens, a query whose every key is masked attends to nothing.
         pattern = pattern.masked_fill(scores.amax(-1, keepdim=True).isneginf(), 0)

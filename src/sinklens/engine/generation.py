@@ -10,6 +10,7 @@ from sinklens.engine.ascent import ascend, embed, unembed
 from sinklens.engine.prompt_runs import RunMaker
 from sinklens.engine.runs import Edit, Heads, Past, Run
 from sinklens.models.backend import Backend, Model
+from sinklens.models.devices import full_precision
 from sinklens.models.lens_backends import FusedBackend, backend_for
 from sinklens.progress import steps
 from sinklens.prompts.pairs import Pair
@@ -23,6 +24,7 @@ class Request:
 
 
 @torch.no_grad()
+@full_precision()
 def generate(
     model: Model,
     requests: Sequence[Request],

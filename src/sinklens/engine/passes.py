@@ -18,7 +18,7 @@ from sinklens.engine.prompt_runs import PromptRuns, RunMaker
 from sinklens.engine.runs import Activations, Edit, Run
 from sinklens.engine.sizing import CARRIED_BYTES, CHUNK_SIZE, carried_bytes, pass_need
 from sinklens.models.backend import PATTERN, RESID_PRE, SCORES, Backend, Model, Z
-from sinklens.models.devices import at_least_single
+from sinklens.models.devices import at_least_single, full_precision
 from sinklens.models.lens_backends import backend_for
 from sinklens.models.on_demand import reserve
 from sinklens.progress import steps
@@ -41,6 +41,8 @@ class Stretch:
     filler: slice
     is_softmax: bool
     """Whether the pattern is the softmax of the scores, which a hook can undo."""
+    has_sink: bool = False
+    """Whether each head has a learned sink: a key outside the filler, with no value."""
 
     def __getitem__(self, point: str) -> Float[Tensor, "..."]:
         """The activation at a point, for these queries, in float32 at least."""
@@ -52,10 +54,8 @@ class Stretch:
             return at_least_single(whole[:, own, : self.queries.stop])
         if point == VALUES:
             return at_least_single(whole[:, : self.queries.stop])
-        if point == "attn.hook_rot_k":
-            # TransformerLens rotates the earlier keys again too.
-            return at_least_single(whole[self.queries])
-        return at_least_single(whole[own])
+        # At hook_rot_k, TransformerLens has the earlier keys too.
+        return at_least_single(whole[first - self.activations.stop :][own])
 
     @cached_property
     def pattern(self) -> Float[Tensor, "head query key"]:
@@ -72,7 +72,12 @@ class Stretch:
             self.pattern[..., : self.filler.start],
             self.pattern[..., self.filler.stop :],
         )
-        return before.sum(-1) + after.sum(-1)
+        kept = before.sum(-1) + after.sum(-1)
+        return kept + self.sink_mass if self.has_sink else kept
+
+    @cached_property
+    def sink_mass(self) -> Float[Tensor, "head query"]:
+        return (1 - self.pattern.sum(-1)).clamp(min=0)
 
     @cached_property
     def renormalised(self) -> Float[Tensor, "head query other_key"]:
@@ -80,10 +85,12 @@ class Stretch:
         if self.filler.start == self.filler.stop:
             return self.pattern
         # The mass outside the filler can underflow, so it is divided by only as a last resort.
+        if self.has_sink:
+            return without(self.pattern, self.filler, -1) / self.kept_mass.unsqueeze(-1)
         if self.is_softmax:
             return without(self[SCORES], self.filler, -1).softmax(-1)
         rest = without(self.pattern, self.filler, -1)
-        return (rest / rest.sum(-1, keepdim=True)).nan_to_num()
+        return rest / (total := rest.sum(-1, keepdim=True)).where(total != 0, 1)
 
 
 def without(values: Float[Tensor, "..."], span: slice, dim: int) -> Float[Tensor, "..."]:
@@ -116,6 +123,7 @@ class Observer:
 
 
 @torch.no_grad()
+@full_precision()
 def run_pass(
     model: Model,
     pairs: Sequence[Pair],
@@ -128,7 +136,7 @@ def run_pass(
     backend = backend_for(model, points | {e.point for own in conditions.values() for e in own})
     readers = [each for each in observers if each.reads_output]
     cfg = model.cfg
-    n_layers = cfg.n_layers if readers else 1 + max(max(each.layers) for each in observers)
+    n_layers = cfg.n_layers if readers else 1 + max(max(e.layers, default=0) for e in observers)
     whole = backend.whole or any(conditions.values())
     spare = reserve(model, pass_need(cfg, pairs, n_layers, len(conditions), bool(readers), whole))
     waves = list(_waves(model, pairs, len(conditions), chunk_size, spare))
@@ -180,6 +188,7 @@ class _Group:
         with_answers: bool,
     ) -> None:
         self.model, self.backend, self.pairs, self.conditions = model, backend, pairs, conditions
+        self.has_sink = getattr(model.cfg, "learned_sinks", False)
         maker = RunMaker(backend, [pairs[row] for row in rows])
         self.prompts: dict[int, dict[str, PromptRuns]] = {}
         self.order: dict[Run, int] = {}
@@ -207,7 +216,8 @@ class _Group:
 
     def advance(self, layer: int, observers: Sequence[Observer], is_last: bool) -> None:
         reads = {point for each in observers for point in each.reads}
-        is_hooked = self.backend.whole and self.model.blocks[layer].attn.hook_pattern._forward_hooks
+        point = self.model.hook_dict.get(f"blocks.{layer}.{PATTERN}")
+        is_hooked = self.backend.whole and point is not None and point._forward_hooks
         is_softmax = {
             name: not is_hooked and not any(e.layer == layer and e.point == PATTERN for e in edits)
             for name, edits in self.conditions.items()
@@ -222,7 +232,7 @@ class _Group:
                 filler = self.pairs[reader].filler_slice(name)
                 if run.start < filler.stop:
                     queries = slice(run.start, min(run.stop, filler.stop))
-                    stretch = Stretch(read, layer, queries, filler, is_softmax[name])
+                    stretch = Stretch(read, layer, queries, filler, is_softmax[name], self.has_sink)
                     for each in observers:
                         if name in each.conditions:
                             each.read_context(reader, name, stretch)
@@ -261,6 +271,7 @@ class _Group:
                 slice(span.stop + first, span.stop + stop),
                 span,
                 is_softmax[name],
+                self.has_sink,
             )
             for name, span in fillers.items()
         }

@@ -1,6 +1,7 @@
 """How much goes through a block at once, and the memory that each kind of job then needs."""
 
 from collections.abc import Collection, Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 from sinklens.engine.runs import Run
@@ -81,7 +82,9 @@ def pass_need(
     return Need("The pass over the layers", cfg, working, n_layers, unembeds)
 
 
-def patching_need(cfg: Any, n_tokens: int, points: Collection[str], gradients: bool) -> Need:
+def patching_need(
+    cfg: Any, n_tokens: int, points: Collection[str], gradients: bool, batch_size: int | None = None
+) -> Need:
     """Two recordings and one call; for gradients, every block's temporaries and weights too."""
     per_layer = 2 * (residual_bytes(cfg, n_tokens) + key_value_bytes(cfg, n_tokens))
     per_layer += len(points) * residual_bytes(cfg, n_tokens)
@@ -93,12 +96,23 @@ def patching_need(cfg: Any, n_tokens: int, points: Collection[str], gradients: b
     carried = min(residual_bytes(cfg, n_tokens) * cfg.n_layers * cfg.n_heads, CARRIED_BYTES)
     job = "Attribution patching" if gradients else "Patching"
     working = cfg.n_layers * per_layer + call + carried
-    return Need(job, cfg, working, cfg.n_layers, True, not gradients)
+    need = Need(job, cfg, working, cfg.n_layers, True, not gradients)
+    each = call_bytes(cfg, n_tokens, n_tokens)
+    batch = min(batch_size or 1, cfg.n_layers * cfg.n_heads)
+    return _batched(need, "patching.batch_size", batch, each)
 
 
 def generation_need(cfg: Any, n_tokens: int, batch_size: int) -> Need:
-    caches = 2 * batch_size * cfg.n_layers * key_value_bytes(cfg, n_tokens)
-    working = caches + call_bytes(cfg, n_tokens, n_tokens)
+    cache = 2 * cfg.n_layers * key_value_bytes(cfg, n_tokens)
+    working = cache + call_bytes(cfg, n_tokens, n_tokens)
     weights = cfg.n_layers * block_bytes(cfg)
     working += weights * (weights <= REORDERED_BYTES)
-    return Need("Generation", cfg, working, cfg.n_layers, unembeds=True, can_stream=False)
+    need = Need("Generation", cfg, working, cfg.n_layers, unembeds=True, can_stream=False)
+    return _batched(need, "behaviour.batch_size", batch_size, cache)
+
+
+def _batched(one: Need, setting: str, size: int, per_sequence: int) -> Need:
+    """The need of a batch, from that of one sequence."""
+    sizes: dict[str, Any] = {"batch_size": size, "per_sequence": per_sequence}
+    working = one.working + (size - 1) * per_sequence
+    return replace(one, working=working, batch_setting=setting, **sizes)

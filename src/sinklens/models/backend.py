@@ -14,8 +14,9 @@ from transformer_lens import HookedTransformer
 
 from sinklens.errors import SinklensError
 from sinklens.models.devices import dtype_name
+from sinklens.models.wrapped.model import TransformersModel
 
-Model: TypeAlias = HookedTransformer
+Model: TypeAlias = HookedTransformer | TransformersModel
 
 RESID_PRE, RESID_POST = "hook_resid_pre", "hook_resid_post"
 SCORES, PATTERN, Z = "attn.hook_attn_scores", "attn.hook_pattern", "attn.hook_z"
@@ -38,6 +39,8 @@ class Tap(Protocol):
 class BlockTap(Tap, Protocol):
     positions: Tensor
     """Each token's position in its sequence: [batch, pos]."""
+    hidden: slice | None
+    """Tokens that no later one may see."""
 
     def attend(
         self,
@@ -78,18 +81,44 @@ class Backend(Protocol):
 
 
 def device_of(model: Model, layer: int = 0) -> torch.device:
+    if isinstance(model, TransformersModel):
+        return torch.device(model.cfg.device)
     return model.blocks[layer].attn.IGNORE.device
 
 
 def window_of(model: Model, layer: int) -> int | None:
     """How many keys a query of this layer can see, itself included; None for all."""
+    if isinstance(model, TransformersModel):
+        return model.layers[layer].window
     return model.cfg.window_size if model.blocks[layer].attn.attn_type == "local" else None
 
 
 def n_kv_heads(cfg: Any) -> int:
     """The heads that `hook_k` and `hook_v` have."""
-    grouped = cfg.n_key_value_heads and not cfg.ungroup_grouped_query_attention
+    grouped = cfg.n_key_value_heads and not getattr(cfg, "ungroup_grouped_query_attention", False)
     return cfg.n_key_value_heads if grouped else cfg.n_heads
+
+
+def output_weights(model: Model, layer: int) -> Float[Tensor, "head d_head d_model"]:
+    """W_O of a layer that is at hand."""
+    if not isinstance(model, TransformersModel):
+        return model.blocks[layer].attn.W_O
+    return model.matrix(layer, model.layers[layer].output).T.unflatten(0, (model.cfg.n_heads, -1))
+
+
+def patternless(cfg: Any) -> tuple[int, ...]:
+    """The layers with no softmax attention, whose heads' numbers are NaN."""
+    return getattr(cfg, "patternless", ())
+
+
+def lacking(cfg: Any, part: str) -> str | None:
+    """Why the model has no such part, if it has none."""
+    return getattr(cfg, "lacks", {}).get(part)
+
+
+def require(cfg: Any, part: str, job: str) -> None:
+    if why := lacking(cfg, part):
+        raise SinklensError(f"{job} cannot be done for {cfg.model_name}: {why}. Leave it out.")
 
 
 def check_finite(cfg: Any, values: Float[Tensor, "..."], what: str) -> None:

@@ -2,24 +2,33 @@
 
 import json
 import os
+from copy import deepcopy
 from typing import Any
 
 import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 from transformer_lens import HookedTransformerConfig
-from transformers import AutoConfig, AutoTokenizer
+from transformers import CONFIG_MAPPING, AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from sinklens.errors import SinklensError, check_choice
+from sinklens.models.adapters import CONFIG as ADAPTER_CONFIG
+from sinklens.models.adapters import Adapter
 from sinklens.models.devices import choose_device, choose_dtype
-from sinklens.models.families import FAMILIES, Family
+from sinklens.models.families import family_of
+from sinklens.models.families.base.weights import State
 from sinklens.models.source import Source
-from sinklens.models.tensors import TensorReader, View
-from sinklens.models.weights import State
+from sinklens.models.tensors import TensorReader, View, short_name
+from sinklens.models.wrapped.model import Shape, ends_of
+
+BACKENDS = ("auto", "transformers")
 
 
 class Checkpoint:
-    """Has a model's `cfg` and `tokenizer`, so prompts can be checked before any weight loads."""
+    """Has a model's `cfg` and `tokenizer`, so prompts can be checked before any weight loads.
+
+    Its `family` is None if it is to run on transformers' own layers.
+    """
 
     def __init__(
         self,
@@ -27,21 +36,36 @@ class Checkpoint:
         dtype: str | torch.dtype = "float32",
         device: str | torch.device | None = None,
         revision: str | None = None,
+        backend: str = "auto",
+        trust_remote_code: bool = False,
     ) -> None:
+        check_choice("backend", backend, BACKENDS)
         dtype, device = choose_dtype(dtype), choose_device(device)
-        self.source = Source.resolve(name, revision)
-        self.revision = revision
-        self.family, self.config = _read_config(self.source)
-        self.tokenizer = _read_tokenizer(self.source)
-        self.tensors = TensorReader(self.source, dtype, device)
-        self.cfg = HookedTransformerConfig(
-            **self.family.settings(self.config),
-            model_name=self.source.name,
-            dtype=dtype,
-            device=str(device),
-            init_weights=False,
-        )
-        if self.tokenizer is not None:
+        given = Source.resolve(name, revision, trust_remote_code)
+        self.revision, self.trust_remote_code = revision, trust_remote_code
+        self.adapter = Adapter(given) if (given.folder / ADAPTER_CONFIG).is_file() else None
+        self.source = _base_of(given, self.adapter, trust_remote_code)
+        self.whole_config = _read_config(self.source, trust_remote_code)
+        self.config = self.whole_config.get_text_config()
+        self.family: Any = family_of(self.whole_config.model_type) if backend == "auto" else None
+        tokenizers = (_read_tokenizer(each, trust_remote_code) for each in (given, self.source))
+        self.tokenizer = next((each for each in tokenizers if each is not None), None)
+        self.tensors = TensorReader(self.source, dtype, device, self.adapter)
+        if self.family:
+            self._ends = (self.family.embedding, *self.family.unembeddings)
+            self.cfg = HookedTransformerConfig(
+                **self.family.settings(self.config),
+                model_name=given.name,
+                dtype=dtype,
+                device=str(device),
+                init_weights=False,
+            )
+        else:
+            self.skeleton = _skeleton(self.source, self.whole_config, trust_remote_code)
+            self._ends = tuple(map(short_name, ends_of(self.skeleton)))
+            self.cfg = Shape.of(self.skeleton, given.name, dtype, device)
+        self.tensors.tied = self._ends * bool(getattr(self.config, "tie_word_embeddings", False))
+        if self.family and self.tokenizer is not None:
             self.cfg.default_prepend_bos = self.tokenizer.bos_token is not None
             self.cfg.tokenizer_prepends_bos = bool(self.tokenizer.encode(""))
 
@@ -55,10 +79,44 @@ class Checkpoint:
 
     @property
     def unembedding(self) -> str:
-        """The name of the tensor that gives the logits: the embedding's, where they are tied."""
-        names = self.family.unembeddings
-        fallback = self.family.embedding if self.config.tie_word_embeddings else names[0]
-        return next((name for name in names if name in self.tensors), fallback)
+        """The name of the tensor that gives the logits."""
+        names = [name for name in self._ends[1:] if name in self.tensors]
+        if not names:
+            raise SinklensError(
+                f"{self.source.name} was saved without its language-model head ({self._ends[1]}), "
+                "so it has no logits. Save the whole model, as AutoModelForCausalLM loads it."
+            )
+        return names[0]
+
+    @property
+    def is_tied(self) -> bool:
+        return self.tensors.are_same(self._ends[0], self.unembedding)
+
+    def read_whole(self) -> Any:
+        """The model as transformers builds it, with any adapter merged in."""
+        state, (embedding, head) = self.tensors.state(), ends_of(self.skeleton)
+        config = deepcopy(self.skeleton.config)
+        if not self.is_tied:
+            config.tie_word_embeddings = config.get_text_config().tie_word_embeddings = False
+        saved = set(map(short_name, state))
+        for name in (embedding, head)[: 2 - self.is_tied]:
+            if short_name(name) not in saved and short_name(name) in self.tensors:
+                state[name] = self.tensors.read(short_name(name))
+        model, report = type(self.skeleton).from_pretrained(
+            None,
+            config=config,
+            state_dict=state,
+            dtype=self.cfg.dtype,
+            attn_implementation="eager",
+            ignore_mismatched_sizes=True,
+            output_loading_info=True,
+        )
+        if faults := [*report["missing_keys"], *(each[0] for each in report["mismatched_keys"])]:
+            raise SinklensError(
+                f"{self.source.name} has no tensor {min(faults)!r} of the shape that its "
+                "config.json calls for. They do not belong together: download or save them again."
+            )
+        return model.to(self.cfg.device).eval()
 
     def read_part(self, part: str) -> State:
         """The state of one of the HookedTransformer's modules, such as "embed" or "blocks.3".
@@ -95,7 +153,8 @@ class Checkpoint:
 
     def weight_files(self, n_blocks: int, unembeds: bool) -> list[str]:
         """The files that hold the embedding, the first blocks, and if asked the output."""
-        family = self.family
+        if not (family := self.family):
+            return self.tensors.files(lambda name: True)
         prefixes = [family.embedding, *(f"{family.blocks}.{n}." for n in range(n_blocks)), "wpe."]
         prefixes += [*family.unembeddings, f"{family.final_norm}."] * unembeds
         return self.tensors.files(lambda name: name.startswith(tuple(prefixes)))
@@ -104,7 +163,49 @@ class Checkpoint:
         return embedded.mul_(self.cfg.d_model**0.5) if self.family.gemma_scaling else embedded
 
 
-def _read_config(source: Source) -> tuple[Family, Any]:
+def _base_of(given: Source, adapter: Adapter | None, with_code: bool) -> Source:
+    """Where the weights are: beside any adapter, or else in the model that it names."""
+    patterns = ("model*.safetensors*", "pytorch_model*.bin*")
+    if adapter is None or (
+        (given.folder / "config.json").is_file()
+        and (
+            any(any(given.folder.glob(each)) for each in patterns)
+            or given.download_size("model.safetensors")
+        )
+    ):
+        return given
+    if not (base := adapter.config.get("base_model_name_or_path")):
+        raise SinklensError(
+            f"{given.name} holds an adapter but no model. Name its base as "
+            f"base_model_name_or_path in {ADAPTER_CONFIG}."
+        )
+    try:
+        source = Source.resolve(base, adapter.config.get("revision"), with_code)
+    except SinklensError as error:
+        raise SinklensError(
+            f"{given.name} is an adapter, and the base model that its {ADAPTER_CONFIG} names does "
+            f"not load. {error}"
+        ) from error
+    if (source.folder / ADAPTER_CONFIG).is_file() and source.folder != given.folder:
+        raise SinklensError(f"The base model {base} has an adapter of its own. Merge that first.")
+    return source
+
+
+def _skeleton(source: Source, config: Any, trust_remote_code: bool) -> Any:
+    """The model without its weights."""
+    try:
+        with torch.device("meta"):
+            return AutoModelForCausalLM.from_config(
+                deepcopy(config), trust_remote_code=trust_remote_code, attn_implementation="eager"
+            )
+    except Exception as error:
+        raise SinklensError(
+            f"transformers builds no causal language model from {source.name}, whose architecture "
+            f"is {config.model_type!r}: {str(error).splitlines()[0][:200]}"
+        ) from error
+
+
+def _read_config(source: Source, trust_remote_code: bool) -> Any:
     try:
         written = json.loads((source.folder / "config.json").read_bytes())
         model_type = written["model_type"]
@@ -113,24 +214,35 @@ def _read_config(source: Source) -> tuple[Family, Any]:
             f"{source.name} has no readable config.json with a model_type. Give a folder that "
             "transformers' save_pretrained wrote, or a hub id."
         ) from error
-    check_choice("architecture", model_type, FAMILIES)
+    if model_type not in CONFIG_MAPPING and not (written.get("auto_map") and trust_remote_code):
+        fix = "Check its config.json, and whether this version of transformers knows it."
+        if written.get("auto_map"):
+            fix = (
+                "It comes with code of its own. If you trust that, pass --trust-remote-code "
+                "(trust_remote_code=True in Python)."
+            )
+        raise SinklensError(f"Unknown architecture {model_type!r} in {source.name}. {fix}")
     if written.get("quantization_config"):
-        raise SinklensError(f"{source.name} is quantised. Use the full-precision checkpoint.")
+        raise SinklensError(
+            f"{source.name} is quantised. Use a checkpoint in full precision, or load it "
+            "dequantised with transformers and call sinklens.wrap_model."
+        )
     try:
-        config = AutoConfig.from_pretrained(source.folder)
+        return AutoConfig.from_pretrained(source.folder, trust_remote_code=trust_remote_code)
     # transformers and the hub client each validate configs with error types of their own.
     except Exception as error:
         raise SinklensError(f"Mend the config.json of {source.name}: {error}") from error
-    return FAMILIES[model_type], config.get_text_config()
 
 
-def _read_tokenizer(source: Source) -> Any:
+def _read_tokenizer(source: Source, trust_remote_code: bool) -> Any:
     """The checkpoint's own. TransformerLens's would add a BOS to a chat template's."""
     files = ("tokenizer.json", "tokenizer.model", "vocab.json")
     if not any((source.folder / name).is_file() for name in files):
         return None
     try:
-        tokenizer = AutoTokenizer.from_pretrained(source.folder, trust_remote_code=False)
+        tokenizer = AutoTokenizer.from_pretrained(
+            source.folder, trust_remote_code=trust_remote_code
+        )
     # The tokenizers library raises a bare Exception.
     except Exception as error:
         raise SinklensError(

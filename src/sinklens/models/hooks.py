@@ -9,6 +9,7 @@ from jaxtyping import Float
 from torch import Tensor, nn
 
 from sinklens.errors import SinklensError
+from sinklens.models.wrapped.model import TransformersModel
 
 Hook = Callable[[Tensor], Tensor | None]
 
@@ -64,8 +65,10 @@ def _hooked_gate(mlp: Any, hook: Hook) -> Iterator[None]:
         yield
 
 
-def user_hooks(model: nn.Module) -> list[str]:
+def user_hooks(model: Any) -> list[str]:
     """Names of the modules that carry a user's code: a hook, a method or a class of their own."""
+    if isinstance(model, TransformersModel):
+        return _on_transformers(model.original)
     own = getattr(getattr(model, "weight_store", None), "forwards", [])
     return [
         name or "model"
@@ -79,6 +82,21 @@ def user_hooks(model: nn.Module) -> list[str]:
             for key, value in vars(module).items()
         )
     ]
+
+
+def _on_transformers(model: nn.Module) -> list[str]:
+    names = []
+    for name, module in model.named_modules():
+        hooks = [*module._forward_hooks.values(), *module._forward_pre_hooks.values()]
+        # transformers leaves hooks of its own once it has been asked for attentions.
+        if any(not getattr(each, "__module__", "").startswith("transformers.") for each in hooks):
+            if type(module).__module__.startswith("transformer_lens."):
+                raise SinklensError(
+                    f"This bridge has a hook on {name}, which would not run. Remove it, and give "
+                    "it as a sinklens.Condition."
+                )
+            names.append(name or "model")
+    return names
 
 
 @contextmanager

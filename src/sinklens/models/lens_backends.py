@@ -41,8 +41,11 @@ from sinklens.models.hooks import hooked, hooked_nonlinearity, user_hooks
 from sinklens.models.kernels import ACTIVATIONS, fast_kernels, linear
 from sinklens.models.memory import REORDERED_BYTES, block_bytes
 from sinklens.models.on_demand import part_of
+from sinklens.models.wrapped.backend import TransformersBackend
+from sinklens.models.wrapped.model import TransformersModel
 
-_FUSED_ARCHITECTURES = ("GPT2", "GPTNeoX", "Llama", "Qwen2", "Gemma3")
+# Of the models that a user built, those whose arithmetic is known.
+_FUSED = ("GPT2", "GPTNeoX", "Llama", "Qwen2", "Gemma3")
 _UNFUSED_SETTINGS = (
     *("attn_only", "clip_qkv", "load_in_4bit", "rotary_adjacent_pairs", "use_attention_sinks"),
     *("use_dynamic_ntk_rope", "use_logn_attn"),
@@ -55,25 +58,29 @@ _FUSED_POINTS = {
 
 
 def check_model(model: object) -> None:
+    if isinstance(model, TransformersModel):
+        return check_precision(model.cfg)
     if not isinstance(model, HookedTransformer):
         raise SinklensError(
             f"Expected a HookedTransformer, got a {type(model).__name__}. Pass "
-            "sinklens.load_model(name), with the hub id or folder of the same checkpoint."
+            "sinklens.load_model(name), or sinklens.wrap_model(model, tokenizer) for this one."
         )
     if model.cfg.positional_embedding_type == "shortformer" or model.cfg.attention_dir != "causal":
         raise SinklensError(
             "Only causal models whose positions are learned, rotary or ALiBi can be measured. "
             "Pass one from sinklens.load_model."
         )
-    check_precision(model.cfg)
+    return check_precision(model.cfg)
 
 
 def backend_for(model: Model, points: Collection[str] = ()) -> Backend:
     """The fastest back end that runs this model exactly, and has these points."""
     cfg, whole = model.cfg, bool(user_hooks(model))
+    if isinstance(model, TransformersModel):
+        return TransformersBackend(model, whole)
     attention = (lens.Attention, lens.GroupedQueryAttention)
     fusable = (
-        str(cfg.original_architecture).startswith(_FUSED_ARCHITECTURES)
+        (hasattr(model, "checkpoint") or str(cfg.original_architecture).startswith(_FUSED))
         and cfg.n_devices == 1
         and not any(getattr(cfg, name, None) for name in _UNFUSED_SETTINGS)
         and all(

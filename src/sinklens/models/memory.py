@@ -1,6 +1,8 @@
 """How much memory a job needs, and how much there is."""
 
+import math
 import os
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,6 +15,8 @@ from sinklens.sizes import format_size, parse_size
 
 # What Python, torch and transformers take before any weight is read.
 _LIBRARIES = 700_000_000
+# Left free on a GPU: a share for the allocator's gaps, and bytes for cuBLAS and its kernels.
+_CUDA_MARGIN, _CUDA_WORKSPACE = 0.1, 500_000_000
 REORDERED_BYTES = 2**29
 """The most that is spent on copies of weights in the order that multiplies fastest."""
 
@@ -28,16 +32,28 @@ class Need:
     n_blocks: int
     unembeds: bool = False
     can_stream: bool = True
+    batch_setting: str = ""
+    """The setting that says how many sequences run at once, if one does."""
+    batch_size: int = 1
+    per_sequence: int = 0
+    """The part of `working` that each of them takes."""
 
     @property
     def resident(self) -> int:
         vocabulary = vocabulary_bytes(self.cfg) * self.unembeds
+        if not getattr(self.cfg, "can_stream", True):
+            weights = self.cfg.n_layers * block_bytes(self.cfg) + 2 * vocabulary_bytes(self.cfg)
+            return self.working + weights
         return self.working + self.n_blocks * block_bytes(self.cfg) + vocabulary
+
+    @property
+    def is_streamable(self) -> bool:
+        return self.can_stream and getattr(self.cfg, "can_stream", True)
 
     @property
     def least(self) -> int:
         largest = max(block_bytes(self.cfg), vocabulary_bytes(self.cfg) * self.unembeds)
-        return self.working + largest if self.can_stream else self.resident
+        return self.working + largest if self.is_streamable else self.resident
 
 
 @dataclass(frozen=True)
@@ -55,18 +71,35 @@ class Budget:
     def spare(self, n_bytes: int) -> int:
         return self.limit - self.overhead - n_bytes
 
+    def streams(self, need: Need) -> bool:
+        return need.is_streamable and self.spare(need.resident) < 0
+
+    def peak(self, need: Need) -> int:
+        """What the process is expected to take."""
+        return _LIBRARIES * (need.cfg.device == "cpu") + (
+            need.least if self.streams(need) else need.resident
+        )
+
     def check(self, need: Need) -> None:
-        if need.least > self.limit:
-            why = "" if need.can_stream else ", as it needs every block at once"
-            raise SinklensError(
-                f"{need.job} of {need.cfg.model_name} needs about "
-                f"{format_size(need.least + self.overhead)} of memory{why}, and has "
-                f"{format_size(self.limit)}. Raise --max-memory (max_memory= in Python), use a "
-                "larger machine, or leave it out of the study."
-            )
+        if need.least <= self.limit:
+            return
+        why = "" if need.is_streamable else ", as it needs every block at once"
+        enough = math.ceil((need.least + self.overhead) / 1e8) / 10
+        fixes = f"--max-memory {enough}GB (max_memory= in Python) if the machine has that"
+        for over in (-self.spare(need.least), need.least - self.limit) if need.per_sequence else ():
+            if (size := need.batch_size - math.ceil(over / need.per_sequence)) > 0:
+                fixes = f"{need.batch_setting}={size}, which changes no result, or with {fixes}"
+                break
+        raise SinklensError(
+            f"{need.job} of {need.cfg.model_name} needs about "
+            f"{format_size(need.least + self.overhead)} of memory{why}, and has "
+            f"{format_size(self.limit)}. It would fit with {fixes}."
+        )
 
 
 def block_bytes(cfg: Any) -> int:
+    if size := getattr(cfg, "block_size", None):
+        return size * cfg.dtype.itemsize
     attention = 2 * cfg.d_head * (cfg.n_heads + (cfg.n_key_value_heads or cfg.n_heads))
     mlp = (cfg.d_mlp or 0) * (3 if cfg.gated_mlp else 2)
     return cfg.d_model * (attention + mlp) * cfg.dtype.itemsize
@@ -94,17 +127,22 @@ def call_bytes(cfg: Any, n_queries: int, n_keys: int, n_patterns: int = 4) -> in
 
 def _free_bytes(device: torch.device) -> int:
     if device.type == "cuda":
-        return torch.cuda.mem_get_info(device)[0]
-    free = min([psutil.virtual_memory().available, *_container_limits()])
+        free = torch.cuda.mem_get_info(device)[0]
+        return max(int(free * (1 - _CUDA_MARGIN)) - _CUDA_WORKSPACE, 0)
+    free = min([psutil.virtual_memory().available, *container_limits()])
     return max(free, 0) // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
 
 
-def _container_limits() -> list[int]:
-    """Docker and Slurm cap a job well below what the machine has free."""
-    try:
-        group = Path(Path("/proc/self/cgroup").read_text().partition("0::/")[2].strip())
-    except OSError:
-        return []
-    files = [Path("/sys/fs/cgroup", each, "memory.max") for each in (group, *group.parents)]
-    limits = [file.read_text().strip() for file in files if os.access(file, os.R_OK)]
-    return [int(limit) - _LIBRARIES for limit in limits if limit.isdigit()]
+def container_limits(root: Path = Path("/")) -> Iterator[int]:
+    """Docker and Slurm cap a job well below what the machine has free, by cgroups v1 or v2."""
+    groups = root / "proc/self/cgroup"
+    for line in groups.read_text().splitlines() if groups.exists() else ():
+        _, controllers, group = line.split(":", 2)
+        if controllers and "memory" not in controllers.split(","):
+            continue
+        mount, name = ("memory", "memory.limit_in_bytes") if controllers else ("", "memory.max")
+        # Within a container, its own group is mounted as the root.
+        for each in (own := Path(group.lstrip("/")), *own.parents):
+            file = root / "sys/fs/cgroup" / mount / each / name
+            if os.access(file, os.R_OK) and (limit := file.read_text().strip()).isdigit():
+                yield int(limit) - _LIBRARIES

@@ -1,17 +1,21 @@
 """A model whose weights are read when a module is called, and released when there is no room."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
+import torch
 from jaxtyping import Float, Int
 from torch import Tensor, nn
 
 from sinklens.errors import SinklensError
+from sinklens.models.backend import output_weights
 from sinklens.models.checkpoint import Checkpoint
+from sinklens.models.families.base.weights import State
+from sinklens.models.hooks import without_hooks
 from sinklens.models.memory import Budget, Need
-from sinklens.models.weights import State
+from sinklens.models.wrapped.model import TransformersModel, layers_of, twin
 
 _SMALL_PARTS = ("pos_embed", "ln_final")
 
@@ -55,12 +59,26 @@ class WeightStore:
     def reserve(self, need: Need) -> None:
         """Refuse a job that cannot fit, and otherwise keep its parts if they all do."""
         self.budget.check(need)
-        self.streaming = need.can_stream and self.budget.spare(need.resident) < 0
+        self.streaming = self.budget.streams(need)
         self.spare = max(self.budget.spare(need.least), 0)
         wanted = {f"blocks.{layer}" for layer in range(need.n_blocks)}
         self.release(
             keep=set() if self.streaming else wanted | ({"unembed"} if need.unembeds else set())
         )
+
+    def check(self, n_blocks: int, unembeds: bool) -> None:
+        """Read these parts once, so that a weight that is missing or damaged is found now."""
+        self.streaming = True
+        for part in [*(f"blocks.{layer}" for layer in range(n_blocks)), *["unembed"] * unembeds]:
+            if not all(
+                torch.stack(each.aminmax()).isfinite().all()
+                for each in self.hold(part).parameters()
+            ):
+                raise SinklensError(
+                    f"The weights of {part} in {self.model.cfg.model_name} hold NaN or infinite "
+                    "values. Download or save them again."
+                )
+        self.release()
 
     def hold(self, part: str) -> nn.Module:
         self._check_unedited(part)
@@ -106,6 +124,11 @@ def store_of(model: Any) -> WeightStore | None:
     return getattr(model, "weight_store", None)
 
 
+def release(model: Any) -> None:
+    if store := store_of(model):
+        store.release()
+
+
 def part_of(model: Any, part: str) -> Any:
     """A module, such as "blocks.3", with its weights at hand."""
     return store.hold(part) if (store := store_of(model)) else model.get_submodule(part)
@@ -135,4 +158,28 @@ def read_weights(model: Any, part: str) -> State:
     """The weights of "unembed" or "blocks.3.attn" by name, without making the model hold them."""
     if store := store_of(model):
         return store.checkpoint.read_part(part)
+    if isinstance(model, TransformersModel):
+        if part == "unembed":
+            return {"W_U": twin(model.original).get_output_embeddings().weight.detach().T}
+        path, rows = model.layers[layer := int(part.split(".")[1])].values or ("", [])
+        values = model.matrix(layer, path)[rows].unflatten(0, (-1, model.cfg.d_head)).mT
+        return {"W_V": values, "W_O": output_weights(model, layer)}
     return {name: each.detach() for name, each in model.get_submodule(part).named_parameters()}
+
+
+@contextmanager
+def token_reader(model: Any, through_mlp: bool) -> Iterator[Callable[[Tensor], Tensor]]:
+    """A function from tokens to their embeddings, or to the first MLP's output on those alone."""
+    with ExitStack() as stack:
+        if isinstance(model, TransformersModel):
+            own = twin(model.original, with_hooks=False)
+            first = own.get_submodule(layers_of(own))[0]
+            embed, steps = own.get_input_embeddings(), map(first.get_submodule, model.layers[0].mlp)
+        else:
+            stack.enter_context(without_hooks(model))
+            through_mlp &= not model.cfg.attn_only
+            first = stack.enter_context(holding(model, "blocks.0")) if through_mlp else None
+            # Gemma normalises an MLP's output before it joins the residual.
+            names = [name for name in ("ln2", "mlp", "ln2_post") if hasattr(first, name)]
+            embed, steps = model.embed, map(partial(getattr, first), names)
+        yield nn.Sequential(embed, *steps) if through_mlp else embed

@@ -2,12 +2,13 @@
 
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 import huggingface_hub as hub
 from huggingface_hub import errors as hub_errors
+from transformer_lens.loading_from_pretrained import get_official_model_name
 
 from sinklens.errors import SinklensError
 
@@ -20,9 +21,13 @@ class Source:
     folder: Path
     commit: str | None
     """The hub commit that every file is taken from; None for a local folder."""
+    repository: str = ""
+    """The hub id that `name` stands for."""
 
     @classmethod
-    def resolve(cls, name: str | os.PathLike[str], revision: str | None = None) -> "Source":
+    def resolve(
+        cls, name: str | os.PathLike[str], revision: str | None = None, with_code: bool = False
+    ) -> "Source":
         """Find a model and fetch its config and tokenizer. Weights wait until `file` asks."""
         name, folder = os.fspath(name), Path(name).expanduser()
         if name and folder.is_dir():
@@ -33,10 +38,17 @@ class Source:
                 )
             return cls(name, folder, None)
         with _explained(name, revision), _without_progress_bars():
-            snapshot = hub.snapshot_download(
-                name, revision=revision, allow_patterns=_SMALL_FILES, ignore_patterns=["*/*"]
-            )
-        return cls(name, Path(snapshot), Path(snapshot).name)
+            repository = name if _cached(name, revision) else _hub_id(name)
+            wanted = _SMALL_FILES + ["*.py"] * with_code
+            try:
+                snapshot = hub.snapshot_download(
+                    repository, revision=revision, allow_patterns=wanted, ignore_patterns=["*/*"]
+                )
+            except hub_errors.LocalEntryNotFoundError:
+                # Offline. transformers fetches only what it needs, which is no whole snapshot.
+                if not (snapshot := _cached(repository, revision)):
+                    raise
+        return cls(name, Path(snapshot), Path(snapshot).name, repository)
 
     def file(self, filename: str) -> Path | None:
         """A file's local path, downloaded if need be. None if the checkpoint has no such file."""
@@ -46,7 +58,7 @@ class Source:
             return None
         with _explained(self.name, self.commit):
             try:
-                return Path(hub.hf_hub_download(self.name, filename, revision=self.commit))
+                return Path(hub.hf_hub_download(self.repository, filename, revision=self.commit))
             except hub_errors.RemoteEntryNotFoundError:
                 return None
 
@@ -56,10 +68,28 @@ class Source:
             return 0
         with _explained(self.name, self.commit):
             try:
-                url = hub.hf_hub_url(self.name, filename, revision=self.commit)
+                url = hub.hf_hub_url(self.repository, filename, revision=self.commit)
                 return hub.get_hf_file_metadata(url).size or 0
             except hub_errors.RemoteEntryNotFoundError:
                 return 0
+
+
+def _hub_id(name: str) -> str:
+    """The repository behind one of TransformerLens's short names, such as "gpt2-small"."""
+    if "/" not in name:
+        with suppress(ValueError):
+            name = get_official_model_name(name)
+    owner = (
+        "openai-community" if name.startswith("gpt2") else {"distilgpt2": "distilbert"}.get(name)
+    )
+    return f"{owner}/{name}" if owner and "/" not in name else name
+
+
+def _cached(repository: str, revision: str | None) -> str:
+    """The folder of its files in the hub's cache, or nothing."""
+    names = ("config.json", "adapter_config.json")
+    paths = (hub.try_to_load_from_cache(repository, name, revision=revision) for name in names)
+    return next((str(Path(path).parent) for path in paths if isinstance(path, str)), "")
 
 
 @contextmanager

@@ -24,6 +24,8 @@ def stop_tokens(model: Model) -> set[int]:
             for part in (config, config.get("text_config") or {}):
                 more = part.get("eos_token_id")
                 ids += more if isinstance(more, list) else [more]
+    if own := getattr(getattr(model, "original", None), "generation_config", None):
+        ids += own.eos_token_id if isinstance(own.eos_token_id, list) else [own.eos_token_id]
     added = tokenizer.get_added_vocab()
     if tokenizer.chat_template:
         turns = [{"role": "user", "content": "Why?"}, {"role": "assistant", "content": "Because."}]

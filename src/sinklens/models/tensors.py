@@ -8,9 +8,10 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import torch
-from jaxtyping import Float, Int
+from jaxtyping import Float, Int, Shaped
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
@@ -25,18 +26,42 @@ _BYTES_AT_ONCE = 2**25
 _WRAPPERS = re.compile(r"^((model|language_model|transformer|gpt_neox)\.)+")
 
 
+def as_saved(key: str) -> str:
+    """Without what torch.compile and DistributedDataParallel add to a name."""
+    return re.sub(r"^(module\.)+", "", key.replace("_orig_mod.", ""))
+
+
+def short_name(key: str) -> str:
+    return _WRAPPERS.sub("", as_saved(key))
+
+
 class TensorReader:
-    def __init__(self, source: Source, dtype: torch.dtype, device: torch.device) -> None:
-        self.source, self.dtype, self.device = source, dtype, device
+    def __init__(
+        self, source: Source, dtype: torch.dtype, device: torch.device, adapter: Any = None
+    ) -> None:
+        self.source, self.dtype, self.device, self.adapter = source, dtype, device, adapter
+        self.tied: tuple[str, ...] = ()
+        """Names of one tensor, which the checkpoint may store under any of them."""
 
     def __contains__(self, name: str) -> bool:
         return name in self._locations
 
-    def read(self, name: str, view: View = torch.detach) -> Float[Tensor, "..."]:
+    def are_same(self, first: str, second: str) -> bool:
+        adapted = self.adapter and (first in self.adapter or second in self.adapter)
+        return self._locations.get(first) == self._locations.get(second) and not adapted
+
+    def state(self) -> dict[str, Tensor]:
+        """Every tensor, under the name that it was saved with."""
+        keys = {name: key for name, (_, key) in self._locations.items() if name == short_name(key)}
+        return {as_saved(key): self.read(name) for name, key in keys.items()}
+
+    def read(self, name: str, view: View = torch.detach) -> Shaped[Tensor, "..."]:
         """A contiguous copy of the tensor, or of a view of it."""
         stored = self._stored(name)
+        if not stored.is_floating_point():
+            return stored.to(self.device, copy=True)
         # In one copy: a temporary of this size would leave a hole that the heap does not reuse.
-        if stored.nbytes <= _BYTES_AT_ONCE:
+        if stored.nbytes <= _BYTES_AT_ONCE or (self.adapter and name in self.adapter):
             layout = torch.contiguous_format
             return view(stored).to(self.device, self.dtype, copy=True, memory_format=layout)
         # A page stays resident while its file is mapped, so each slice maps the file anew.
@@ -55,26 +80,31 @@ class TensorReader:
             return sorted({file for name, (file, _) in self._locations.items() if wanted(name)})
         return [self._weights_file]
 
-    def _stored(self, name: str) -> Float[Tensor, "..."]:
+    def _stored(self, name: str) -> Shaped[Tensor, "..."]:
         if name not in self:
             raise SinklensError(
                 f"{self.source.name} has no tensor {name!r}, which its config.json calls for. "
                 "The config and the weights do not belong together: download or save them again."
             )
         filename, key = self._locations[name]
-        with _opened(self._path(filename)) as (_, get):
-            return get(key)
+        with opened(self._path(filename)) as (_, get):
+            return self.adapter.merged(name, get(key)) if self.adapter else get(key)
 
     @cached_property
     def _locations(self) -> dict[str, tuple[str, str]]:
-        return {_WRAPPERS.sub("", key): (file, key) for key, file in self._weight_map().items()}
+        found = {short_name(key): (file, key) for key, file in self._weight_map().items()}
+        if stored := [found[name] for name in self.tied if name in found]:
+            found = dict.fromkeys(self.tied, stored[0]) | found
+        if self.adapter:
+            self.adapter.check_fits(found.__contains__)
+        return found
 
     def _weight_map(self) -> dict[str, str]:
         path = self._path(self._weights_file)
         if path.suffix == ".json":
             with _readable(path):
                 return json.loads(path.read_bytes())["weight_map"]
-        with _opened(path) as (keys, _):
+        with opened(path) as (keys, _):
             return dict.fromkeys(keys, self._weights_file)
 
     @cached_property
@@ -97,7 +127,7 @@ class TensorReader:
 
 
 @contextmanager
-def _opened(path: Path) -> Iterator[tuple[list[str], Callable[[str], Tensor]]]:
+def opened(path: Path) -> Iterator[tuple[list[str], Callable[[str], Tensor]]]:
     """A file's keys, and a way to get each one's tensor memory-mapped."""
     with _readable(path):
         if path.suffix == ".safetensors":

@@ -7,11 +7,14 @@ from typing import Any
 
 import xarray as xr
 
-from sinklens.errors import SinklensError
+from sinklens.errors import SinklensError, warn
 from sinklens.results.storage import from_bytes
 
 FORMAT_VERSION = 1
 MANIFEST, PROMPTS = "manifest.json", "prompts.jsonl"
+SPARE_MANIFEST = ".manifest.spare"
+
+_KEYS = {"settings", "identity", "chunks", "expected_results", "results"}
 
 Manifest = dict[str, Any]
 
@@ -25,7 +28,12 @@ def load_run(folder: str | os.PathLike[str]) -> dict[str, xr.Dataset]:
             f"The run in {folder} is not finished. Repeat its command to resume it, or run "
             "`sinklens merge` once all its shards are done."
         )
-    return {name: _read_result(folder / f"{name}.nc") for name in manifest["results"]}
+    if not manifest.get("finished", True):
+        warn(
+            f"The run in {folder} has not finished growing, so these are its earlier results. "
+            "Repeat its command to finish it."
+        )
+    return {name: read_result(folder / f"{name}.nc") for name in manifest["results"]}
 
 
 def read_run_prompts(folder: Path) -> list[dict[str, Any]]:
@@ -47,10 +55,14 @@ def read_manifest(folder: Path) -> Manifest:
     try:
         manifest = json.loads(path.read_bytes())
         newer = manifest["format_version"] > FORMAT_VERSION
+        if not newer and not manifest.keys() >= _KEYS:
+            raise KeyError(_KEYS - manifest.keys())
     except (OSError, ValueError, KeyError, TypeError) as error:
+        fix = "Restore it, or choose another --out. Any .nc files beside it still open in xarray."
+        if (folder / SPARE_MANIFEST).is_file():
+            fix = f"Copy its spare, {folder / SPARE_MANIFEST}, over it."
         raise SinklensError(
-            f"{path} is damaged, or is not a sinklens manifest. Restore it, or run the study again "
-            "in another folder."
+            f"{path} is cut off or damaged, or is not a sinklens manifest. {fix}"
         ) from error
     if newer:
         raise SinklensError(
@@ -60,7 +72,7 @@ def read_manifest(folder: Path) -> Manifest:
     return manifest
 
 
-def _read_result(path: Path) -> xr.Dataset:
+def read_result(path: Path) -> xr.Dataset:
     try:
         return from_bytes(path.read_bytes())
     except (OSError, ValueError, KeyError, RuntimeError) as error:

@@ -1,6 +1,7 @@
 """Means over prompts, with percentile bootstrap intervals, or Wilson's for shares."""
 
 import warnings
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -23,13 +24,31 @@ def resampled_means(
     seed: int = 0,
 ) -> Float[np.ndarray, "resample cell"]:
     """Each cell's mean in each resample of the prompts. One seed gives all cells the same draws."""
-    n_prompts = len(values)
-    # Counting the draws makes resampling one matrix product; scipy.stats.bootstrap would copy the
-    # data once per resample.
-    counts = np.random.default_rng(seed).multinomial(
-        n_prompts, np.full(n_prompts, 1 / n_prompts), size=n_resamples
-    )
-    return _weighted_means(counts.astype(float), values, weights)
+    measured = ~np.isnan(values)
+    weights = np.where(measured, 1.0 if weights is None else weights, 0.0)
+    with np.errstate(invalid="ignore", divide="ignore"):
+        totals, centres = weights.sum(0), _weighted_mean(values, weights)
+        # Counting the draws makes resampling one matrix product; scipy.stats.bootstrap would copy
+        # the data once per resample. Centred and scaled, the values lose nothing to float32.
+        offsets = np.where(measured, values - centres, 0.0) * weights
+        scales = np.abs(offsets).max(0).clip(min=np.finfo(float).tiny)
+        counts = _draws(len(values), n_resamples, seed)
+        sums = counts @ (offsets / scales).astype(np.float32) * scales
+        uneven = (weights != 1).any(0)
+        sums[:, ~uneven] /= len(values)
+        shares = weights[:, uneven] / totals[uneven]
+        sums[:, uneven] /= counts @ shares.astype(np.float32) * totals[uneven]
+        return centres + np.where(np.isfinite(sums), sums, np.nan)
+
+
+@lru_cache(maxsize=2)
+def _draws(n_prompts: int, n_resamples: int, seed: int) -> Float[np.ndarray, "resample prompt"]:
+    """How often each resample takes each prompt. Drawing them costs more than using them."""
+    draws, chances = np.random.default_rng(seed), np.full(n_prompts, 1 / n_prompts)
+    counts = np.empty((n_resamples, n_prompts), np.float32)
+    for row in counts:
+        row[:] = draws.multinomial(n_prompts, chances)
+    return counts
 
 
 def mean_interval(
@@ -63,7 +82,7 @@ def mean_interval(
             bounds[:, cells] = quantile(means, [(1 - confidence) / 2, (1 + confidence) / 2], axis=0)
 
     columns = {
-        "mean": _weighted_means(np.ones((1, len(table))), table, weight)[0],
+        "mean": _weighted_mean(table, weight),
         "ci_low": bounds[0],
         "ci_high": bounds[1],
         "n_prompts": n_prompts,
@@ -130,12 +149,9 @@ def _as_table(values: xr.DataArray) -> Float[np.ndarray, "prompt cell"]:
     return values.to_numpy().astype(float).reshape(values.sizes["prompt"], -1)
 
 
-def _weighted_means(
-    counts: Float[np.ndarray, "resample prompt"],
-    values: Float[np.ndarray, "prompt cell"],
-    weights: Float[np.ndarray, "prompt cell"] | None,
-) -> Float[np.ndarray, "resample cell"]:
-    measured = ~np.isnan(values)
-    weights = np.where(measured, 1.0 if weights is None else weights, 0.0)
+def _weighted_mean(
+    values: Float[np.ndarray, "prompt cell"], weights: Float[np.ndarray, "prompt cell"]
+) -> Float[np.ndarray, " cell"]:
+    weights = np.where(np.isnan(values), 0.0, weights)
     with np.errstate(invalid="ignore", divide="ignore"):
-        return (counts @ (np.where(measured, values, 0.0) * weights)) / (counts @ weights)
+        return (np.where(np.isnan(values), 0.0, values) * weights).sum(0) / weights.sum(0)

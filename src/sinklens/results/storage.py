@@ -10,6 +10,7 @@ import xarray as xr
 from sinklens.errors import SinklensError
 
 _COMPRESS_FROM = 4096
+_FIXED = ("analysis", "dtype", "filler", "place", "instruction")
 
 
 def to_bytes(result: xr.Dataset) -> bytes:
@@ -41,18 +42,30 @@ def join_results(chunks: Iterable[Mapping[str, xr.Dataset]]) -> dict[str, xr.Dat
 
 def join_prompts(parts: Sequence[xr.Dataset]) -> xr.Dataset:
     """Join results on different prompts. What is not per prompt is taken from the first."""
-    first = parts[0]
-    for part in parts[1:]:
-        # xarray would keep the first part's attributes without a word.
-        for key in ("analysis", "revision", "dtype", "filler", "place", "instruction"):
-            if part.attrs.get(key) != first.attrs.get(key):
-                raise SinklensError(
-                    f"These results differ in their {key}: {first.attrs.get(key)!r} and "
-                    f"{part.attrs.get(key)!r}. Compute them again with the same settings."
-                )
-    names = [name for name, variable in first.data_vars.items() if "prompt" in variable.dims]
-    if not names:
-        return first
-    joined = xr.concat([part[names] for part in parts], "prompt", join="exact")
-    result = joined.assign(first.drop_dims("prompt").data_vars)
-    return result.assign_attrs(first.attrs)
+    if "prompt" not in parts[0].dims:
+        return parts[0]
+    parts = sorted(parts, key=lambda part: part["prompt"].values[0])
+    first, attrs = parts[0], {}
+    # xarray would keep the first part's attributes without a word.
+    for key in dict.fromkeys(key for part in parts for key in part.attrs):
+        values = [part.attrs[key] for part in parts if key in part.attrs]
+        attrs[key] = values[0]
+        if key == "device" or key.endswith("_version"):
+            attrs[key] = "; ".join(sorted({one for each in values for one in each.split("; ")}))
+        elif key in _FIXED and len(distinct := list(dict.fromkeys(values))) > 1:
+            raise SinklensError(
+                f"These results differ in their {key}: {distinct[0]!r} and {distinct[1]!r}. "
+                "Compute them again with the same settings."
+            )
+    joined = xr.concat(list(map(_per_prompt, parts)), "prompt", join="exact")
+    return joined.assign(first.drop_dims("prompt").data_vars).assign_attrs(attrs)
+
+
+def some_prompts(result: xr.Dataset, rows: slice) -> xr.Dataset:
+    """What is not per prompt, such as the examples, goes with the first."""
+    own = result.isel(prompt=rows, missing_dims="ignore")
+    return _per_prompt(own) if rows.start else own
+
+
+def _per_prompt(result: xr.Dataset) -> xr.Dataset:
+    return result[[name for name, each in result.data_vars.items() if "prompt" in each.dims]]

@@ -1,35 +1,57 @@
 """Finished pieces of a run. Each is a zip of netCDF files, whose checksums reveal damage."""
 
+import hashlib
 import io
+import json
 import zipfile
 import zlib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
+from typing import Any, TypedDict
 
 import xarray as xr
 
 from sinklens.results.files import write_atomically
 from sinklens.results.runs import Manifest
 from sinklens.results.storage import from_bytes, to_bytes
-from sinklens.study.identity import digest
 
 FOLDER = "chunks"
 _STAMP = "stamp"
+_DAMAGE = (OSError, KeyError, ValueError, RuntimeError, EOFError, zipfile.BadZipFile, zlib.error)
+
+
+class Chunk(TypedDict):
+    """What the manifest says of one: some results of a task, on its prompts `start` to `stop`."""
+
+    task: str
+    results: list[str]
+    start: int
+    stop: int
+    prompts: str
+    tokens: str
+    stamp: str
+    """A digest of all that decides its numbers, which its file repeats."""
 
 
 class ChunkStore:
     """The chunks in one folder that belong to the manifest's run."""
 
     def __init__(self, folder: Path, manifest: Manifest) -> None:
-        self.folder, self.run = folder / FOLDER, digest(manifest["identity"])
+        self.folder = folder / FOLDER
+        if "contents" in manifest:
+            self.stamps = {name: each["stamp"] for name, each in manifest["contents"].items()}
+        else:
+            # Version 0.1 stamped every chunk with the whole run's identity.
+            run = digest(manifest["identity"])
+            self.stamps = {name: f"{run} {name}" for name in manifest["chunks"]}
 
     def path(self, name: str) -> Path:
-        return self.folder / f"{name}.zip"
+        return self.folder / f"{Path(name).name}.zip"
 
     def write(self, name: str, results: Mapping[str, xr.Dataset]) -> None:
         content = io.BytesIO()
         with zipfile.ZipFile(content, "w") as archive:
-            archive.writestr(_STAMP, self._stamp(name))
+            archive.writestr(_STAMP, self.stamps[name])
             for analysis, result in results.items():
                 archive.writestr(f"{analysis}.nc", to_bytes(result))
         write_atomically(self.path(name), content.getvalue())
@@ -38,16 +60,8 @@ class ChunkStore:
         """False for a chunk that is missing, damaged, renamed or from another run."""
         try:
             with zipfile.ZipFile(self.path(name)) as archive:
-                return archive.read(_STAMP) == self._stamp(name) and archive.testzip() is None
-        except (
-            OSError,
-            KeyError,
-            ValueError,
-            RuntimeError,
-            EOFError,
-            zipfile.BadZipFile,
-            zlib.error,
-        ):
+                return archive.read(_STAMP).decode() == self.stamps[name] and not archive.testzip()
+        except _DAMAGE:
             return False
 
     def read(self, name: str) -> dict[str, xr.Dataset]:
@@ -55,5 +69,16 @@ class ChunkStore:
             members = [member for member in archive.namelist() if member != _STAMP]
             return {Path(member).stem: from_bytes(archive.read(member)) for member in members}
 
-    def _stamp(self, name: str) -> bytes:
-        return f"{self.run} {name}".encode()
+
+def digest(value: object) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]
+
+
+def differences(stored: Mapping[str, Any], given: Mapping[str, Any], at: str = "") -> Iterator[str]:
+    """What differs between two identities, a phrase for each key."""
+    for key in {**stored, **given}:
+        before, now = stored.get(key), given.get(key)
+        if isinstance(before, Mapping) and isinstance(now, Mapping):
+            yield from differences(before, now, f"{at}{key}.")
+        elif before != now:
+            yield f"{at}{key} was {json.dumps(before)} and is now {json.dumps(now)}"

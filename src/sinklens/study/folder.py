@@ -1,38 +1,41 @@
-"""Claiming a folder for a run, without losing what it holds."""
+"""A run's folder. Only what its manifest lists is ever replaced or deleted."""
 
 import json
-import shutil
-from collections.abc import Iterator
-from contextlib import contextmanager
+import os
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from sinklens.errors import SinklensError
-from sinklens.results.files import write_atomically
-from sinklens.results.runs import MANIFEST, PROMPTS, Manifest, read_manifest
+from sinklens.errors import SinklensError, warn
+from sinklens.results.files import PARTIAL_SUFFIX, write_atomically
+from sinklens.results.runs import MANIFEST, PROMPTS, SPARE_MANIFEST, Manifest, read_manifest
 from sinklens.study import chunks
-from sinklens.study.identity import differences
 
 REPORT, SUMMARY = "report.html", "summary.csv"
 GENERATIONS = "generations.jsonl"
-_OWN_FILES = (MANIFEST, REPORT, SUMMARY, PROMPTS, GENERATIONS, chunks.FOLDER)
+LOCKS = ".locks"
+# Seconds. Another shard may be merging; another rank may be looking whether this one lives.
+_PATIENCE = {True: 600, False: 0.5}
 
 
 @contextmanager
 def locked(folder: Path, name: str, wait: bool) -> Iterator[None]:
     """Hold one of the folder's locks. The system frees it if the process is killed."""
-    lock = FileLock(folder / ".locks" / name, blocking=wait)
+    lock = FileLock(folder / LOCKS / name, timeout=_PATIENCE[wait])
     try:
-        (folder / ".locks").mkdir(parents=True, exist_ok=True)
+        (folder / LOCKS).mkdir(parents=True, exist_ok=True)
         lock.acquire()
     except Timeout as error:
         raise SinklensError(
-            f"Another sinklens command is working in {folder}. Wait, or choose another --out."
+            f"Another sinklens command is working in {folder}. Wait, or choose another --out. If "
+            f"none is, its lock is stale, as can happen on a network disk: delete {folder / LOCKS}."
         ) from error
     except OSError as error:
         raise SinklensError(
-            f"Cannot write to the folder {folder}: {error.strerror}. Choose another --out."
+            f"Cannot write to the folder {folder}: {error.strerror}. Make it writable, free some "
+            "space, or copy it to a place where you can write."
         ) from error
     try:
         yield
@@ -40,76 +43,69 @@ def locked(folder: Path, name: str, wait: bool) -> Iterator[None]:
         lock.release()
 
 
-def check_input_is_safe(folder: Path, source: str | None) -> None:
-    if source and Path(source).resolve() in [(folder / name).resolve() for name in _OWN_FILES]:
-        raise SinklensError(
-            f"This run would replace its own prompt file, {source}. Choose another --out."
-        )
-
-
-def claim(
-    folder: Path, manifest: Manifest, prompts: str, overwrite: bool, keep_same: bool = False
-) -> None:
-    """Make `folder` this run's. What an earlier attempt at the same run finished is kept.
-
-    `overwrite` clears the folder's run, unless `keep_same` is set and it is this very run.
-    """
-    with locked(folder, "manifest", wait=True):
-        if overwrite and not (
-            keep_same and _stored(folder).get("identity") == manifest["identity"]
-        ):
-            _clear(folder, manifest)
-        elif (folder / MANIFEST).exists():
-            if _holds_this_run(folder, manifest):
-                manifest = _continued(read_manifest(folder), manifest)
-        elif taken := [path.name for path in _own_paths(folder, manifest) if path.exists()]:
-            raise SinklensError(
-                f"{folder} already holds {', '.join(taken)}, which this run would replace. Choose "
-                "another --out, or pass --overwrite."
-            )
-        write_manifest(folder, manifest)
-        write_atomically(folder / PROMPTS, prompts)
+def stored_manifest(folder: Path, mend: bool = True) -> Manifest | None:
+    """None if the folder has none. One that was cut off is mended from its spare."""
+    path, spare = folder / MANIFEST, folder / SPARE_MANIFEST
+    if not os.path.lexists(path):
+        return None
+    with suppress(OSError):
+        part, whole = path.read_bytes().rstrip(b"\0"), spare.read_bytes()
+        if len(part) < len(whole.rstrip()) and whole.startswith(part):
+            if not mend:
+                return json.loads(whole)
+            write_atomically(path, whole)
+            warn(f"{path} was cut off, and has been restored from its spare.")
+    return read_manifest(folder)
 
 
 def write_manifest(folder: Path, manifest: Manifest) -> None:
-    write_atomically(folder / MANIFEST, json.dumps(manifest, indent=2) + "\n")
+    for name in (MANIFEST, SPARE_MANIFEST):
+        write_atomically(folder / name, json.dumps(manifest, indent=2) + "\n")
 
 
-def _continued(stored: Manifest, manifest: Manifest) -> Manifest:
-    """What `sinklens report` was given stays, unless the run's own setting has changed since."""
-    before, now = stored["settings"], manifest["settings"]
-    looks = {k: v for k, v in stored.get("report", {}).items() if before.get(k) == now.get(k)}
-    return manifest | {"results": stored.get("results", []), "report": looks}
+def files_of(manifest: Manifest | None) -> set[str]:
+    """Every file that this run has written or will write, within its folder."""
+    if manifest is None:
+        return set()
+    results = {Path(name).name for name in manifest["expected_results"] + manifest["results"]}
+    files = {MANIFEST, PROMPTS, REPORT, SUMMARY, *[GENERATIONS] * ("behaviour" in results)}
+    files |= {f"{chunks.FOLDER}/{Path(name).name}.zip" for name in manifest["chunks"]}
+    return files | {f"{name}.nc" for name in results}
 
 
-def _holds_this_run(folder: Path, manifest: Manifest) -> bool:
-    """False if the folder's run differs but computed nothing. If it did, it is not given up."""
-    stored = read_manifest(folder)
-    changes = differences(stored.get("identity", {}), manifest["identity"])
-    if changes and (stored.get("results") or any((folder / chunks.FOLDER).glob("*.zip"))):
+def check_free(
+    folder: Path, stored: Manifest | None, manifest: Manifest, inputs: Iterable[str | None] = ()
+) -> None:
+    """Refuse a run that would replace a file of the user's."""
+    wanted, own = files_of(manifest), files_of(stored)
+    for source in filter(None, inputs):
+        if Path(source).resolve() in {folder.resolve() / name for name in wanted | own}:
+            raise SinklensError(
+                f"This run would replace its own prompt file, {source}. Choose another --out."
+            )
+    if taken := sorted(name for name in wanted - own if os.path.lexists(folder / name)):
         raise SinklensError(
-            f"{folder} holds another run: {'; '.join(changes)}. Choose another --out, or pass "
-            "--overwrite to replace it."
+            f"{folder} already holds {', '.join(taken[:5])}, which no run's manifest lists, so "
+            "sinklens will not replace it. Move it away, or choose another --out."
         )
-    return not changes
 
 
-def _stored(folder: Path) -> Manifest:
+def remove(folder: Path, names: Iterable[str]) -> None:
+    """Delete these files. A link is removed, and never what it leads to."""
     try:
-        return read_manifest(folder)
-    except SinklensError:
-        return {}
+        for name in names:
+            (folder / name).unlink(missing_ok=True)
+    except OSError as error:
+        raise SinklensError(
+            f"Cannot delete {error.filename}: {error.strerror}. Move it away, or choose another "
+            "--out."
+        ) from error
 
 
-def _own_paths(folder: Path, manifest: Manifest) -> list[Path]:
-    results = [f"{Path(name).name}.nc" for name in manifest.get("expected_results", [])]
-    return [folder / name for name in (*_OWN_FILES, *results)]
-
-
-def _clear(folder: Path, manifest: Manifest) -> None:
-    """Remove a run's files, and nothing else that the user keeps beside them."""
-    for path in _own_paths(folder, _stored(folder) or manifest):
-        if path.is_dir():
-            shutil.rmtree(path)
-        else:
-            path.unlink(missing_ok=True)
+def remove_partial(folder: Path, manifest: Manifest) -> None:
+    """Delete what a kill left of the run's files."""
+    own = files_of(manifest)
+    for within in ("", f"{chunks.FOLDER}/"):
+        for path in folder.glob(f"{within}.*{PARTIAL_SUFFIX}"):
+            if within + path.name[1:].rsplit(".", 2)[0] in own:
+                path.unlink(missing_ok=True)

@@ -1,40 +1,75 @@
-"""What makes two runs the same run: settings, prompts and weights."""
+"""What decides each result of a run: its settings, its prompts and the weights."""
 
 import hashlib
-import json
-from collections.abc import Iterable, Iterator, Mapping
+import re
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from sinklens.errors import SinklensError
+from sinklens.models.source import Source
+from sinklens.prompts.pairs import Pair
+from sinklens.study.chunks import digest
+from sinklens.study.settings import WRITING, Study
+
+_ON_PROMPTS = ("filler", "place", *WRITING)
+_PATCHING = (*_ON_PROMPTS, "layers", "patching.site", "patching.direction")
+_FILLER_PATCHING = (*_ON_PROMPTS, "layers", "patching.donor")
+_DECODING = ("max_new_tokens", "n_samples", "temperature", "top_p", "seed")
+_SWEEP = ("lengths", "fillers", "places", "revisions", "max_new_tokens")
+_DECIDED_BY = {
+    "census": ("layers",),
+    "relations": ("layers", "census"),
+    "displacement": (*_ON_PROMPTS, "layers", "baseline"),
+    "mlp": (*_ON_PROMPTS, "layers", "mlp", "arm"),
+    "outputs": (*_ON_PROMPTS, "arm"),
+    "behaviour": (*_ON_PROMPTS, "arm", *(f"behaviour.{key}" for key in _DECODING)),
+    "sweep": (*_ON_PROMPTS, *(f"sweep.{key}" for key in _SWEEP)),
+    "patching": (*_PATCHING, "patching.method", "patching.confirm"),
+    "top_heads": (*_PATCHING, "patching.method"),
+    "filler_patching": (*_FILLER_PATCHING, "patching.filler_sites"),
+    "filler_segments": (*_FILLER_PATCHING, "patching.segments"),
+    "filler_kv_heads": _FILLER_PATCHING,
+}
 
 
-def digest(value: object) -> str:
-    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]
+def deciding(study: Study, result: str) -> dict[str, Any]:
+    """The settings that a result's numbers depend on, by their dotted keys."""
+    settings = study.model_dump(mode="json")
+    chosen = {"dtype": study.dtype, f"options.{result}": settings["options"].get(result, {})}
+    for key in _DECIDED_BY.get(result, (*_ON_PROMPTS, "layers")):
+        section, _, name = key.partition(".")
+        chosen[key] = settings[section][name] if name else settings[key]
+    return chosen
 
 
-def files_digest(paths: Iterable[Path]) -> str:
-    """Of every byte, since one edited tensor leaves a file's size as it was."""
-    digests = []
-    for path in paths:
-        try:
-            with path.open("rb") as file:
-                digests.append(hashlib.file_digest(file, "sha256").hexdigest())
-        except OSError as error:
-            raise SinklensError(
-                f"Cannot read {path}: {error.strerror}. Restore that file."
-            ) from error
-    return digest(digests)
+def prompts_digest(pairs: Sequence[Pair]) -> str:
+    return digest([list(pair.prompt.as_record().values()) for pair in pairs])
 
 
-def differences(stored: Mapping[str, Any], given: Mapping[str, Any]) -> list[str]:
-    return list(_differences(stored, given, ""))
+def tokens_digest(pairs: Sequence[Pair]) -> str:
+    return digest([(p.prefix, p.question, dict(p.fillers), p.answer_inputs) for p in pairs])
 
 
-def _differences(stored: Mapping[str, Any], given: Mapping[str, Any], prefix: str) -> Iterator[str]:
-    for key in {**stored, **given}:
-        before, now = stored.get(key), given.get(key)
-        if isinstance(before, Mapping) and isinstance(now, Mapping):
-            yield from _differences(before, now, f"{prefix}{key}.")
-        elif before != now:
-            yield f"{prefix}{key} was {json.dumps(before)} and is now {json.dumps(now)}"
+def weights_identity(source: Source, files: Sequence[str]) -> dict[str, str]:
+    """The hub commit, or a hash of every byte of these files. No path is part of it."""
+    cached = re.search(
+        r"models--[^/]+/snapshots/([0-9a-f]{40})$", source.folder.resolve().as_posix()
+    )
+    if commit := source.commit or (cached and cached[1]):
+        return {"commit": commit}
+    return {name: file_digest(source.folder / name) for name in ("config.json", *files)}
+
+
+def same_weights(stored: Mapping[str, str], given: Mapping[str, str]) -> bool:
+    """Two studies of one checkpoint may read different shards of it."""
+    common = stored.keys() & given.keys()
+    return bool(common - {"config.json"}) and all(stored[key] == given[key] for key in common)
+
+
+def file_digest(path: Path) -> str:
+    try:
+        with path.open("rb") as file:
+            return hashlib.file_digest(file, "sha256").hexdigest()
+    except OSError as error:
+        raise SinklensError(f"Cannot read {path}: {error.strerror}. Restore that file.") from error

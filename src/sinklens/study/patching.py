@@ -1,5 +1,6 @@
 """A study's patching. It costs far more per prompt than the shared pass, so it takes fewer."""
 
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -15,62 +16,53 @@ from sinklens.progress import steps
 from sinklens.prompts.fillers import Filler, filler_named, other_than
 from sinklens.prompts.pairs import Pair
 from sinklens.study.settings import Study
+from sinklens.study.shared_pass import Choices
 from sinklens.study.task import Results, Task
 
 
-def patching_tasks(study: Study, metric: Any, cfg: Any, pairs: list[Pair]) -> list[Task]:
+def patching_tasks(study: Study, choices: Choices, cfg: Any, pairs: list[Pair]) -> list[Task]:
     settings = study.patching
     if not pairs[0].fillers["filled"]:
         raise SinklensError("Patching needs a filler. Give it one token or more.")
     Alignment(settings.site, settings.direction)
     check_choice("method", settings.method, METHODS)
-    chosen = pairs[: settings.limit]
-    common = {
-        "answers": can_score_answers(cfg.n_ctx, pairs[: 2 * settings.limit]),
-        "batch_size": settings.batch_size,
-        "metric": metric,
-    }
+    chosen, is_exact = pairs[: settings.limit], settings.method == "exact"
+    answers = can_score_answers(cfg.n_ctx, pairs[: 2 * settings.limit])
+    common = {"answers": answers, "batch_size": settings.batch_size, "metric": choices.metric}
+    identity = {"answers scored": answers, "metric": choices.sources.get(id(choices.metric))}
+    longest = max(len(pair.filled_ids) for pair in pairs[: 2 * settings.limit])
+    sites = [settings.site, *settings.filler_sites]
+    need = patching_need(cfg, longest, sites, False, settings.batch_size)
     # On average, a patch takes the tokens after the filler up half of the blocks.
     per_patch = sum(len(pair.question + pair.answer_inputs) for pair in chosen) * cfg.n_layers / 2
     n_layers = len(study.layers or range(cfg.n_layers))
-    per_head = per_patch * n_layers * cfg.n_heads
-    # Which estimates to confirm is decided over all the prompts, so they share a chunk.
-    size = 1 if settings.method == "exact" else len(chosen)
-    longest = max(len(pair.filled_ids) for pair in pairs[: 2 * settings.limit])
-    need = patching_need(cfg, longest, [settings.site], gradients=settings.method != "exact")
-    cost = per_head if settings.method == "exact" else 30 * per_patch
-    heads = Task("patching", ["patching"], chosen, size, need, cost, partial(_heads, study, common))
-    tasks = [heads]
-    need = patching_need(cfg, longest, [settings.site, *settings.filler_sites], gradients=False)
 
+    def task(names: list[str], n_patches: int | float, compute: Any) -> Task:
+        results = dict.fromkeys(names, identity)
+        return Task(names[0], results, chosen, 1, need, n_patches * per_patch, compute)
+
+    heads = task(["patching"], n_layers * cfg.n_heads, partial(_heads, study, common))
+    if not is_exact:
+        # Which estimates to confirm is decided over all the prompts, so they share a chunk.
+        size = None if settings.confirm else study.chunk_size
+        graph = patching_need(cfg, longest, [settings.site], gradients=True)
+        heads = replace(heads, chunk_size=size, need=graph, cost=30 * per_patch)
+    tasks = [heads]
     if swaps := _swaps(study, chosen):
         for swap in swaps.values():
             filler_axes(cfg, chosen, layers=study.layers, **swap)
-        cost = 1.6 * per_patch * n_layers * (len(settings.filler_sites) + settings.segments)
+        n_patches = 1.6 * n_layers * (len(settings.filler_sites) + settings.segments)
         compute = partial(_filler, study, _donor(study, pairs[0]), swaps, common)
-        tasks.append(Task("filler_patching", list(swaps), chosen, 1, need, cost, compute))
+        tasks.append(replace(task(list(swaps), n_patches, compute), name="filler_patching"))
     if settings.hide:
-        tasks.append(
-            Task("hiding", ["hiding"], chosen, 1, need, per_head, partial(_hiding, study, common))
-        )
+        tasks.append(task(["hiding"], n_layers * cfg.n_heads, partial(_hiding, study, common)))
 
     n_ranking = min(settings.limit, len(pairs) // 2)
     seen = {prompt_digest(pair) for pair in pairs[:n_ranking]}
     scoring = [pair for pair in pairs[n_ranking:] if prompt_digest(pair) not in seen][:n_ranking]
     if settings.top_heads and scoring:
-        compute = partial(_top_heads, n_ranking, common)
-        tasks.append(
-            Task(
-                "top_heads",
-                ["top_heads"],
-                scoring,
-                len(scoring),
-                need,
-                60 * per_patch,
-                compute,
-                after=heads,
-            )
-        )
+        top = task(["top_heads"], 60, partial(_top_heads, n_ranking, common))
+        tasks.append(replace(top, pairs=scoring, chunk_size=None, after=heads))
     return tasks
 
 
@@ -93,7 +85,9 @@ def _donor(study: Study, pair: Pair) -> Filler | str:
     return donor if donor in ABLATIONS else filler_named(donor, study.filler.seed + 1)
 
 
-def _heads(study: Study, common: dict[str, Any], model: Model, pairs: list[Pair]) -> Results:
+def _heads(
+    study: Study, common: dict[str, Any], model: Model, pairs: list[Pair], _: object
+) -> Results:
     options = study.patching.model_dump(include={"site", "method", "direction", "confirm"})
     return {"patching": patch_heads(model, pairs, layers=study.layers, **options, **common)}
 
@@ -105,19 +99,28 @@ def _filler(
     common: dict[str, Any],
     model: Model,
     pairs: list[Pair],
+    wanted: list[str],
 ) -> Results:
     return {
-        name: patch_filler(model, pairs, donor, layers=study.layers, **swap, **common)
-        for name, swap in steps(swaps.items())
+        name: patch_filler(model, pairs, donor, layers=study.layers, **swaps[name], **common)
+        for name in steps(wanted)
     }
 
 
-def _hiding(study: Study, common: dict[str, Any], model: Model, pairs: list[Pair]) -> Results:
+def _hiding(
+    study: Study, common: dict[str, Any], model: Model, pairs: list[Pair], _: object
+) -> Results:
     return {"hiding": hide_filler(model, pairs, study.layers, **common)}
 
 
 def _top_heads(
-    n_ranking: int, common: dict[str, Any], model: Model, pairs: list[Pair], earlier: Results
+    n_ranking: int,
+    common: dict[str, Any],
+    model: Model,
+    pairs: list[Pair],
+    _: object,
+    earlier: Results,
 ) -> Results:
     ranking = earlier["patching"].isel(prompt=slice(n_ranking))
+    ranking = ranking.assign_attrs(model=model.cfg.model_name)
     return {"top_heads": patch_top_heads(model, pairs, ranking, **common)}

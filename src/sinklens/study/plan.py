@@ -2,18 +2,25 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
 
+from sinklens.analyses.base.arm import Arm
 from sinklens.analyses.base.inputs import check_layers
+from sinklens.engine.loading import open_model
+from sinklens.errors import SinklensError, warn
+from sinklens.models.backend import lacking
 from sinklens.models.checkpoint import Checkpoint
 from sinklens.models.memory import Budget
 from sinklens.models.source import Source
 from sinklens.prompts.pairs import Pair, check_aligned
 from sinklens.prompts.prompt import Prompt
 from sinklens.prompts.relations import Relation, read_relations
-from sinklens.report.census.ranges import check_layer_ranges
+from sinklens.results.head_types import check_layer_ranges
 from sinklens.results.provenance import library_versions
 from sinklens.results.runs import FORMAT_VERSION, Manifest
-from sinklens.study.identity import digest, files_digest
+from sinklens.study.chunks import digest
+from sinklens.study.identity import deciding, weights_identity
 from sinklens.study.reporting import check_heads
 from sinklens.study.settings import Study
 from sinklens.study.shared_pass import choose
@@ -27,56 +34,58 @@ class Plan:
     checkpoint: Checkpoint
     budget: Budget
     pairs: list[Pair]
-    relations: list[Relation]
     tasks: list[Task]
-    own_code: dict[str, str]
-    """The digest of each of the user's files."""
+
+    @property
+    def depth(self) -> tuple[int, bool]:
+        """How many blocks the study reads, and whether it reads the unembedding."""
+        needs = [task.need for task in self.tasks]
+        last_layer = check_layers(self.checkpoint.cfg, self.study.layers)[-1]
+        unembeds = "census" in self.study.analyses or any(need.unembeds for need in needs)
+        return max(last_layer + 1, *(need.n_blocks for need in needs)), unembeds
 
     def weight_files(self) -> Iterator[tuple[Source, list[str]]]:
         """The files that this study reads, of its model and of any revisions that it sweeps."""
-        needs = [task.need for task in self.tasks]
-        last_layer = check_layers(self.checkpoint.cfg, self.study.layers)[-1]
-        n_blocks = max(last_layer + 1, *(need.n_blocks for need in needs))
-        unembeds = "census" in self.study.analyses or any(need.unembeds for need in needs)
         others = [each for task in self.tasks for each in task.other_checkpoints]
         for checkpoint in (self.checkpoint, *others):
-            yield checkpoint.source, checkpoint.weight_files(n_blocks, unembeds)
+            yield checkpoint.source, checkpoint.weight_files(*self.depth)
 
-    def _weights_identity(self) -> str:
-        return ", ".join(
-            source.commit or files_digest(source.folder / name for name in ["config.json", *files])
-            for source, files in self.weight_files()
-        )
-
+    @cached_property
     def manifest(self) -> Manifest:
-        study, pairs, versions = self.study, self.pairs, library_versions()
-        texts = [list(pair.prompt.as_record().values()) for pair in pairs]
+        """But for its chunks, which depend on what the folder holds."""
+        study = self.study
+        weights, *swept = (weights_identity(*each) for each in self.weight_files())
+        adapter = {"adapter": self.checkpoint.adapter.digest} if self.checkpoint.adapter else {}
+        results = {
+            name: deciding(study, name) | adapter | dict(own)
+            for task in self.tasks
+            for name, own in task.results.items()
+        }
+        if swept:
+            results["sweep"]["the revisions' weights"] = digest(swept)
+        derived = ["responses"] * ({"attention", "census"} <= results.keys())
         return {
             "format_version": FORMAT_VERSION,
             "model": study.model,
             "revision": self.checkpoint.version,
             "dtype": study.dtype,
-            "versions": versions,
+            "versions": library_versions(),
             "settings": study.model_dump(mode="json"),
-            "identity": study.deciding
-            | {
-                "prompts": f"{len(pairs)} with digest {digest(texts)}",
-                "model": study.model if self.checkpoint.source.commit else "a local folder",
-                "tokens": digest([pair.filled_ids for pair in pairs]),
-                "relations": digest([(each.name, each.pairs) for each in self.relations]),
-                "weights": self._weights_identity(),
-                "own_code": self.own_code,
-                "sinklens": versions["sinklens"],
-            },
-            "chunks": [name for task in self.tasks for name in task.chunks],
-            "expected_results": [name for task in self.tasks for name in task.results],
+            "identity": {"weights": weights, "results": results},
+            "expected_results": [*results, *derived],
             "results": [],
+            "merged": [],
         }
 
 
-def make_plan(study: Study, prompts: list[Prompt]) -> Plan:
+def checkpoint_of(study: Study) -> Checkpoint:
+    options = study.model_dump(include={"dtype", "device", "revision", "backend"})
+    return Checkpoint(study.model, trust_remote_code=study.trust_remote_code, **options)
+
+
+def make_plan(study: Study, prompts: list[Prompt], may_download: bool = True) -> Plan:
     relations = _read_relations(study) if "census" in study.analyses else []
-    checkpoint = Checkpoint(study.model, study.dtype, study.device, study.revision)
+    checkpoint = checkpoint_of(study)
     layers = check_layers(checkpoint.cfg, study.layers)
     check_layer_ranges(study.layer_ranges, checkpoint.cfg.n_layers)
     check_heads(study.heads, layers, checkpoint.cfg.n_heads)
@@ -84,11 +93,45 @@ def make_plan(study: Study, prompts: list[Prompt]) -> Plan:
     if set(study.analyses) - {"behaviour", "outputs", "census"}:
         check_aligned(pairs)
     budget = Budget.of(study.max_memory, checkpoint.cfg.device)
+    if not checkpoint.family:
+        # Only its weights tell what can be done for a model on transformers' layers.
+        if may_download or not any(
+            map(checkpoint.source.download_size, checkpoint.weight_files(0, True))
+        ):
+            open_model(checkpoint, budget)
+        study = _without_the_impossible(study, checkpoint.cfg)
     chosen = choose(study)
     tasks = plan_tasks(study, chosen, checkpoint, budget, pairs, relations)
     for task in tasks:
         budget.check(task.need)
-    return Plan(study, checkpoint, budget, pairs, relations, tasks, chosen.digests)
+    return Plan(study, checkpoint, budget, pairs, tasks)
+
+
+def _without_the_impossible(study: Study, cfg: Any) -> Study:
+    """What was asked for by name is refused. What only came by default is skipped, aloud."""
+
+    def keeps(name: str, why: str | None, is_named: bool) -> bool:
+        if why and is_named:
+            raise SinklensError(f"{name} cannot be done for {cfg.model_name}: {why}. Leave it out.")
+        if why:
+            warn(f"Skipping {name}, which cannot be done for {cfg.model_name}: {why}.")
+        return not why
+
+    update: dict[str, Any] = {
+        key: tuple(name for name in names if keeps(name, lacking(cfg, name), study.names(name)))
+        for key, names in (("analyses", study.analyses), ("controls", study.controls))
+    }
+    if not update["analyses"]:
+        raise SinklensError(f"None of these analyses can be done for {cfg.model_name}.")
+    if study.arm.enabled and {"mlp", "outputs", "behaviour"} & set(update["analyses"]):
+        why = Arm(study.arm.layer).obstacle(cfg)
+        enabled = keeps("ARM", why, bool(study.arm.model_fields_set))
+        update["arm"] = study.arm.model_copy(update={"enabled": enabled})
+    if "patching" in study.analyses and "kv" in (patching := study.patching).filler_sites:
+        is_named = "filler_sites" in patching.model_fields_set
+        if not keeps("patching of keys", lacking(cfg, "keys"), is_named):
+            update["patching"] = patching.model_copy(update={"filler_sites": ("resid", "v")})
+    return study.model_copy(update=update)
 
 
 def _read_relations(study: Study) -> list[Relation]:

@@ -1,5 +1,6 @@
 """A study's settings: the keys of its TOML file. The command line's flags set the same keys."""
 
+from math import prod
 from typing import Annotated, Any, Literal
 
 from pydantic import (
@@ -14,6 +15,7 @@ from pydantic import (
 
 from sinklens.analyses import NAMES
 from sinklens.errors import SinklensError, check_choice
+from sinklens.limits import DOSED_PROMPTS, DOSES, GENERATED, NEW_TOKENS, SAMPLES, check_limit
 from sinklens.prompts.fillers import Filler
 from sinklens.prompts.pairing import JOINS, make_pairs
 from sinklens.prompts.pairs import CONTROLS, Pair
@@ -109,6 +111,8 @@ class Study(Section):
     dtype: str = "float32"
     device: str | None = None
     max_memory: str | None = None
+    backend: Literal["auto", "transformers"] = "auto"
+    trust_remote_code: bool = False
 
     prompts: str | None = None
     column: str | None = None
@@ -154,6 +158,20 @@ class Study(Section):
     skip_first_token: bool = False
     layer_ranges: PositiveInt | tuple[NonNegativeInt, ...] = 4
 
+    _named: frozenset[str] = frozenset()
+
+    @model_validator(mode="wrap")
+    @classmethod
+    def _note_names(cls, given: Any, validate: Any) -> "Study":
+        study = validate(given)
+        if isinstance(given, dict):
+            study._named = frozenset([*given.get("analyses", ()), *given.get("controls", ())])
+        return study
+
+    def names(self, part: str) -> bool:
+        """Whether an analysis or a control was asked for by name, not by default or by "all"."""
+        return part in self._named
+
     @field_validator("analyses")
     @classmethod
     def _known_analyses(cls, names: tuple[str, ...]) -> tuple[str, ...]:
@@ -185,6 +203,11 @@ class Study(Section):
             raise SinklensError("Shots are taken from a file of solved prompts. Give --examples.")
         if self.relations and "census" not in self.analyses:
             raise SinklensError("Relations are scored by the census. Add it to the analyses.")
+        sweep = self.sweep
+        check_limit(SAMPLES, self.behaviour.n_samples)
+        check_limit(NEW_TOKENS, max(self.behaviour.max_new_tokens, sweep.max_new_tokens))
+        axes = (sweep.lengths, sweep.fillers, sweep.places, sweep.revisions)
+        check_limit(DOSES, prod(len(each) or 1 for each in axes))
         if self.max_memory is not None:
             parse_size(self.max_memory)
 
@@ -194,11 +217,19 @@ class Study(Section):
         return own.get(analysis, {}) | self.options.get(analysis, {})
 
     def read_prompts(self) -> list[Prompt]:
-        return read_prompts(self.prompts, **self.model_dump(include=_READING))[: self.limit]
+        prompts = read_prompts(self.prompts, **self.model_dump(include=_READING))[: self.limit]
+        sweep, asked = self.sweep, self.behaviour
+        if "sweep" in self.analyses:
+            n_doses = prod(len(each) or 1 for each in (sweep.lengths, sweep.fillers, sweep.places))
+            check_limit(DOSED_PROMPTS, len(prompts[: sweep.limit]) * n_doses)
+        if "behaviour" in self.analyses:
+            n_runs = len(prompts[: asked.limit]) * (2 + len(self.controls) + self.arm.enabled)
+            check_limit(GENERATED, n_runs * asked.n_samples * asked.max_new_tokens)
+        return prompts
 
     def pair_options(self) -> dict[str, Any]:
         """The options of `make_pairs` but the filler and its place."""
-        options = self.model_dump(include=_WRITING)
+        options = self.model_dump(include=set(WRITING))
         if self.examples:
             # The examples are a file of their own, with the prompts' columns.
             columns = self.model_dump(include=_READING - {"split", "subset"})
@@ -214,18 +245,8 @@ class Study(Section):
         filler = self.filler.make()
         return make_pairs(model, prompts, filler, place=self.place, **self.pair_options())
 
-    @property
-    def deciding(self) -> dict[str, Any]:
-        """The settings that decide the numbers. Prompts and weights are compared by content."""
-        elsewhere = {"model", "prompts", "limit", "relations", "examples", "device", "max_memory"}
-        elsewhere |= {name for name in ANALYSES if name not in self.analyses}
-        elsewhere |= {key for key, users in _USED_BY.items() if not users & set(self.analyses)}
-        return self.model_dump(mode="json", exclude=_LOOKS | _READING | elsewhere)
 
-
-_USED_BY = {"arm": {"mlp", "behaviour", "outputs"}, "baseline": {"displacement"}}
-_LOOKS = {"title", "heads", "skip_first_token", "layer_ranges"}
 _READING = {"column", "answer_column", "context_column", "choices_column", "answer_base"}
 _READING |= {"split", "subset", "encoding", "delimiter"}
-_WRITING = {"instruction", "chat_template", "template", "bos", "history", "chat_options"}
-_WRITING |= {"assistant_opening", "join"}
+WRITING = ["instruction", "chat_template", "template", "bos", "history", "chat_options"]
+WRITING += ["assistant_opening", "join"]

@@ -1,7 +1,7 @@
 """What a study runs on the shared pass: analyses and conditions, built in or the user's own."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -34,12 +34,21 @@ class Choices:
     controls: list[str | Condition] = field(default_factory=list)
     arm: Arm | None = None
     metric: Callable[..., Any] | None = None
-    digests: dict[str, str] = field(default_factory=dict)
+    sources: dict[int, dict[str, str]] = field(default_factory=dict)
+    """By the id of a function or condition of the user's, the name and digest of its file."""
 
     def load(self, text: str, kind: Any, what: str) -> list[Any]:
         code = own_code.load(text, kind, what)
-        self.digests[Path(text).name] = code.digest
+        for each in code.found:
+            self.sources[id(getattr(each, "function", each))] = {Path(text).name: code.digest}
         return code.found
+
+    def identity(self, *functions: Any) -> dict[str, Any]:
+        """What decides a result of these functions under the controls, besides the settings."""
+        identity: dict[str, Any] = {"controls": list(as_controls(self.controls))}
+        for each in (*functions, *self.controls):
+            identity |= self.sources.get(id(each), {})
+        return identity
 
 
 def choose(study: Study) -> Choices:
@@ -90,21 +99,20 @@ def pass_tasks(
     whole = bool(chosen.arm) or any(each.hooks for each in own)
     need = pass_need(cfg, longer, n_layers, n_conditions, unembeds, whole)
     at_once = 1
-    if budget.spare(need.resident) < 0:
+    if budget.streams(need):
         per_chunk = carried_bytes(cfg, longer[: study.chunk_size], n_conditions)
         at_once = min(max(budget.spare(need.least) // per_chunk, 1), _MOST_CHUNKS_AT_ONCE)
 
-    def compute(model: Model, chunk: list[Pair]) -> Results:
-        n_examples = min(N_EXAMPLES, study.chunk_size) if chunk[0].index == 0 else 0
-        setup = Setup(model, chunk, study.layers, chosen.controls, chosen.arm, n_examples)
-        return measure_each(setup, chosen.analyses, study.chunk_size)
+    n_examples = min(N_EXAMPLES, study.chunk_size)
 
-    cost = (
-        sum(len(pair.plain_ids) for pair in pairs)
-        * n_conditions
-        * n_layers
-        * (0.8 + len(names) / 6)
-    )
-    return [
-        Task("pass", names, pairs, study.chunk_size, need, cost, compute, chunks_at_once=at_once)
-    ]
+    def compute(model: Model, chunk: list[Pair], wanted: list[str]) -> Results:
+        n_shown = n_examples * (chunk[0].index == 0)
+        setup = Setup(model, chunk, study.layers, chosen.controls, chosen.arm, n_shown)
+        analyses = [each for each in chosen.analyses if each.name in wanted]
+        return measure_each(setup, analyses, study.chunk_size)
+
+    n_tokens = sum(len(pair.plain_ids) for pair in pairs) * n_conditions
+    cost = n_tokens * n_layers * (0.8 + len(names) / 6)
+    results = {each.name: chosen.identity(each.function) for each in chosen.analyses}
+    task = Task("pass", results, pairs, study.chunk_size, need, cost, compute)
+    return [replace(task, chunks_at_once=at_once, n_examples=n_examples)]

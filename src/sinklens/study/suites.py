@@ -7,6 +7,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from concurrent.futures import FIRST_COMPLETED, Future, ProcessPoolExecutor, wait
 from concurrent.futures.process import BrokenProcessPool
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -19,13 +20,14 @@ from sinklens.report.figures import compare_profiles
 from sinklens.report.index import READING_PROFILES, Chart, Entry, findings, write_index
 from sinklens.results.runs import load_run
 from sinklens.results.verdicts import judge_claims
-from sinklens.study.downloads import announce_downloads
 from sinklens.study.plan import Plan, make_plan
+from sinklens.study.preview import downloads, work_left
 from sinklens.study.ranks import Share
-from sinklens.study.running import run_study, work_left
+from sinklens.study.reporting import prompt_set
+from sinklens.study.running import cost, run_study
 from sinklens.study.settings import Study
 
-INDEX = "index.html"
+INDEX, _TITLE = "index.html", "What meaningless tokens do"
 
 
 def run_suite(
@@ -35,39 +37,51 @@ def run_suite(
 
     Studies whose names share a first part, as in "three-models/qwen", are drawn side by side.
     """
-    plans: dict[str, Plan] = {}
-    failures: dict[str, str] = {}
+    check_index_is_free(out)
+    entries, plans, costs = {}, {}, {}
     for name, study in studies.items():
+        entries[name] = Entry(
+            study.title or name, study.model, pending=True, prompt_set=prompt_set(study.prompts)
+        )
         try:
-            plans[name] = make_plan(study, study.read_prompts())
+            plan = make_plan(study, study.read_prompts())
+            costs[name] = cost(plan, work_left(plan, out / name, Share(), overwrite))
+            plans[name] = plan
         except SinklensError as error:
-            failures[name] = str(error)
-    announce_downloads(list(plans.values()))
+            entries[name] = replace(entries[name], pending=False, failure=str(error))
+    tqdm.write(downloads(list(plans.values())))
 
-    entries = {}
-    for name, failure in _run_each(plans, out, overwrite, jobs):
-        if failure:
-            failures[name] = failure
-            continue
-        results, study = load_run(out / name).values(), studies[name]
-        told, verdicts, link = findings(*results), judge_claims(*results), f"{name}/report.html"
-        entries[name] = Entry(study.title or name, study.model, link, told, verdicts=verdicts)
-    entries = {
-        name: entries.get(name) or Entry(study.title or name, study.model, failure=failures[name])
-        for name, study in studies.items()
-    }
+    def write() -> None:
+        finished = {name: study for name, study in studies.items() if entries[name].link}
+        write_index(out / INDEX, list(entries.values()), _TITLE, _comparisons(finished, out))
 
-    finished = {name: study for name, study in studies.items() if name not in failures}
-    comparisons = _comparisons(finished, out)
-    write_index(out / INDEX, list(entries.values()), "What meaningless tokens do", comparisons)
+    for name, failure in _run_each(plans, costs, out, overwrite, jobs):
+        outcome: dict[str, Any] = {"failure": failure}
+        if not failure:
+            results = list(load_run(out / name).values())
+            outcome = {"link": f"{name}/report.html", "results": results}
+            outcome |= {"verdicts": judge_claims(*results), "findings": findings(*results)}
+        entries[name] = replace(entries[name], pending=False, **outcome)
+        write()
+    if not plans:
+        write()
     return list(entries.values())
 
 
+def check_index_is_free(out: Path) -> None:
+    if os.path.lexists(index := out / INDEX) and not (
+        index.is_file() and f"<title>{_TITLE}</title>".encode() in index.read_bytes()
+    ):
+        raise SinklensError(
+            f"{index} is not an index that sinklens wrote, so it will not be replaced. Move it "
+            "away, or choose another --out."
+        )
+
+
 def _run_each(
-    plans: Mapping[str, Plan], out: Path, overwrite: bool, jobs: int
+    plans: Mapping[str, Plan], costs: Mapping[str, float], out: Path, overwrite: bool, jobs: int
 ) -> Iterator[tuple[str, str | None]]:
     """Each study's name as it finishes, with why it failed if it did."""
-    costs = {name: work_left(plan, out / name) for name, plan in plans.items()}
     with showing("Studies", 0, wanted=True):
         if jobs == 1 or sum(map(bool, costs.values())) < 2:
             for name in steps(plans, list(costs.values())):

@@ -1,7 +1,8 @@
-"""A kind of work in a study, cut into fixed chunks of prompts."""
+"""A kind of work in a study."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import xarray as xr
 
@@ -15,22 +16,19 @@ Results = dict[str, xr.Dataset]
 @dataclass(frozen=True)
 class Task:
     name: str
-    results: Sequence[str]
+    results: Mapping[str, Mapping[str, Any]]
+    """By name, each with what decides it besides the study's settings, such as a user's code."""
     pairs: Sequence[Pair]
-    chunk_size: int
+    chunk_size: int | None
+    """None if its prompts are judged together, so that it is computed anew when they grow."""
     need: Need
-    cost: float
+    cost: int | float
     """Roughly, how many times a token goes through a block. It sets its share of the bar."""
     compute: Callable[..., Results]
-    """Called with the model and a chunk's pairs, then the results of `after` if there is one."""
+    """Called with the model, some pairs and the results wanted, then with those of any `after`."""
     after: "Task | None" = None
     chunks_at_once: int = 1
     other_checkpoints: Sequence[Checkpoint] = ()
     """Those that it reads in place of the study's model."""
-
-    @property
-    def chunks(self) -> dict[str, list[Pair]]:
-        """A task that reads no prompts has one empty chunk."""
-        size = self.chunk_size
-        starts = range(0, max(len(self.pairs), 1), size)
-        return {f"{self.name}-{n // size:05d}": list(self.pairs[n : n + size]) for n in starts}
+    n_examples: int = 0
+    """The prompts that must share the first chunk."""

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import xarray as xr
@@ -11,15 +12,18 @@ from sinklens.analyses.census.circuits import census_need
 from sinklens.analyses.census.heads import classify_heads
 from sinklens.analyses.census.relations import score_relations
 from sinklens.analyses.sweep import Doses, make_doses, sweep_doses
+from sinklens.engine.loading import open_model
 from sinklens.engine.sizing import CHUNK_SIZE, generation_need, longest, pass_need
+from sinklens.errors import warn
 from sinklens.models.backend import Model
 from sinklens.models.checkpoint import Checkpoint
-from sinklens.models.loading import model_on_demand
 from sinklens.models.memory import Budget
+from sinklens.models.on_demand import release
 from sinklens.progress import steps
 from sinklens.prompts.fillers import filler_named
 from sinklens.prompts.pairs import Pair
 from sinklens.prompts.relations import Relation
+from sinklens.study.chunks import digest
 from sinklens.study.patching import patching_tasks
 from sinklens.study.settings import Study
 from sinklens.study.shared_pass import Choices, pass_tasks
@@ -37,26 +41,29 @@ def plan_tasks(
     cfg = checkpoint.cfg
     tasks = pass_tasks(study, chosen, checkpoint, budget, pairs)
     if "census" in study.analyses:
-        results = ["census", "relations", *["responses"] * ("attention" in study.analyses)]
+        battery = digest([(each.name, each.pairs) for each in relations])
+        results = {"census": {}, "relations": {"relations": battery}}
         cost = cfg.d_vocab * len(study.layers or range(cfg.n_layers)) / 4
         compute = partial(_census, study, relations)
         tasks.append(Task("census", results, [], 1, census_need(cfg), cost, compute))
     if "patching" in study.analyses:
-        tasks += patching_tasks(study, chosen.metric, cfg, pairs)
+        tasks += patching_tasks(study, chosen, cfg, pairs)
     if "behaviour" in study.analyses and (asked := pairs[: study.behaviour.limit]):
         tasks.append(_behaviour_task(study, chosen, cfg, asked))
     if "sweep" in study.analyses:
-        tasks.append(_sweep_task(study, checkpoint, pairs[: study.sweep.limit]))
+        tasks.append(_sweep_task(study, checkpoint, budget, pairs[: study.sweep.limit]))
     return tasks
 
 
-def _census(study: Study, relations: list[Relation], model: Model, _: list[Pair]) -> Results:
+def _census(
+    study: Study, relations: list[Relation], model: Model, _: list[Pair], wanted: list[str]
+) -> Results:
     options = study.census.model_dump()
     parts = {
         "census": partial(classify_heads, model, study.layers),
         "relations": partial(score_relations, model, relations, study.layers, **options),
     }
-    return {name: parts[name]() for name in steps(parts)}
+    return {name: parts[name]() for name in steps(wanted)}
 
 
 def _behaviour_task(study: Study, chosen: Choices, cfg: Any, pairs: list[Pair]) -> Task:
@@ -67,7 +74,7 @@ def _behaviour_task(study: Study, chosen: Choices, cfg: Any, pairs: list[Pair]) 
     n_tokens = longest(pairs) + decoding.max_new_tokens
     need = generation_need(cfg, n_tokens, min(settings.batch_size, n_jobs))
 
-    def compute(model: Model, chunk: list[Pair]) -> Results:
+    def compute(model: Model, chunk: list[Pair], _: list[str]) -> Results:
         options = settings.model_dump(exclude={"limit"})
         answers = measure_behaviour(
             model, chunk, controls=chosen.controls, arm=chosen.arm, **options
@@ -77,10 +84,12 @@ def _behaviour_task(study: Study, chosen: Choices, cfg: Any, pairs: list[Pair]) 
     # A generated token costs about three times what one of a prompt does.
     n_tokens = sum(len(pair.plain_ids) for pair in pairs) + 3 * n_jobs * decoding.max_new_tokens
     cost = n_tokens * (2 + len(chosen.controls) + bool(chosen.arm)) * cfg.n_layers
-    return Task("behaviour", ["behaviour"], pairs, study.chunk_size, need, cost, compute)
+    return Task(
+        "behaviour", {"behaviour": chosen.identity()}, pairs, study.chunk_size, need, cost, compute
+    )
 
 
-def _sweep_task(study: Study, checkpoint: Checkpoint, pairs: list[Pair]) -> Task:
+def _sweep_task(study: Study, checkpoint: Checkpoint, budget: Budget, pairs: list[Pair]) -> Task:
     settings, cfg = study.sweep, checkpoint.cfg
     fillers = [filler_named(name, study.filler.seed) for name in settings.fillers]
     doses = make_doses(
@@ -95,45 +104,51 @@ def _sweep_task(study: Study, checkpoint: Checkpoint, pairs: list[Pair]) -> Task
     need = pass_need(cfg, dosed, cfg.n_layers, n_conditions=1, unembeds=True, whole=False)
     if settings.max_new_tokens:
         check_generation(cfg, dosed, settings.max_new_tokens)
-        need = generation_need(
-            cfg, longest(dosed) + settings.max_new_tokens, min(CHUNK_SIZE, len(pairs))
-        )
-    revisions = {name: _revision(study, checkpoint, name) for name in settings.revisions}
-    compute = partial(_sweep, doses, settings.max_new_tokens, revisions)
+        n_at_once = min(CHUNK_SIZE, study.chunk_size, len(pairs))
+        need = generation_need(cfg, longest(dosed) + settings.max_new_tokens, n_at_once)
+        need = replace(need, batch_setting="chunk_size")
+    revisions = {name: _revision(study, name) for name in settings.revisions}
+    compute = partial(_sweep, doses, settings.max_new_tokens, revisions, budget)
     n_tokens = sum(len(pair.plain_ids) + 3 * settings.max_new_tokens for pair in dosed)
     cost = n_tokens * cfg.n_layers * max(len(revisions), 1)
-    task = Task("sweep", ["sweep"], pairs, study.chunk_size, need, cost, compute)
+    task = Task("sweep", {"sweep": {}}, pairs, study.chunk_size, need, cost, compute)
     return replace(task, other_checkpoints=list(revisions.values()))
 
 
-def _revision(study: Study, checkpoint: Checkpoint, name: str) -> Checkpoint:
+def _revision(study: Study, name: str) -> Checkpoint:
     """A local model's revisions are folders within its own."""
-    if checkpoint.source.commit is None:
-        return Checkpoint(checkpoint.source.folder / name, study.dtype, study.device)
-    return Checkpoint(study.model, study.dtype, study.device, name)
+    options = study.model_dump(include={"dtype", "device", "backend", "trust_remote_code"})
+    if (folder := Path(study.model).expanduser()).is_dir():
+        return Checkpoint(folder / name, **options)
+    return Checkpoint(study.model, revision=name, **options)
 
 
 def _sweep(
     doses: Doses,
     max_new_tokens: int,
     revisions: dict[str, Checkpoint],
+    budget: Budget,
     model: Model,
     chunk: list[Pair],
+    _: list[str],
 ) -> Results:
     own = {dose: [pairs[pair.index] for pair in chunk] for dose, pairs in doses.items()}
     if not revisions:
         return {"sweep": sweep_doses(model, own, max_new_tokens)}
-    model.weight_store.release()
-    parts = []
+    release(model)
+    parts: dict[str, xr.Dataset] = {}
     for name, checkpoint in steps(revisions.items()):
-        other = model_on_demand(checkpoint, model.weight_store.budget)
-        part = sweep_doses(other, own, max_new_tokens)
-        parts.append(part.expand_dims(revision=[name], axis=1))
-        other.weight_store.release()
+        part = sweep_doses(other := open_model(checkpoint, budget), own, max_new_tokens)
+        release(other)
+        del other
+        if same := [each for each, earlier in parts.items() if earlier.equals(part)]:
+            warn(f"The revisions {same[0]} and {name} have the same weights: no number differs.")
+        parts[name] = part
+    labelled = [part.expand_dims(revision=[name], axis=1) for name, part in parts.items()]
     versions = ", ".join(checkpoint.version for checkpoint in revisions.values())
     attrs = {
         "model": model.cfg.model_name,
         "revision": model.checkpoint.version,
         "swept_revisions": versions,
     }
-    return {"sweep": xr.concat(parts, "revision").assign_attrs(attrs)}
+    return {"sweep": xr.concat(labelled, "revision").assign_attrs(attrs)}

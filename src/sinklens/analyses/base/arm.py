@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from sinklens.analyses.base.inputs import Attributes, check_layers
 from sinklens.engine.runs import Edit
 from sinklens.errors import SinklensError
-from sinklens.models.backend import ACT, Model
+from sinklens.models.backend import ACT, Model, lacking
 from sinklens.models.hooks import hooked_nonlinearity
 from sinklens.models.lens_backends import check_model
 
@@ -80,12 +80,24 @@ class Arm:
         return torch.where(replaced == x, x, replaced)
 
     def edit(self, model: Model) -> Edit:
-        return Edit(check_layers(model.cfg, self.layer)[0], ACT, self.apply)
+        layer = check_layers(model.cfg, self.layer)[0]
+        if why := self.obstacle(model.cfg):
+            raise SinklensError(
+                f"ARM cannot be done for {model.cfg.model_name}: {why}. Leave it out."
+            )
+        return Edit(layer, ACT, self.apply)
+
+    def obstacle(self, cfg: Any) -> str | None:
+        if self.layer in getattr(cfg, "uncached", ()):
+            return f"layer {self.layer} reads earlier tokens again, which ARM would then treat anew"
+        return lacking(cfg, "mlp")
 
     @contextmanager
     def on(self, model: Model) -> Iterator[None]:
         """See `arm`."""
         check_model(model)
+        if not hasattr(model, "blocks"):
+            raise SinklensError("This needs a HookedTransformer. Give an analysis arm=Arm(...).")
         block = model.blocks[check_layers(model.cfg, self.layer)[0]]
         call: dict[str, Any] = {}
 

@@ -11,6 +11,7 @@ from sinklens.models.devices import dtype_name
 from sinklens.models.hooks import user_hooks
 from sinklens.models.lens_backends import check_model
 from sinklens.models.processing import UNPROCESSED_FIX, is_processed
+from sinklens.models.wrapped.model import TransformersModel
 from sinklens.prompts.pairs import Pair, check_fits, check_tokenizer
 from sinklens.prompts.tokens import storable
 from sinklens.results.provenance import library_versions
@@ -97,7 +98,12 @@ def provenance(analysis: str, model: Model, pairs: Sequence[Pair] = ()) -> Attri
         "n_layers": model.cfg.n_layers,
         "n_heads": model.cfg.n_heads,
         "user_hooks": ", ".join(user_hooks(model)),
+        "tf32": "off",
     }
+    if checkpoint and checkpoint.adapter:
+        attrs["adapter"] = f"{checkpoint.adapter.description}, merged into {checkpoint.source.name}"
+    if isinstance(model, TransformersModel):
+        attrs["backend"] = "transformers"
     for key in pairs[0].settings if pairs else ():
         values = list(dict.fromkeys(pair.settings[key] for pair in pairs))
         attrs[key] = values[0] if len(values) == 1 else "; ".join(map(str, values))

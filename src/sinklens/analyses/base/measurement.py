@@ -22,7 +22,7 @@ from sinklens.analyses.base.inputs import (
 )
 from sinklens.engine.passes import Observer
 from sinklens.engine.runs import Edit
-from sinklens.models.backend import Model
+from sinklens.models.backend import Model, require
 from sinklens.models.devices import double
 from sinklens.prompts.pairs import Pair, check_aligned
 from sinklens.prompts.tokens import decode, storable, token_texts
@@ -56,6 +56,8 @@ class Setup:
         n_examples: int = N_EXAMPLES,
     ) -> None:
         checked, named = check_pairs(model, pairs), as_controls(controls)
+        if "position" in named:
+            require(model.cfg, "position", "The position control")
         self.model, self.layers = model, check_layers(model.cfg, layers)
         self.pairs = with_fillers(model, checked, [each for each in named.values() if each])
         self.controls, self.arm = list(named), as_arm(arm)
@@ -72,25 +74,6 @@ class Setup:
             if each
         }
 
-    def texts(self) -> dict[str, Any]:
-        """Each prompt's text as variables, from which a report marks the filler and new sinks."""
-        tokenizer = self.model.tokenizer
-
-        def text(ids: Sequence[int]) -> str:
-            return storable(decode(tokenizer, ids)) if tokenizer else " ".join(map(str, ids))
-
-        columns = {
-            "text_before": [text(pair.prefix) for pair in self.pairs],
-            "text_filler": [text(pair.fillers["filled"]) for pair in self.pairs],
-            "text_tokens": [
-                json.dumps(token_texts(tokenizer, pair.question)) for pair in self.pairs
-            ],
-        }
-        return {
-            name: ("prompt", np.array(each, object), {"long_name": _TEXTS[name]})
-            for name, each in columns.items()
-        }
-
     def attrs(self, analysis: str, with_arm: bool = False) -> Attributes:
         """A result's provenance, with what the user's own conditions are."""
         attrs = provenance(analysis, self.model, self.pairs)
@@ -102,6 +85,24 @@ class Setup:
         ]
         own: Attributes = {"own_conditions": "; ".join(described)} if described else {}
         return attrs | own | arm_attrs(self.arm if with_arm else None)
+
+
+def prompt_texts(pairs: Sequence[Pair]) -> dict[str, Any]:
+    """Each prompt's text as variables, from which a report marks the filler and new sinks."""
+    tokenizer = pairs[0].tokenizer
+
+    def text(ids: Sequence[int]) -> str:
+        return storable(decode(tokenizer, ids)) if tokenizer else " ".join(map(str, ids))
+
+    columns = {
+        "text_before": [text(pair.prefix) for pair in pairs],
+        "text_filler": [text(pair.fillers["filled"]) for pair in pairs],
+        "text_tokens": [json.dumps(token_texts(tokenizer, pair.question)) for pair in pairs],
+    }
+    return {
+        name: ("prompt", np.array(each, object), {"long_name": _TEXTS[name]})
+        for name, each in columns.items()
+    }
 
 
 def _hook_name(edit: Edit) -> str:

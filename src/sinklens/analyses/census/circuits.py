@@ -3,7 +3,6 @@
 There are no attention biases and no final norm on it, and only ids that the tokenizer has.
 """
 
-from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -14,12 +13,11 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from sinklens.errors import SinklensError
-from sinklens.models.backend import Model, device_of
+from sinklens.models.backend import Model, device_of, require
 from sinklens.models.devices import at_least_single
-from sinklens.models.hooks import without_hooks
 from sinklens.models.lens_backends import check_model
 from sinklens.models.memory import Need, call_bytes
-from sinklens.models.on_demand import holding, read_weights, reserve
+from sinklens.models.on_demand import read_weights, reserve, token_reader
 from sinklens.models.processing import UNPROCESSED_FIX, is_processed
 from sinklens.prompts.tokens import tokenizer_of
 
@@ -52,6 +50,7 @@ class Circuits:
 
     def __init__(self, model: Model) -> None:
         check_model(model)
+        require(model.cfg, "census", "The census")
         self.model, self.tokenizer = model, tokenizer_of(model)
         reserve(model, census_need(model.cfg))
         self.device = device_of(model)
@@ -76,18 +75,10 @@ class Circuits:
         model, cfg = self.model, self.model.cfg
         dtype = torch.promote_types(cfg.dtype, torch.float32)
         embedded = torch.empty(len(ids), cfg.d_model, dtype=dtype, device=self.device)
-        through_mlp = layer > 0 and not cfg.attn_only
-        with (
-            without_hooks(model),
-            holding(model, "blocks.0") if through_mlp else nullcontext() as first,
-        ):
+        with token_reader(model, through_mlp=layer > 0) as read:
             for start in range(0, len(ids), TOKENS_AT_ONCE):
-                part = model.embed(ids[None, start : start + TOKENS_AT_ONCE])
-                if first:
-                    part = first.mlp(first.ln2(part))
-                    # Gemma normalises an MLP's output before it joins the residual.
-                    part = first.ln2_post(part) if hasattr(first, "ln2_post") else part
-                embedded[start : start + TOKENS_AT_ONCE] = part[0]
+                part = slice(start, start + TOKENS_AT_ONCE)
+                embedded[part] = read(ids[None, part])[0]
         return self._finite(embedded, "embeddings")
 
     def heads(self, layer: int) -> Heads:

@@ -24,7 +24,8 @@ from sinklens.analyses.patching.metrics import Metric, Scorer
 from sinklens.engine.patches import Patch, Recording, Replacement, record, run_patches
 from sinklens.engine.sizing import patching_need
 from sinklens.errors import SinklensError, SinklensWarning
-from sinklens.models.backend import Model, Z
+from sinklens.models.backend import Model, patternless, require
+from sinklens.models.devices import full_precision
 from sinklens.models.lens_backends import backend_for
 from sinklens.models.on_demand import reserve
 from sinklens.progress import showing, steps
@@ -100,7 +101,7 @@ class Experiment:
 
     @contextmanager
     def running(self, name: str) -> Iterator[None]:
-        with torch.no_grad(), showing(name, len(self.pairs), self.progress):
+        with torch.no_grad(), full_precision(), showing(name, len(self.pairs), self.progress):
             yield
 
     def new_result(self, axes: Mapping[str, Sequence[Hashable]]) -> ResultBuilder:
@@ -140,8 +141,14 @@ class Experiment:
         gradients: bool = False,
     ) -> Iterator[Runs]:
         """`source` is a condition, or each pair's donor filler as ids."""
+        if source == "position":
+            require(self.model.cfg, "position", "Patching from the position control")
+        for site, part in (("k", "keys"), ("mlp", "mlp outputs")):
+            if site in source_points:
+                require(self.model.cfg, part, f"Patching the {part}")
         longest = max(len(pair.filled_ids) for pair in self.pairs)
-        reserve(self.model, patching_need(self.model.cfg, longest, source_points, gradients))
+        need = patching_need(self.model.cfg, longest, source_points, gradients, self.batch_size)
+        reserve(self.model, need)
         for row, pair in steps(enumerate(self.pairs)):
             answer = pair.answer if self.answers else None
             tail, read = list(answer.inputs if answer else ()), read_positions(answer)
@@ -167,7 +174,7 @@ class Experiment:
 
     def exact(self, runs: Runs, patches: Sequence[Patch]) -> dict[str, Tensor]:
         """Each metric of each patch, in order."""
-        patches = [*patches, [_rounding_only(runs)]]
+        patches = [*patches, [_rounding_only(self.model, runs)]]
         values: dict[str, Tensor] = defaultdict(
             lambda: torch.empty(len(patches), dtype=torch.double)
         )
@@ -177,12 +184,17 @@ class Experiment:
             measured = runs.scorer.measured(logits, exact=True)
             for name, batch in measured.items():
                 values[name][indices] = (batch.clamp(min=0) if name[:2] == "kl" else batch).cpu()
+        headless = patternless(self.model.cfg)
+        for at, patch in enumerate(patches):
+            if all(each.layer in headless and each.site not in ("resid", "mlp") for each in patch):
+                for each in values.values():
+                    each[at] = torch.nan
         effects, floor = (
             values["kl_from_destination"][:-1],
             values["kl_from_destination"][-1].item(),
         )
         self.rounding[runs.row] = floor
-        if floor > _NEGLIGIBLE_KL and effects.median() < _ABOVE_ROUNDING * floor:
+        if floor > _NEGLIGIBLE_KL and effects.nanmedian() < _ABOVE_ROUNDING * floor:
             self.mostly_rounding.add(runs.row)
         return {name: each[:-1] for name, each in values.items()}
 
@@ -227,11 +239,11 @@ class Experiment:
         return result.dataset(provenance(analysis, self.model, self.pairs) | shared | attrs)
 
 
-def _rounding_only(runs: Runs) -> Replacement:
+def _rounding_only(model: Model, runs: Runs) -> Replacement:
     """The first head's own output at the question, moved by the least step that its type has."""
     run = runs.destination
     start = len(run.ids) + min(run.read) + 1 - len(runs.pair.question)
-    layer = next((at for at, kept in enumerate(run.activations) if Z in kept), 0)
+    layer = min(set(range(model.cfg.n_layers)) - set(patternless(model.cfg)))
     own = run.get(layer, "z")[start:]
     return Replacement(layer, "z", slice(start, len(run.ids)), own.nextafter(2 * own), head=0)
 

@@ -12,7 +12,7 @@ from sinklens.analyses.patching.experiment import Experiment, Runs
 from sinklens.analyses.patching.metrics import Metric
 from sinklens.engine.patches import Replacement
 from sinklens.errors import SinklensError, check_choice
-from sinklens.models.backend import Model, n_kv_heads
+from sinklens.models.backend import Model, n_kv_heads, require
 from sinklens.prompts.fillers import Filler
 from sinklens.prompts.pairing import stand_in
 from sinklens.prompts.pairs import Pair
@@ -67,6 +67,8 @@ def patch_filler(
         check_choice("donor (a Filler, or an ablation)", donor, ABLATIONS)
         if donor == "zero":
             warn_if_processed(model, "what zero means")
+        if donor == "mean" and "k" in points:
+            require(model.cfg, "unrotated keys", "Taking the mean of keys")
         source, names = "position", {"donor": donor, "source": "position"}
 
     result = experiment.new_result(axes)

@@ -13,7 +13,7 @@ from sinklens.analyses.patching.experiment import Experiment, Runs
 from sinklens.analyses.patching.metrics import Metric
 from sinklens.engine.patches import by_position, run_with_gradients
 from sinklens.errors import SinklensError, check_choice
-from sinklens.models.backend import Backend, Model
+from sinklens.models.backend import Backend, Model, patternless
 from sinklens.models.devices import double
 from sinklens.prompts.pairs import Pair
 from sinklens.results.builder import ResultBuilder
@@ -89,7 +89,9 @@ def rank_heads(effect: xr.Dataset, by_size: bool = False) -> list[tuple[int, int
     means = (
         pooled(effect, "projection", n_resamples=1)["mean"].transpose("layer", "head").to_series()
     )
-    ranked = (means.abs() if by_size else means).sort_values(ascending=False, kind="stable")
+    ranked = (
+        (means.abs() if by_size else means).dropna().sort_values(ascending=False, kind="stable")
+    )
     return [(int(layer), int(head)) for layer, head in ranked.index]
 
 
@@ -105,6 +107,11 @@ def _attribute(
     with torch.enable_grad():
         logits, activations = run_with_gradients(backend, runs.destination, site, positions.start)
         starts = runs.scorer.measured(logits[None])
+    n_layers, places = (
+        len(layers),
+        [n for n, at in enumerate(layers) if at not in patternless(backend.cfg)],
+    )
+    layers = [layers[place] for place in places]
     activations = [activations[layer] for layer in layers]
     steps = [
         double(alignment.values(runs, layer) - by_position(site, activation[0])[-n_positions:])
@@ -117,12 +124,15 @@ def _attribute(
                 "Attribution needs a metric with a gradient. Return a tensor computed from the "
                 'logits, without .item(), or use method="exact".'
             )
+        estimates[name] = torch.full((n_layers, backend.cfg.n_heads), torch.nan, dtype=torch.double)
+        if not layers:
+            continue
         gradients = torch.autograd.grad(start, activations, retain_graph=True)
         changes = [
             (step * double(by_position(site, gradient[0])[-n_positions:])).sum((0, 2)).cpu()
             for step, gradient in zip(steps, gradients, strict=True)
         ]
-        estimates[name] = start.item() + torch.stack(changes)
+        estimates[name][places] = start.item() + torch.stack(changes)
     return estimates
 
 
