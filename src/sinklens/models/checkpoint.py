@@ -10,6 +10,7 @@ from jaxtyping import Float, Int
 from torch import Tensor
 from transformer_lens import HookedTransformerConfig
 from transformers import CONFIG_MAPPING, AutoConfig, AutoModelForCausalLM, AutoTokenizer
+from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 from sinklens.errors import SinklensError, check_choice
 from sinklens.models.adapters import CONFIG as ADAPTER_CONFIG
@@ -50,7 +51,9 @@ class Checkpoint:
         self.family: Any = family_of(self.whole_config.model_type) if backend == "auto" else None
         tokenizers = (_read_tokenizer(each, trust_remote_code) for each in (given, self.source))
         self.tokenizer = next((each for each in tokenizers if each is not None), None)
-        self.tensors = TensorReader(self.source, dtype, device, self.adapter)
+        # transformers builds its model on the CPU, so a GPU would hold each weight twice.
+        first_on = device if self.family else torch.device("cpu")
+        self.tensors = TensorReader(self.source, dtype, first_on, self.adapter)
         if self.family:
             self._ends = (self.family.embedding, *self.family.unembeddings)
             self.cfg = HookedTransformerConfig(
@@ -96,6 +99,8 @@ class Checkpoint:
         """The model as transformers builds it, with any adapter merged in."""
         state, (embedding, head) = self.tensors.state(), ends_of(self.skeleton)
         config = deepcopy(self.skeleton.config)
+        if vars(config).pop("quantization_config", None):
+            _unpack_mxfp4(state, self.cfg.dtype)
         if not self.is_tied:
             config.tie_word_embeddings = config.get_text_config().tie_word_embeddings = False
         saved = set(map(short_name, state))
@@ -163,6 +168,14 @@ class Checkpoint:
         return embedded.mul_(self.cfg.d_model**0.5) if self.family.gemma_scaling else embedded
 
 
+def _unpack_mxfp4(state: State, dtype: torch.dtype) -> None:
+    """gpt-oss stores each matrix of its experts as blocks of 4-bit numbers, with their scales."""
+    for name in [key.removesuffix("_blocks") for key in state if key.endswith("_blocks")]:
+        if f"{name}_scales" in state:
+            packed = state.pop(f"{name}_blocks"), state.pop(f"{name}_scales")
+            state[name] = convert_moe_packed_tensors(*packed, dtype=dtype)
+
+
 def _base_of(given: Source, adapter: Adapter | None, with_code: bool) -> Source:
     """Where the weights are: beside any adapter, or else in the model that it names."""
     patterns = ("model*.safetensors*", "pytorch_model*.bin*")
@@ -222,7 +235,9 @@ def _read_config(source: Source, trust_remote_code: bool) -> Any:
                 "(trust_remote_code=True in Python)."
             )
         raise SinklensError(f"Unknown architecture {model_type!r} in {source.name}. {fix}")
-    if written.get("quantization_config"):
+    quantised = written.get("quantization_config")
+    method = quantised.get("quant_method") if isinstance(quantised, dict) else None
+    if quantised and (model_type, method) != ("gpt_oss", "mxfp4"):
         raise SinklensError(
             f"{source.name} is quantised. Use a checkpoint in full precision, or load it "
             "dequantised with transformers and call sinklens.wrap_model."
