@@ -152,13 +152,13 @@ def _checked(model: TransformersModel) -> TransformersModel:
 
 def _own_logits(
     model: TransformersModel, tokens: Int[Tensor, "batch pos"], draws: torch.Generator
-) -> tuple[Tensor, float]:
+) -> tuple[Float[Tensor, "batch pos vocab"], float]:
     """With how far another pass may lie from them."""
     own, step = twin(model.original, with_hooks=False), torch.finfo(model.cfg.dtype).eps
     # transformers takes norms and softmax in float32, also in a float64 model.
     step = max(step, torch.finfo(torch.float32).eps)
 
-    def rounded(embedded: Tensor) -> Tensor:
+    def rounded(embedded: Float[Tensor, "*shape"]) -> Float[Tensor, "*shape"]:
         return embedded * (1 + step * torch.randn(embedded.shape, generator=draws)).to(embedded)
 
     logits = own(input_ids=tokens, use_cache=False).logits

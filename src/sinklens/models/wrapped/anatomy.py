@@ -77,7 +77,7 @@ def dissect(model: TransformersModel, tokens: Int[Tensor, "1 pos"]) -> None:
     cfg.lacks = _lacks(model)
 
 
-def _trace(model: Any, layers: Any, tokens: Tensor, intercept: bool) -> list[_Trace]:
+def _trace(model: Any, layers: Any, tokens: Int[Tensor, "1 pos"], intercept: bool) -> list[_Trace]:
     traces, running = [_Trace() for _ in layers], [(0, "")]
 
     def enter(at: int, path: str, *_: Any) -> None:
@@ -94,13 +94,21 @@ def _trace(model: Any, layers: Any, tokens: Tensor, intercept: bool) -> list[_Tr
         at, path = running[-1]
         traces[at].heads |= found | {"mixer": path.partition(".")[0]}
 
-    def attend(query: Tensor, key: Tensor, value: Tensor, mask: Any, options: Any) -> Tensor:
+    def attend(
+        query: Float[Tensor, "batch pos head d_head"],
+        key: Float[Tensor, "batch pos kv_head d_head"],
+        value: Float[Tensor, "batch pos kv_head d_value"],
+        mask: Any,
+        options: Any,
+    ) -> Float[Tensor, "batch pos head d_value"]:
         note(query=query, key=key, value=value, n_heads=query.shape[2], mask=mask, **options)
         heads = [each.transpose(1, 2) for each in (query, key, value)]
         z = F.scaled_dot_product_attention(*heads, is_causal=True, enable_gqa=True)
         return z.transpose(1, 2)
 
-    def visit(name: str, own: Tensor) -> Tensor:
+    def visit(
+        name: str, own: Float[Tensor, "1 head pos width"]
+    ) -> Float[Tensor, "1 head pos width"]:
         if name == "values":
             note(value=own.transpose(1, 2))
         elif name == "scores":

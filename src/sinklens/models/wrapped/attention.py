@@ -31,8 +31,13 @@ class Mask:
 
 
 def _attention(
-    module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any = None, **given: Any
-) -> tuple[Tensor, None]:
+    module: Any,
+    query: Float[Tensor, "batch head pos d_head"],
+    key: Float[Tensor, "batch kv_head pos d_head"],
+    value: Float[Tensor, "batch kv_head pos d_value"],
+    attention_mask: Any = None,
+    **given: Any,
+) -> tuple[Float[Tensor, "batch pos head d_value"], None]:
     options = {
         "scale": float(given.get("scaling") or query.shape[-1] ** -0.5),
         "soft_cap": given.get("softcap"),

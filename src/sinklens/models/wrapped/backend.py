@@ -41,7 +41,7 @@ class TransformersBackend:
             stand_in._forward_hooks, stand_in._forward_pre_hooks = OrderedDict(), OrderedDict()
             stand_in.forward = partial(self._stand_in, at)
         self._calls: list[Call] = []
-        self._residual: Tensor | None = None
+        self._residual: Float[Tensor, "batch pos d_model"] | None = None
         self._arguments = lru_cache(maxsize=64)(self._find_arguments)
 
     def _stand_in(self, at: int, *args: Any, **kwargs: Any) -> Any:
@@ -51,7 +51,12 @@ class TransformersBackend:
         hidden = hidden_of(args, kwargs) if self._residual is None else self._residual
         return (hidden, None, None) if self.model.layers[at].returns_tuple else hidden
 
-    def _forward(self, tokens: Tensor, positions: Tensor | None, residual: Tensor | None) -> Any:
+    def _forward(
+        self,
+        tokens: Int[Tensor, "batch pos"],
+        positions: Int[Tensor, "batch pos"] | None,
+        residual: Float[Tensor, "batch pos d_model"] | None,
+    ) -> Any:
         self._calls, self._residual = [], residual
         tokens = tokens.to(self.cfg.device)
         placed = {} if positions is None else {"position_ids": positions.to(self.cfg.device)}
@@ -76,7 +81,7 @@ class TransformersBackend:
         start = int(positions[0, 0]) * self.model.has_own_attention
         padded = torch.nn.functional.pad(tokens, (start, 0))
 
-        def visit(own: Tensor) -> Tensor:
+        def visit(own: Float[Tensor, "batch padded width"]) -> Float[Tensor, "batch padded width"]:
             return torch.cat([own[:, :start], tap("hook_embed", own[:, start:])], dim=1)
 
         with hooked([(self.frame.get_input_embeddings(), visit)]):
@@ -116,15 +121,24 @@ class TransformersBackend:
             return tap(RESID_POST, first_tensor(self.layers[layer](before, *args, **kwargs)))
 
     def _attend(
-        self, layer: int, tap: BlockTap, query: Tensor, key: Tensor, value: Tensor, _: Any, own: Any
-    ) -> Tensor:
+        self,
+        layer: int,
+        tap: BlockTap,
+        query: Float[Tensor, "batch pos head d_head"],
+        key: Float[Tensor, "batch pos kv_head d_head"],
+        value: Float[Tensor, "batch pos kv_head d_value"],
+        _: Any,
+        own: Any,
+    ) -> Float[Tensor, "batch pos head d_value"]:
         anatomy = self.model.layers[layer]
         if "attn.hook_k" not in anatomy.points:
             key = tap("attn.hook_k", key)
         heads = tap("attn.hook_rot_q", query), tap("attn.hook_rot_k", key)
         return tap.attend(*heads, tap("attn.hook_v", value), window=anatomy.window, **own)
 
-    def _hook(self, stack: ExitStack, layer: int, before: Tensor, tap: Tap) -> None:
+    def _hook(
+        self, stack: ExitStack, layer: int, before: Float[Tensor, "batch pos d_model"], tap: Tap
+    ) -> None:
         points = self.model.layers[layer].points
         visits = {point: partial(tap, point) for point in points if point in tap.points}
         for point, n_heads in (("q", self.cfg.n_heads), ("k", self.cfg.n_key_value_heads)):
@@ -140,7 +154,7 @@ class TransformersBackend:
             else:
                 stack.enter_context(module.register_forward_hook(partial(_on_first, own)))
 
-    def _show_nothing(self, residual: Tensor, tap: BlockTap) -> None:
+    def _show_nothing(self, residual: Float[Tensor, "batch pos d_model"], tap: BlockTap) -> None:
         """A layer with no heads gives NaN for all that they would have."""
         (batch, n_tokens, _), cfg = residual.shape, self.cfg
         per_head = batch, n_tokens, cfg.n_heads, cfg.d_head
@@ -153,7 +167,9 @@ class TransformersBackend:
         tap.extend(*[residual.new_full(per_kv_head, torch.nan)] * 2)
 
 
-def _visit(tap: BlockTap, name: str, own: Float[Tensor, "batch head _ _"]) -> Tensor:
+def _visit(
+    tap: BlockTap, name: str, own: Float[Tensor, "batch head pos width"]
+) -> Float[Tensor, "batch head pos width"]:
     if name in ("scores", "pattern"):
         return tap(SCORES if name == "scores" else PATTERN, own)
     own = tap(Z if name == "z" else "attn.hook_v", own.transpose(1, 2))
@@ -168,11 +184,15 @@ def _on_first(visit: Callable[[Tensor], Tensor], module: Any, *ends: Any) -> Any
     return (visit(own[0]), *own[1:]) if isinstance(own, tuple) else visit(own)
 
 
-def _by_head(visit: Callable[[Tensor], Tensor], n_heads: int, own: Tensor) -> Tensor:
+def _by_head(
+    visit: Callable[[Tensor], Tensor], n_heads: int, own: Float[Tensor, "*rows width"]
+) -> Float[Tensor, "*rows width"]:
     return visit(own.unflatten(-1, (n_heads, -1))).flatten(-2)
 
 
-def _with_middle(tap: Tap, before: Tensor, heard: Tensor) -> Tensor:
+def _with_middle(
+    tap: Tap, before: Float[Tensor, "batch pos d_model"], heard: Float[Tensor, "batch pos d_model"]
+) -> Float[Tensor, "batch pos d_model"]:
     heard = tap("hook_attn_out", heard)
     return heard + (tap("hook_resid_mid", before + heard) - (before + heard))
 
