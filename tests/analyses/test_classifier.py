@@ -8,8 +8,13 @@ import torch
 import xarray as xr
 
 import sinklens as sl
-from sinklens.analyses.census import grammar
-from sinklens.analyses.census.classifier import fitted_weights, type_scores
+from sinklens.analyses.census import english, grammar
+from sinklens.analyses.census.classifier import (
+    confidence,
+    fitted_calibration,
+    fitted_weights,
+    type_scores,
+)
 from sinklens.analyses.census.features import FEATURES, Vocabulary
 from sinklens.analyses.census.heads import classify_heads
 from sinklens.results.labels import FUNCTION_TYPES, cohens_kappa
@@ -41,6 +46,22 @@ CASES = {
         "language",
         False,
         ["_Anna _her _she", "_Peter _his _he", "_we _our _us", "_people _their _they"],
+    ),
+    "plural verbs": ("language", False, [f"{w}s _are _were" for w in NOUNS.split()]),
+    "collocations": (
+        "language",
+        False,
+        ["_on _behalf", "_take _advantage", "_depends _upon", "_pay _attention", "_at _least"],
+    ),
+    "one pronoun for any word": (
+        "unnatural",
+        False,
+        [f"{w} _my _myself _me _mine my" for w in NOUNS.split()],
+    ),
+    "translating within a script": (
+        "language",
+        True,
+        ["_water _acqua _wasser", "_ciudad _city", "_book _livre _buch", "_always _siempre"],
     ),
     "closing": ("language", False, ["_( ) ),", "_[ ] ].", "_“ ” .”", "「 」 。」"]),
     "translating": (
@@ -100,6 +121,42 @@ def test_a_word_is_completed_across_a_gap_but_not_by_a_common_ending():
     assert not lexicon.completes(" walk", " ing") and not lexicon.completes(" February", "ruary")
 
 
+@pytest.mark.parametrize(
+    ("source", "suits", "does_not"),
+    [
+        (" We", " ourselves", " your"),
+        (" cities", " their", " his"),
+        (" children", " were", " than"),
+        (" Anna", " her", " my"),
+        (" taller", " than", " nor"),
+        (" never", " anymore", " than"),
+    ],
+)
+def test_agreement_depends_on_the_source(source, suits, does_not):
+    assert grammar.agrees(source, suits) and not grammar.agrees(source, does_not)
+    assert not grammar.agrees(" water", suits) and not grammar.agrees(" glass", suits)
+
+
+def test_a_collocation_is_ordered_and_more_than_a_common_pair():
+    assert grammar.collocates("On", " behalf") and not grammar.collocates(" behalf", " on")
+    assert not grammar.collocates(" on", "behalf") and not grammar.collocates(" and", " the")
+
+
+def test_names_and_pieces_of_english_words_are_no_translations():
+    assert grammar.translates(" city", " ciudad") and grammar.translates(" ciudad", " city")
+    assert english.begins_word("neighb") and not english.begins_word("zzzz")
+    for target in (" town", " neighb", " Ciudad", "iudad", " 2024"):
+        assert not grammar.translates(" city", target)
+
+
+def test_confidence_scales_the_odds_of_the_highest_score():
+    scores = np.array([[0.1, 0.75, 0.05, 0.05, 0.05], [0.5, 0.5, 0, 0, 0], [0, 0, 0, 0, 1]])
+    # Odds of 3 and 1, squared and then halved.
+    np.testing.assert_allclose(confidence(scores, np.array([2, -np.log(2)]))[:2], [9 / 11, 1 / 3])
+    middling, tied, clear = confidence(scores, fitted_calibration())
+    assert tied < 0.5 < middling < clear < 1
+
+
 def test_japanese_scripts_are_one_language():
     assert not grammar.changes_script("猫", "ねこ")
     assert grammar.changes_script("ねこ", " cat")
@@ -112,6 +169,7 @@ def test_every_family_gives_the_schema(tiny):
     assert all(variable.attrs["long_name"] for variable in census.values())
     assert ((census.evidence >= 0) & (census.evidence <= 1)).all()
     np.testing.assert_allclose(census.type_score.sum("type", skipna=False), 1, atol=1e-6)
+    assert ((census.confidence > 0) & (census.confidence < 1)).all()
     assert (census.function_type == census.type_score.idxmax("type")).all()
 
 
@@ -137,5 +195,5 @@ def test_agreement_with_the_labels_it_was_fitted_to(real):
         REAL_MODELS[name]: classify_heads(real(name)).function_type for name in ("gpt2", "pythia")
     }
     ours = [found[row.model].loc[row.layer, row.head].item() for row in labels.itertuples()]
-    assert cohens_kappa(labels["type"], ours) >= 0.8
-    assert (labels["type"] == ours).groupby(labels["type"]).mean().min() >= 0.6
+    assert cohens_kappa(labels["type"], ours) >= 0.85
+    assert (labels["type"] == ours).groupby(labels["type"]).mean().min() >= 0.65

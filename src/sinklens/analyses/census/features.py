@@ -8,7 +8,7 @@ from statistics import fmean
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from sinklens.analyses.census import grammar
+from sinklens.analyses.census import english, grammar
 from sinklens.analyses.census.grammar import bare, is_word
 from sinklens.analyses.census.meaning import Meanings
 
@@ -21,6 +21,8 @@ FEATURES = (
     "alike_targets",
     "commonest_target",
     "shared_targets",
+    "word_sources",
+    "function_sources",
 )
 # How every piece of a multi-byte character decodes. Equal texts then say nothing.
 BROKEN = "\N{REPLACEMENT CHARACTER}"
@@ -59,20 +61,37 @@ class Vocabulary:
             "alike_targets": self._meanings.likeness(targets),
             "commonest_target": max(counts.values(), default=0) / len(mappings),
             "shared_targets": fmean(bool(one & other) for one, other in combinations(rows, 2)),
+            "word_sources": fmean(_is_whole(source) for source, _, _ in mappings),
+            "function_sources": fmean(
+                bare(source) in english.function_words() for source, _, _ in mappings
+            ),
         }
 
     def _is_grammar(self, source: str, targets: list[str], close: list[bool]) -> bool:
         # One feature for all these rules: each alone has too few heads to fit a weight to.
         first = targets[0]
-        if _copies(source, first) and bare(first) not in grammar.PRONOUNS:
+        if any(grammar.agrees(source, target) for target in targets):
+            return True
+        if _copies(source, first):
             return False
         # Copying heads promote other forms of the word too, so these two ask for more.
         copied = any(_copies(source, target) for target in targets)
-        translates = close[0] and grammar.changes_script(source, first)
+        translates = close[0] and grammar.translates(source, first)
         if not copied and (translates or grammar.inflects(source, first)):
             return True
-        rules = (grammar.agrees, grammar.closes, self._lexicon.completes)
+        rules = (
+            grammar.closes,
+            grammar.collocates,
+            self._lexicon.completes,
+            grammar.english_lexicon().completes,
+        )
         return any(rule(source, target) for rule in rules for target in targets)
+
+
+def _is_whole(source: str) -> bool:
+    word = bare(source)
+    # The list is English, so other words are taken on trust.
+    return is_word(source) and (word in english.words() or not word.isascii())
 
 
 def _copies(source: str, target: str) -> bool:
@@ -93,5 +112,6 @@ def _differ(source: str, target: str) -> bool:
         return False
     if source.strip().isdigit() and target.strip().isdigit():
         return True
-    connected = grammar.share_stem, grammar.agrees, grammar.changes_script
-    return is_word(source) and is_word(target) and not any(f(source, target) for f in connected)
+    if not (is_word(source) and is_word(target)) or grammar.refers_back(target):
+        return False
+    return not (grammar.share_stem(source, target) or grammar.translates(source, target))

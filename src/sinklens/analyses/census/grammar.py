@@ -3,15 +3,39 @@
 import unicodedata
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterable
+from functools import cache
 
-PRONOUNS = frozenset(
-    {"me", "my", "mine", "myself", "we", "us", "our", "ours", "ourselves"}
-    | {"you", "your", "yours", "yourself", "yourselves", "it", "its", "itself"}
-    | {"he", "him", "his", "himself", "she", "her", "hers", "herself"}
-    | {"they", "them", "their", "theirs", "themselves"}
+from sinklens.analyses.census import english
+
+HE = frozenset({"he", "him", "his", "himself"})
+SHE = frozenset({"she", "her", "hers", "herself"})
+THEY = frozenset({"they", "them", "their", "theirs", "themselves"})
+PERSONS = (
+    frozenset({"i", "me", "my", "mine", "myself"}),
+    frozenset({"we", "us", "our", "ours", "ourselves"}),
+    frozenset({"you", "your", "yours", "yourself", "yourselves"}),
+    frozenset({"it", "its", "itself"}),
+    HE,
+    SHE,
+    THEY,
 )
-# Words that only ever answer an earlier one: more ... than, neither ... nor.
-CORRELATIVES = frozenset({"than", "nor", "anymore", "respectively"})
+# Without case, "i" is more often a letter.
+PRONOUNS = frozenset().union(*PERSONS) - {"i"}
+AFTER_PLURAL = THEY | {"are", "aren", "were", "weren", "these", "those"}
+GENDERED = frozenset(
+    {"man", "men", "boy", "father", "son", "brother", "husband", "king", "mr"}
+    | {"woman", "women", "girl", "mother", "daughter", "sister", "wife", "queen", "mrs", "ms"}
+    | {"lady", "actress", "goddess"}
+)
+NEGATIONS = frozenset(
+    {"not", "n't", "'t", "cannot", "no", "never", "neither", "nor", "without"}
+    | {"nothing", "none", "nobody", "nowhere", "rarely", "seldom", "hardly", "scarcely", "barely"}
+)
+# Words that only ever answer an earlier one, with the words that they answer.
+CORRELATIVES = {
+    **dict.fromkeys(("nor", "anymore", "whatsoever"), NEGATIONS),
+    **dict.fromkeys(("respectively", "alike"), frozenset({"and", "or", "both"})),
+}
 SUFFIXES = frozenset({"", "e", "y", "s", "es", "ies", "ed", "ied", "ing", "er", "est", "ly"})
 CLOSING = dict(zip("([{“‘«（「【\"'`*", ")]}”’»）」】\"'`*", strict=True))
 # Japanese mixes these within a word, so going from one to another is no translation.
@@ -52,11 +76,42 @@ def changes_script(source: str, target: str) -> bool:
     return is_word(source) and is_word(target) and _script(source) != _script(target)
 
 
+def translates(source: str, target: str) -> bool:
+    """For two words close in meaning: their scripts differ, or just one of them is English."""
+    if changes_script(source, target):
+        return True
+    pairs = (source, target), (target, source)
+    crosses = any(bare(one) in english.words() and _is_foreign(other) for one, other in pairs)
+    return crosses and not share_stem(source, target)
+
+
+def refers_back(target: str) -> bool:
+    """A pronoun or a correlative, whatever came before it."""
+    word = bare(target)
+    return word in PRONOUNS or word in CORRELATIVES or word == "than"
+
+
 def agrees(source: str, target: str) -> bool:
-    """A word to a pronoun or a correlative. Whether it is the right one is not checked."""
-    answer = bare(target) in PRONOUNS or bare(target) in CORRELATIVES
-    word = is_word(source) or bare(source) in PRONOUNS or source.strip() == "I"
-    return answer and word and bare(source) != bare(target)
+    """A word to a pronoun, verb or correlative that suits it: we to our, teams to were."""
+    word, answer = bare(source), bare(target)
+    if word == answer:
+        return False
+    if any(word in person and answer in person for person in PERSONS):
+        return True
+    if answer in AFTER_PLURAL:
+        return english.is_plural(word)
+    if answer in HE or answer in SHE:
+        # The word list has names, but not their genders.
+        is_name = source.strip().istitle() and len(word) > 3 and word in english.words()
+        return is_name or word in GENDERED
+    if answer == "than":
+        return english.is_comparative(word)
+    return word in CORRELATIVES.get(answer, ())
+
+
+def collocates(source: str, target: str) -> bool:
+    """The target is a word that often comes next: on to behalf."""
+    return target[0] == " " and f"{bare(source)} {bare(target)}" in english.collocations()
 
 
 def closes(source: str, target: str) -> bool:
@@ -84,6 +139,18 @@ class Lexicon:
             return True
         # Some word begins with any letter and ends in "ing", so one match is not enough.
         return 3 * sum(word.endswith(start[::-1]) for word in words) >= max(1, len(words))
+
+
+@cache
+def english_lexicon() -> Lexicon:
+    """It has long words that a vocabulary holds only in pieces, such as Fahrenheit."""
+    return Lexicon(english.words())
+
+
+def _is_foreign(text: str) -> bool:
+    # A capital may be a name, and a token without a space the middle of an English word.
+    whole = text[0] == " " and text.islower() and is_word(text, 4)
+    return whole and not english.begins_word(bare(text))
 
 
 def _is_wide(character: str) -> bool:

@@ -8,7 +8,12 @@ from torch import Tensor
 
 from sinklens.analyses.base.inputs import Layers, check_layers, provenance
 from sinklens.analyses.census.circuits import Circuits
-from sinklens.analyses.census.classifier import fitted_weights, type_scores
+from sinklens.analyses.census.classifier import (
+    confidence,
+    fitted_calibration,
+    fitted_weights,
+    type_scores,
+)
 from sinklens.analyses.census.features import FEATURES, Vocabulary
 from sinklens.analyses.census.salience import N_SOURCES, N_TARGETS, salient_mappings
 from sinklens.models.backend import Model
@@ -25,7 +30,8 @@ def classify_heads(model: Model, layers: Layers = None, *, progress: bool = Fals
 
     A head's salient mappings are the 30 tokens that it amplifies most, each with the 5 that it
     then promotes. `evidence` holds what they show, `type_score` a linear classifier's reading of
-    that, and `function_type` the type with the highest score. The label says what a head would
+    that, and `function_type` the type with the highest score. `confidence` is the chance that a
+    language model reading the mappings would give that type. The label says what a head would
     write if it attended to a token, not whether it ever does.
 
     Args:
@@ -48,6 +54,7 @@ def classify_heads(model: Model, layers: Layers = None, *, progress: bool = Fals
             evidence = _evidence(vocabulary, sources, targets, mappings.salience)
             scores = type_scores(evidence, fitted_weights())
             result.put("function_type", np.array(FUNCTION_TYPES)[scores.argmax(-1)], layer=layer)
+            result.put("confidence", confidence(scores, fitted_calibration()), layer=layer)
             result.put("type_score", scores, layer=layer)
             result.put("evidence", evidence, layer=layer)
             result.put("salient_source", text_of[sources.numpy()], layer=layer)
@@ -81,6 +88,7 @@ def _table(layers: list[int], n_heads: int) -> ResultBuilder:
         rank=range(N_TARGETS),
     )
     result.declare("function_type", "layer head", "Function type", fill="")
+    result.declare("confidence", "layer head", "Confidence in the function type, 0 to 1")
     result.declare("type_score", "layer head type", "Classifier's score for the type")
     result.declare("evidence", "layer head feature", "Feature of the salient mappings, 0 to 1")
     result.declare("salient_source", "layer head mapping", "Source token", fill="")
