@@ -36,6 +36,12 @@ def census_result(rows=TYPES, layers=None, n_layers=None):
     return result.assign_coords(type=list(FUNCTION_TYPES), feature=["same_word", "closeness"])
 
 
+def uncertain_result():
+    """Uncertain: two general heads and the unnatural one in layers 0 and 1, and one with none."""
+    confidence = [[0.4, 0.699, 0.7, 0.9999], [0.9, 0.9, 0.9, 0.5], [0.3, 0.9, 0.9, 0.9]]
+    return census_result().assign(confidence=(GRID, confidence))
+
+
 def labelled_result():
     """Agrees with the classifier on 3 of 4 heads."""
     census = census_result(["ggs.", "....", "-..."])

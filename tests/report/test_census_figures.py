@@ -6,12 +6,14 @@ import pytest
 from sinklens.errors import SinklensError
 from sinklens.report import figures
 from sinklens.results.head_types import check_layer_ranges, shuffle_test
+from sinklens.results.labels import with_labels
 from tests.report.census_results import (
     RELATIONS,
     census_result,
     labelled_result,
     relations_result,
     responses_result,
+    uncertain_result,
 )
 from tests.report.results import displacement_result
 
@@ -46,6 +48,22 @@ def test_bars_leave_none_out_and_stand_beside_the_published_counts():
     assert figure.layout.xaxis.ticktext[1] == "[2, 3)<br>n = 1<br>+ 3 none"
     assert [bar.text[0] for bar in published] == ["4 (31%)", "2 (15%)", "1 (8%)", "6 (46%)"]
     assert "different measurement" in figure.layout.annotations[1].text
+
+
+def test_a_strip_marks_the_uncertain_part_of_each_segment():
+    (strips,) = figures.type_bars(uncertain_result(), [0, 2, 3]).select_traces(
+        {"name": "uncertain"}
+    )
+    assert strips.x == ("[0, 2)", "[0, 2)") and strips.xaxis == "x"
+    np.testing.assert_allclose([strips.base, strips.y], np.array([[0, 6], [2, 1]]) / 7)
+    assert strips.hovertext == ("general: 2 of 4 uncertain", "unnatural: 1 of 1 uncertain")
+
+
+def test_a_researchers_labels_are_certain_and_an_older_census_has_no_strips():
+    labelled = with_labels(uncertain_result(), labelled_result().function_type.values, "mine.csv")
+    np.testing.assert_array_equal(labelled.confidence[0], [1, 1, 1, np.nan])
+    for census in (labelled, census_result()):
+        assert "uncertain" not in [trace.name for trace in figures.type_bars(census).data]
 
 
 def test_ranges_divide_the_model_and_not_the_layers_measured():

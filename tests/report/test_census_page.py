@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from sinklens.report.blocks import Options, Table
+from sinklens.report.head.facts import facts_of
 from sinklens.report.index import findings
 from sinklens.report.page import write_report
 from sinklens.report.settings import heading_name
@@ -14,6 +15,7 @@ from tests.report.census_results import (
     labelled_result,
     relations_result,
     responses_result,
+    uncertain_result,
 )
 from tests.report.results import displacement_result
 
@@ -30,6 +32,15 @@ def test_findings_count_the_heads():
     assert "implements 1," in relations and "0.90, for <b>bold</b> in layer 1, head 2" in relations
     assert "3 absorb, 1 redistribute, 1 avoid and 6 neutral; 7 of 11 keep" in responses
     assert "sinklens's own" in responses
+
+
+def test_confidence_is_reported_where_the_census_has_it():
+    assert "confidence is below 70% for 4 of them" in findings(uncertain_result())[0]
+    facts = facts_of({"census": uncertain_result()})
+    assert facts[0, 1].about == ["Type: general (confidence 69%)"]
+    assert facts[0, 3].about == ["Type: language (confidence 99%)"]
+    assert "confidence" not in findings(census_result())[0]
+    assert facts_of({"census": census_result()})[0, 1].about == ["Type: general"]
 
 
 def test_a_researchers_labels_are_counted_and_compared():

@@ -27,7 +27,7 @@ from sinklens.report.heads import (
     select_example,
 )
 from sinklens.report.settings import short_name
-from sinklens.results.head_types import range_labels, type_counts
+from sinklens.results.head_types import UNCERTAIN_BELOW, range_labels, type_counts, uncertain_counts
 
 READING_PROFILES = (
     "A token's weight is the attention it gets, averaged over all later tokens of one example "
@@ -84,6 +84,11 @@ def paper_charts(results: Results, options: Options) -> list[Chart]:
             "model's heads, and its counts are recovered from the published percentages. Compare "
             "shares, not counts."
         )
+        if uncertain_counts(results["census"], options.layer_ranges) is not None:
+            caption += (
+                " The hatched strip on a segment is its uncertain share: heads whose type has a "
+                f"confidence below {UNCERTAIN_BELOW:.0%}."
+            )
         figure = type_bars(results["census"], options.layer_ranges)
         charts.append(Chart("Head types by layer range", caption, figure))
     return charts
@@ -348,7 +353,8 @@ def type_bars(
 ) -> go.Figure:
     """Each type's share of the heads with a pattern, beside the `published` Pythia 6.9B counts.
 
-    `layer_ranges` is a number of ranges, or their edges, such as [0, 2, 6, 12].
+    `layer_ranges` is a number of ranges, or their edges, such as [0, 2, 6, 12]. A hatched strip
+    marks the part of each segment whose `confidence` is low.
     """
     ours = type_counts(census, layer_ranges)
     model = style.as_text(short_name(census.attrs["model"]))
@@ -359,6 +365,8 @@ def type_bars(
     figure = style.panels(list(panels), column_widths=widths, horizontal_spacing=0.06)
     for column, counts in enumerate(panels.values(), start=1):
         _draw_bars(figure, counts, column)
+    if (uncertain := uncertain_counts(census, layer_ranges)) is not None:
+        figure.add_trace(_uncertain_strips(ours, uncertain), row=1, col=1)
     figure.update_yaxes(range=[0, 1], tickformat=".0%")
     figure.update_yaxes(title="Share of heads with a pattern", col=1)
     figure.update_layout(barmode="stack", uniformtext={"minsize": 10, "mode": "hide"})
@@ -402,6 +410,32 @@ def _draw_bars(figure: go.Figure, counts: xr.DataArray, column: int) -> None:
         ticks = [f"{label}<br>{_sizes(counts.sel(range=label))}" for label in ranges]
     figure.update_xaxes(
         title="Layers", type="category", tickvals=ranges, ticktext=ticks, col=column
+    )
+
+
+def _uncertain_strips(counts: xr.DataArray, uncertain: xr.DataArray) -> go.Bar:
+    """At the edge of each segment, so that its text stays legible."""
+    heads, unsure = (each.sel(type=PATTERNS).values for each in (counts, uncertain))
+    totals = heads.sum(1, keepdims=True).clip(min=1)
+    rows, columns = cells = np.nonzero(unsure)
+    return go.Bar(
+        name="uncertain",
+        x=counts["range"].values[rows].tolist(),
+        y=(unsure / totals)[cells],
+        # With a base of its own, a bar lies over the stack and not on top of it.
+        base=((heads.cumsum(1) - heads) / totals)[cells].tolist(),
+        offset=0.28,
+        width=0.12,
+        marker={
+            "color": "white",
+            "line": {"color": "#333333", "width": 0.5},
+            "pattern": {"shape": "/", "fgcolor": "#333333", "size": 4, "solidity": 0.35},
+        },
+        hovertext=[
+            f"{PATTERNS[column]}: {n} of {total} uncertain"
+            for column, n, total in zip(columns, unsure[cells], heads[cells], strict=True)
+        ],
+        hovertemplate="Layers %{x}, %{hovertext}<extra></extra>",
     )
 
 

@@ -11,6 +11,7 @@ from sinklens.errors import SinklensError
 from sinklens.results.labels import FUNCTION_TYPES
 from sinklens.results.statistics import N_RESAMPLES, mean_interval
 
+UNCERTAIN_BELOW = 0.7
 _SOURCES = {
     "function_type": "classify_heads",
     "response_type": "classify_responses",
@@ -65,6 +66,17 @@ def type_counts(census: xr.Dataset, layer_ranges: int | Sequence[int]) -> xr.Dat
         for start, stop in pairwise(edges)
     ]
     return xr.concat(counts, "range").assign_coords(range=range_labels(edges))
+
+
+def uncertain_counts(census: xr.Dataset, layer_ranges: int | Sequence[int]) -> xr.DataArray | None:
+    """As `type_counts`, of the heads with an uncertain type.
+
+    None for a census that has no confidences, or whose labels are a researcher's own.
+    """
+    if "confidence" not in census or "classifier_type" in census:
+        return None
+    types = census["function_type"].where(census["confidence"] < UNCERTAIN_BELOW, "")
+    return type_counts(census.assign(function_type=types), layer_ranges)
 
 
 def overlaps(census: xr.Dataset, other: xr.Dataset) -> bool:

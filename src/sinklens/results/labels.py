@@ -72,7 +72,7 @@ def apply_labels(
 ) -> xr.Dataset:
     """A copy whose `function_type` is the file's, or "" for a head that the file does not label.
 
-    The classifier's labels are kept as `classifier_type`.
+    The classifier's labels are kept as `classifier_type`. The file's have a `confidence` of 1.
     """
     _check_census(census)
     table = read_table(path, COLUMNS, encoding=encoding, delimiter=delimiter)
@@ -106,8 +106,10 @@ def with_labels(census: xr.Dataset, labels: Any, source: str) -> xr.Dataset:
     """A copy with these types, by layer and head, in place of the classifier's."""
     ours = census.get("classifier_type", census.function_type).transpose("layer", "head")
     theirs = (ours.dims, labels, {"long_name": "function type, from a label file"})
-    copy = census.assign(classifier_type=ours, function_type=theirs).copy(deep=True)
-    return copy.assign_attrs(labelled_by=source)
+    certain = np.where(np.asarray(labels) == "", np.nan, 1.0)
+    confidence = (ours.dims, certain, {"long_name": "confidence: 1 for a label from a file"})
+    copy = census.assign(classifier_type=ours, function_type=theirs, confidence=confidence)
+    return copy.copy(deep=True).assign_attrs(labelled_by=source)
 
 
 def label_agreement(census: xr.Dataset) -> Agreement:

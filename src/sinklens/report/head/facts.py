@@ -33,6 +33,8 @@ _FEATURES = {
     "alike_targets": "Mean cosine between a source's targets",
     "commonest_target": "Mappings that hold the commonest target",
     "shared_targets": "Pairs of mappings that share a target",
+    "word_sources": "Sources that are whole words",
+    "function_sources": "Sources among the 100 commonest English words",
 }
 _PATCH_MEASURES = ("recovery", "projection", "exact_recovery", "exact_projection")
 _MEANS = "Means over prompts, with 95% intervals."
@@ -159,11 +161,15 @@ def _add_types(facts: dict[Head, Facts], census: xr.Dataset) -> None:
     names += [_FEATURES.get(name, name) for name in map(str, census["feature"].values)]
     scores, evidence = dict(_values(census["type_score"])), dict(_values(census["evidence"]))
     ours = dict(_values(census["classifier_type"])) if "classifier_type" in census else {}
+    confidence = dict(_values(census["confidence"])) if "confidence" in census else {}
     caption = "The classifier's score for each type, and the measures behind it, each from 0 to 1."
     for head, kind in _values(census["function_type"]):
         if not kind and np.isnan(evidence[head]).all():
             continue
         title = f"Type: {kind or 'not labelled'}" + (f" (classifier: {ours[head]})" if ours else "")
+        if confidence and not ours:
+            # Rounded down, so that no label of the classifier's reads as certain.
+            title += f" (confidence {np.floor(100 * confidence[head]).clip(max=99):.0f}%)"
         values = [_decimal(value) for value in (*scores[head], *evidence[head])]
         rows = list(zip(names, values, strict=True))
         facts[head].about.append(title)

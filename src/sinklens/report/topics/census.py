@@ -24,6 +24,7 @@ from sinklens.report.heads import list_numbers
 from sinklens.report.papers import PATTERNS, PUBLISHED, READING_TYPES, labeller
 from sinklens.report.style import FUNCTION_LOOKS, RESPONSE_LOOKS
 from sinklens.results.head_types import (
+    UNCERTAIN_BELOW,
     by_type,
     in_common,
     members,
@@ -31,6 +32,7 @@ from sinklens.results.head_types import (
     shuffle_test,
     type_counts,
     types_of,
+    uncertain_counts,
     within_layers,
 )
 from sinklens.results.labels import FUNCTION_TYPES, Agreement, label_agreement
@@ -100,13 +102,15 @@ def displacement_by_type(census: xr.Dataset, displacement: xr.Dataset) -> go.Fig
 def _findings(results: Results) -> list[str]:
     census = results["census"]
     types = census["function_type"]
-    source, agreement = labeller(census), ""
+    source, remark = labeller(census), ""
     if "classifier_type" in census:
-        agreement = f"; sinklens's classifier {_agrees(label_agreement(census))}"
+        remark = f"; sinklens's classifier {_agrees(label_agreement(census))}"
+    elif (uncertain := uncertain_counts(census, 1)) is not None:
+        remark = f"; confidence is below {UNCERTAIN_BELOW:.0%} for {int(uncertain.sum()):,} of them"
     return [
         f"Among {count(int((types != '').sum()), 'head')} {source}, the function types are "
         f"{tally(types, PATTERNS)}, and {int((types == 'none').sum()):,} with no pattern"
-        f"{agreement}."
+        f"{remark}."
     ]
 
 
