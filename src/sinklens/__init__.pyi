@@ -8,7 +8,10 @@ from .analyses.base.views import View as View
 from .analyses.behaviour import measure_behaviour as measure_behaviour
 from .analyses.census.heads import classify_heads as classify_heads
 from .analyses.census.relations import score_relations as score_relations
+from .analyses.choices import measure_choices as measure_choices
 from .analyses.displacement import measure_displacement as measure_displacement
+from .analyses.head_scores import score_heads as score_heads
+from .analyses.lens import measure_lens as measure_lens
 from .analyses.mlp import measure_mlp as measure_mlp
 from .analyses.outputs import measure_outputs as measure_outputs
 from .analyses.patching.filler import hide_filler as hide_filler
@@ -18,8 +21,10 @@ from .analyses.patching.sets import patch_head_set as patch_head_set
 from .analyses.patching.sets import patch_top_heads as patch_top_heads
 from .analyses.sinks import measure_sinks as measure_sinks
 from .analyses.sweep import measure_sweep as measure_sweep
+from .analyses.trace.tracing import trace_sinks as trace_sinks
 from .engine.loading import load_model as load_model
 from .engine.loading import wrap_model as wrap_model
+from .engine.server import Server as Server
 from .errors import SinklensError as SinklensError
 from .errors import SinklensWarning as SinklensWarning
 from .prompts.fillers import Filler as Filler
@@ -40,6 +45,7 @@ from .results.labels import apply_labels as apply_labels
 from .results.labels import label_agreement as label_agreement
 from .results.labels import write_label_sheet as write_label_sheet
 from .results.new_sinks import list_new_sinks as list_new_sinks
+from .results.noise import compare_accuracy as compare_accuracy
 from .results.paired import compare_conditions as compare_conditions
 from .results.responses import classify_responses as classify_responses
 from .results.runs import load_run as load_run

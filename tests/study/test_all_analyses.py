@@ -20,7 +20,7 @@ def test_every_analysis_in_one_command(cli, llama, tmp_path):
     assert cli("run", study, "--out", tmp_path / "out").exit_code == 0
     results = sl.load_run(tmp_path / "out")
     manifest = json.loads((tmp_path / "out" / "manifest.json").read_text())
-    assert set(results) == set(manifest["expected_results"]) and len(results) == 16
+    assert set(results) == set(manifest["expected_results"]) and len(results) == 20
     assert sl.judge_claims(*results.values())["mean"].notnull().all()
 
     pairs = sl.make_pairs(llama.model, sl.read_prompts()[:3], sl.Filler(n_tokens=4))

@@ -50,7 +50,8 @@ def test_a_file_gets_what_the_built_in_analyses_get(cli, llama, command, tmp_pat
 
 
 def test_an_edit_to_the_file_or_to_what_it_imports_is_noticed(cli, llama, tmp_path):
-    (tmp_path / "factors.py").write_text("FACTOR = 2\n")
+    (tmp_path / "factors.py").write_text(f"FACTOR = int(open({str(tmp_path / 'k')!r}).read())")
+    (tmp_path / "k").write_text("2")
     (mine := tmp_path / "mine.py").write_text(
         "import sinklens as sl\nfrom factors import FACTOR\n"
         "@sl.analysis\ndef depth(view, offset=0):\n    return FACTOR * view.layer + offset\n"
@@ -59,9 +60,10 @@ def test_an_edit_to_the_file_or_to_what_it_imports_is_noticed(cli, llama, tmp_pa
     command += ["--set", "options.depth.offset=1", "--out", tmp_path / "run"]
     assert cli(*command).exit_code == cli(*command).exit_code == 0
     assert sl.load_run(tmp_path / "run")["depth"]["depth"][0, 0].values.tolist() == [1, 3, 5]
-    (tmp_path / "factors.py").write_text("FACTOR = 30\n")
-    result = cli(*command)
-    assert result.exit_code == 1 and "mine.py" in result.output
+    for name, text in (("k", "30"), ("factors.py", "FACTOR = 2\n")):
+        (tmp_path / name).write_text(text)
+        result = cli(*command)
+        assert result.exit_code == 1 and "mine.py" in result.output
 
 
 @pytest.mark.parametrize(

@@ -1,10 +1,12 @@
 """Whether filler changes what the model answers."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, dataclass
 from functools import partial
 from itertools import product
 from math import comb
+from typing import Any
 
 import numpy as np
 import xarray as xr
@@ -12,15 +14,17 @@ from jaxtyping import Float
 from torch import Tensor
 
 from sinklens.analyses.base.arm import Arm
-from sinklens.analyses.base.conditions import Controls
+from sinklens.analyses.base.conditions import Controls, as_controls, listed, noise_conditions
 from sinklens.analyses.base.inputs import check_batch_size
 from sinklens.analyses.base.measurement import Setup
 from sinklens.engine.generation import Request, generate
+from sinklens.engine.server import Server
 from sinklens.engine.sizing import generation_need, longest
 from sinklens.errors import SinklensError, warn
 from sinklens.limits import GENERATED, NEW_TOKENS, SAMPLES, check_limit
 from sinklens.models.backend import Model
 from sinklens.models.devices import double
+from sinklens.models.hooks import user_hooks
 from sinklens.models.on_demand import reserve
 from sinklens.models.stop_tokens import stop_tokens
 from sinklens.progress import showing, steps
@@ -28,8 +32,11 @@ from sinklens.prompts.algebra import check_grader
 from sinklens.prompts.grading import outcome
 from sinklens.prompts.pairs import CONTROLS, Pair, check_fits
 from sinklens.prompts.prompt import Prompt
-from sinklens.prompts.tokens import storable, tokenizer_of
+from sinklens.prompts.tokens import decode, storable, tokenizer_of
 from sinklens.results.builder import ResultBuilder
+
+Generations = Iterator[tuple[tuple[int, str, int], dict[str, Any]]]
+"""Each row, condition and sample, with its variables."""
 
 
 @dataclass(frozen=True)
@@ -79,6 +86,8 @@ def measure_behaviour(
     top_p: float = 1.0,
     seed: int = 0,
     batch_size: int = 32,
+    noise_seeds: int = 0,
+    server: Server | str | None = None,
     progress: bool = False,
 ) -> xr.Dataset:
     """Generate under plain, filled, each control and ARM, and grade against the gold answers.
@@ -94,14 +103,35 @@ def measure_behaviour(
         max_new_tokens: Where a generation is cut off.
         n_samples, temperature, top_p, seed: How to sample.
         batch_size: How many generations run at once. It changes no result.
+        noise_seeds: As for `measure_choices`.
+        server: A `Server`, or its address, to generate there. The model's weights are then not
+            used, so load it with `on_demand=True`.
     """
     decoding = Decoding(max_new_tokens, n_samples, temperature, top_p, seed)
+    server = Server(server) if isinstance(server, str) else server
+    if server and (controls is CONTROLS or arm is True):
+        skipped = ["the position control"] * (controls is CONTROLS) + ["ARM"] * (arm is True)
+        warn(f"Skipping {' and '.join(skipped)}: a server cannot run hooks.")
+        controls, arm = CONTROLS[1:] if controls is CONTROLS else controls, arm is not True and arm
     if arm is True and (why := Arm().obstacle(getattr(model, "cfg", None))):
         warn(f"ARM is left out, as it cannot be done for this model: {why}.")
         arm = False
+    controls = [*listed(controls), *noise_conditions(noise_seeds)]
+    if server:
+        check_servable(controls, arm, user_hooks(model))
     setup = Setup(model, pairs, None, controls, arm)
     with showing("behaviour", len(setup.pairs), progress):
-        return behaviour_under(setup, list(setup.edits), decoding, batch_size)
+        return behaviour_under(setup, list(setup.edits), decoding, batch_size, server)
+
+
+def check_servable(controls: Controls, arm: Arm | bool | None, hooks: Sequence[str] = ()) -> None:
+    named = as_controls(controls).items()
+    hooked = [name for name, own in named if name == "position" or (own and own.hooks)]
+    if hooked := hooked + ["arm"] * bool(arm) + [f"your hook on {name}" for name in hooks]:
+        raise SinklensError(
+            f"A server cannot run {', '.join(hooked)}, as that needs hooks. Leave it out, or "
+            "generate without the server."
+        )
 
 
 def pass_at_k(n_samples: int, n_right: int, k: int) -> float:
@@ -110,40 +140,68 @@ def pass_at_k(n_samples: int, n_right: int, k: int) -> float:
 
 
 def behaviour_under(
-    setup: Setup, conditions: Sequence[str], decoding: Decoding, batch_size: int
+    setup: Setup,
+    conditions: Sequence[str],
+    decoding: Decoding,
+    batch_size: int,
+    server: Server | None = None,
 ) -> xr.Dataset:
     model, pairs, tokenizer = setup.model, setup.pairs, tokenizer_of(setup.model)
     check_batch_size(batch_size)
     check_generation(model.cfg, pairs, n_new := decoding.max_new_tokens)
     check_limit(GENERATED, len(pairs) * len(conditions) * decoding.n_samples * n_new)
-    jobs = list(product(range(len(pairs)), range(decoding.n_samples)))
-    reserve(model, generation_need(model.cfg, longest(pairs) + n_new, min(batch_size, len(jobs))))
+    attrs = setup.attrs("behaviour", with_arm=True) | asdict(decoding)
+    if server:
+        # The server has its own.
+        attrs = {key: attrs[key] for key in attrs if key not in ("dtype", "device", "tf32")}
+        attrs |= (served := server.check(model.cfg.model_name, tokenizer))
+        generations = _served(setup, conditions, decoding, server, served["server_model"])
+    else:
+        generations = _local(setup, conditions, decoding, batch_size)
+    result = _declare(setup.prompts, conditions, decoding)
+    for (row, condition, sample), values in generations:
+        if pairs[row].answer:
+            graded = outcome(values["generation"], pairs[row].prompt, values["finished"])
+            values |= {"correct": graded == "right", "readable": graded != "unreadable"}
+        for name, value in (values | {"generation": storable(values["generation"])}).items():
+            result.put(name, value, prompt=setup.prompts[row], condition=condition, sample=sample)
+    return _with_accuracy(result.dataset(attrs), pairs)
 
-    labels, stop = setup.prompts, stop_tokens(model)
-    result = _declare(labels, conditions, decoding)
-    for start, condition in steps(product(range(0, len(jobs), batch_size), conditions)):
-        batch = jobs[start : start + batch_size]
+
+def _local(setup: Setup, conditions: Sequence[str], decoding: Decoding, size: int) -> Generations:
+    model, pairs, n_new = setup.model, setup.pairs, decoding.max_new_tokens
+    jobs, stop = list(product(range(len(pairs)), range(decoding.n_samples))), stop_tokens(model)
+    reserve(model, generation_need(model.cfg, longest(pairs) + n_new, min(size, len(jobs))))
+    for start, condition in steps(product(range(0, len(jobs), size), conditions)):
+        batch = jobs[start : start + size]
         requests = [Request(pairs[row], decoding.chooser(pairs[row], n)) for row, n in batch]
         generated = generate(model, requests, condition, setup.edits[condition], n_new, stop)
         for (row, sample), ids in zip(batch, generated, strict=True):
-            finished = ids[-1] in stop
-            text = tokenizer.decode(
-                ids[:-1] if finished else ids, clean_up_tokenization_spaces=False
-            )
-            values = {
-                "generation": storable(text),
-                "generated_ids": ids,
-                "finished": finished,
-                "n_tokens": len(ids),
-            }
-            if pairs[row].answer:
-                graded = outcome(text, pairs[row].prompt, finished)
-                values |= {"correct": graded == "right", "readable": graded != "unreadable"}
-            for name, value in values.items():
-                result.put(name, value, prompt=labels[row], condition=condition, sample=sample)
+            values = {"generated_ids": ids, "finished": ids[-1] in stop, "n_tokens": len(ids)}
+            text = decode(model.tokenizer, ids[:-1] if ids[-1] in stop else ids)
+            yield (row, condition, sample), values | {"generation": text}
 
-    attrs = setup.attrs("behaviour", with_arm=True) | asdict(decoding)
-    return _with_accuracy(result.dataset(attrs), pairs)
+
+def _served(
+    setup: Setup, conditions: Sequence[str], decoding: Decoding, server: Server, name: str
+) -> Generations:
+    stop, settings = stop_tokens(setup.model), asdict(decoding)
+    sampling = {key: settings[key] for key in ("temperature", "top_p")}
+
+    def ask(row: int, condition: str, sample: int) -> dict[str, Any]:
+        pair, n_new = setup.pairs[row], decoding.max_new_tokens
+        seed = int(np.random.default_rng([decoding.seed, pair.index, sample]).integers(2**31))
+        return server.complete(
+            name, pair.ids(condition), stop, max_tokens=n_new, seed=seed, **sampling
+        )
+
+    pool = ThreadPoolExecutor(server.concurrency)
+    jobs = product(range(len(setup.pairs)), conditions, range(decoding.n_samples))
+    try:
+        for job, reply in steps([(job, pool.submit(ask, *job)) for job in jobs]):
+            yield job, reply.result()
+    finally:
+        pool.shutdown(wait=False, cancel_futures=True)
 
 
 def check_generation(cfg: object, pairs: Sequence[Pair], max_new_tokens: int) -> None:

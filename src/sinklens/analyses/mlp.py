@@ -125,7 +125,7 @@ class Mlp(Measurement):
 
     def dataset(self) -> xr.Dataset:
         attrs = self.setup.attrs("mlp", with_arm=True)
-        cfg = self.model.cfg
+        cfg: Any = self.model.cfg
         # As in Pythia: beside attention, with no position in the residual, it sees the token alone.
         if not getattr(cfg, "first_mlp_sees_attention", True) or (
             getattr(cfg, "parallel_attn_mlp", False) and cfg.positional_embedding_type != "standard"

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 import xarray as xr
-from jaxtyping import Float
+from jaxtyping import Bool, Float
 from torch import Tensor
 
 from sinklens.analyses.base.conditions import Controls
@@ -200,6 +200,15 @@ def _massive(output: Float[np.ndarray, "pos d_model"]) -> dict[str, object]:
     }
 
 
+def are_new_sinks(
+    plain: Float[np.ndarray, "layer token"], filled: Float[np.ndarray, "layer token"]
+) -> Bool[np.ndarray, " token"]:
+    """From each question token's residual norm over the question's median, in both runs."""
+    peak = filled.argmax(0), np.arange(filled.shape[1])
+    has_grown = filled[peak] >= _LEAST_GROWTH * plain[peak]
+    return (filled[peak] >= NORM_RATIO) & (plain.max(0) < NORM_RATIO) & has_grown
+
+
 class _NewSinks:
     """Question tokens that are sinks only when something is put before the question.
 
@@ -251,8 +260,7 @@ class _NewSinks:
         plain_norms, plain_ratios, plain_attention = runs["plain"]
         for condition, (norms, ratios, attention) in runs.items():
             peak = ratios.argmax(0), np.arange(ratios.shape[1])
-            is_new = (ratios[peak] >= NORM_RATIO) & (plain_ratios.max(0) < NORM_RATIO)
-            is_new &= ratios[peak] >= _LEAST_GROWTH * plain_ratios[peak]
+            is_new = are_new_sinks(plain_ratios, ratios)
             cell = {"prompt": self.prompts[row], "condition": condition}
             self.result.put("n_new_sinks", is_new.sum(), **cell)
             found = sorted(np.flatnonzero(is_new), key=lambda index: -norms[peak][index])[:_SLOTS]

@@ -14,6 +14,7 @@ from sinklens.analyses.base.inputs import as_list, provenance
 from sinklens.analyses.base.logits import answer_logprob, kl_divergence, log_probabilities
 from sinklens.analyses.base.measurement import Measurement, Setup
 from sinklens.analyses.behaviour import Decoding, behaviour_under
+from sinklens.analyses.choices import judged, spellings
 from sinklens.engine.passes import Stretch, run_pass
 from sinklens.engine.sizing import CHUNK_SIZE
 from sinklens.errors import SinklensError
@@ -35,6 +36,10 @@ _RESPONSES = {
     "filler_mass": "attention on the filler, mean of all heads",
     "relative_norm": "displacement at the last token, mean of all heads",
 }
+_OF_CHOICES = {
+    "correct_change": "change in multiple-choice accuracy",
+    "choice_mass_change": "change in the letters' total probability",
+}
 
 
 def measure_sweep(
@@ -50,7 +55,8 @@ def measure_sweep(
 ) -> xr.Dataset:
     """The change from the plain run, which is computed once, for every filler, place and length.
 
-    Every layer is measured.
+    Every layer is measured. Prompts with choices also get `correct_change`, as `measure_choices`
+    judges them.
 
     Args:
         model: What `load_model` gives.
@@ -103,7 +109,8 @@ def sweep_doses(model: Model, doses: Doses, max_new_tokens: int) -> xr.Dataset:
         prompt=[pair.index for pair in first], filler=fillers, place=places, length=lengths
     )
     generated = {"accuracy_change": "change in accuracy"} if max_new_tokens else {}
-    for name, long_name in (_RESPONSES | generated).items():
+    chosen = _OF_CHOICES if any(pair.prompt.choices for pair in first) else {}
+    for name, long_name in (_RESPONSES | generated | chosen).items():
         result.declare(name, "prompt filler place length", long_name)
     for start in steps(range(0, len(first), CHUNK_SIZE)):
         rows = slice(start, start + CHUNK_SIZE)
@@ -164,6 +171,11 @@ class _Dose(Measurement):
         }
         if row in self.logprobs:
             values["answer_logprob_change"] = self.logprobs[row] - plain.logprobs[row]
+        # What follows the prompt here is the gold answer, so a letter must be a single token.
+        if (pair := self.pairs[row]).prompt.choices and max(map(len, spellings(pair))) == 1:
+            both = [judged(pair, run.logits[row][None]) for run in (plain, self)]
+            for name in ("choice_mass", "correct")[: 1 + (pair.prompt.correct is not None)]:
+                values[f"{name}_change"] = both[1][name] - both[0][name]
         if self.accuracy is not None and plain.accuracy is not None:
             values["accuracy_change"] = self.accuracy[row] - plain.accuracy[row]
         return values

@@ -126,8 +126,8 @@ _PANELS = {
     "Analyses": [
         Flag(
             "analyses",
-            "Of attention,displacement,census (default), patching,sinks,mlp,behaviour,sweep; "
-            "all; or a .py file of your own.",
+            "Of attention,displacement,census (default), patching,sinks,mlp,behaviour,sweep,"
+            "choices,head_scores,lens,outputs,trace; all; or a .py file of your own.",
             parse=names,
         ),
         Flag("layers", "From 0, such as 0,1 or 0-3. Default: all.", parse=layer_list),

@@ -16,7 +16,7 @@ from torch import Tensor
 from sinklens.engine.ascent import ascend, embed, missing_point, step, unembed
 from sinklens.engine.runs import Edit, Past, Run
 from sinklens.engine.sizing import CARRIED_BYTES, most_tokens
-from sinklens.models.backend import PATTERN, RESID_PRE, SCORES, Backend, Z
+from sinklens.models.backend import PATTERN, RESID_POST, RESID_PRE, SCORES, Backend, Z
 from sinklens.models.memory import residual_bytes
 from sinklens.progress import steps
 
@@ -28,6 +28,8 @@ SITES = {
     "pattern": PATTERN,
     "z": Z,
     "mlp": "hook_mlp_out",
+    "neurons": "mlp.hook_post",
+    "output": RESID_POST,
 }
 """The points that can be patched, by their short names."""
 
@@ -65,7 +67,8 @@ class Replacement:
     values: Tensor | float
     """One number, or an activation with all its heads."""
     head: int | None = None
-    keys: slice | None = None
+    keys: slice | list[int] | None = None
+    """Its last dimension's entries: a pattern's keys, or an MLP's neurons."""
     known: Recording | None = None
     """A recording that equals the patched run up to `positions.stop`, from this layer on."""
 
@@ -124,6 +127,20 @@ def run_patches(
         if not backend.whole:
             runs = _last_block(backend, runs, n_ids + min(recorded.read))
         yield from zip(wave, unembed(backend, runs, [recorded.read] * len(runs)), strict=True)
+
+
+def rerun(
+    backend: Backend, recorded: Recording, patches: Sequence[Patch], layer: int, position: int
+) -> Iterator[tuple[Float[Tensor, " d_model"], Float[Tensor, "read vocab"]]]:
+    """For each patch, the output of one block at one position, and the logits."""
+    runs = [_patched_run(backend, recorded, [patch]) for patch in patches]
+    outputs = {
+        run: run.residual[0, position - run.start].clone()
+        for at, run, _ in ascend(backend, runs, range(backend.cfg.n_layers))
+        if at == layer
+    }
+    logits = unembed(backend, runs, [recorded.read] * len(runs))
+    return ((outputs[run], own[0]) for run, own in zip(runs, logits, strict=True))
 
 
 def _entry(backend: Backend, recorded: Recording, patch: Patch) -> tuple[int, int, bool]:

@@ -45,13 +45,18 @@ class RunMaker:
         if edits or self.backend.whole:
             ids, past = context + pair.question, Past()
             parts = [(0, ids), *[(len(ids), tail)] * bool(tail)]
-            own = [
+            whole = [
                 embed(self.backend, part, past, start=start, edits=edits, **fields)
                 for start, part in parts
             ]
-            return PromptRuns([], own)
+            return PromptRuns([], whole)
         before: list[Run] = []
-        for stop in sorted({self._n_common, len(pair.prefix), len(context)} - {0}):
+        # A longer filler goes on from a shorter one of its kind.
+        own = pair.fillers[condition]
+        ends = {
+            len(pair.prefix + each) for each in pair.fillers.values() if own[: len(each)] == each
+        }
+        for stop in sorted({self._n_common, len(pair.prefix), *ends} - {0}):
             if context[:stop] not in self.shared:
                 self.shared[context[:stop]] = self._after(before, context[:stop], stop)
             before = before + self.shared[context[:stop]]

@@ -32,6 +32,8 @@ class Need:
     n_blocks: int
     unembeds: bool = False
     can_stream: bool = True
+    is_remote: bool = False
+    """Whether a server does the job, so that no weight is read here."""
     batch_setting: str = ""
     """The setting that says how many sequences run at once, if one does."""
     batch_size: int = 1
@@ -81,7 +83,7 @@ class Budget:
         )
 
     def check(self, need: Need) -> None:
-        if need.least <= self.limit:
+        if need.is_remote or need.least <= self.limit:
             return
         why = "" if need.is_streamable else ", as it needs every block at once"
         enough = math.ceil((need.least + self.overhead) / 1e8) / 10

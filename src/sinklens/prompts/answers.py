@@ -1,10 +1,13 @@
 """The tokens of a gold answer, whose log-probability is read."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from string import ascii_uppercase
 from typing import Any
 
+from sinklens.errors import SinklensError
 from sinklens.prompts.grading import final_result
-from sinklens.prompts.tokens import encode_text, n_shared
+from sinklens.prompts.tokens import decode, encode_text, n_shared
 
 BOXED = "The answer is \\boxed{"
 
@@ -39,3 +42,24 @@ def encode_answer(tokenizer: Any, answer: str | None, space: bool, boxed: bool) 
 def read_positions(answer: Answer | None) -> list[int]:
     """From the end of prompt and answer: the last prompt token, then the answer's predictors."""
     return [-1] if answer is None else [-1 - len(answer.inputs), *range(-len(answer.scored), 0)]
+
+
+def letter_ids(tokenizer: Any, prompt_end: Sequence[int], n_choices: int) -> list[tuple[int, ...]]:
+    """Each choice's letter, in the spelling that follows a prompt's last tokens.
+
+    That is one token, or in some tokenizers a space and then the letter.
+    """
+    tail = decode(tokenizer, prompt_end[-4:])
+    space = "" if tail[-1:].isspace() or tail[-1:] in "([{*" else " "
+    before, spellings = encode_text(tokenizer, tail), []
+    for letter in ascii_uppercase[:n_choices]:
+        whole = encode_text(tokenizer, tail + space + letter)
+        # Where the letter would merge with the tail, it is tokenised alone.
+        own = whole[len(before) :] if whole[: len(before)] == before else ()
+        spellings.append(own or encode_text(tokenizer, space + letter))
+    if max(map(len, spellings)) > 2 or len({each[:-1] for each in spellings} - {()}) > 1:
+        raise SinklensError(
+            f"After {tail!r}, this tokenizer spells the choices' letters in ways that one pass "
+            "cannot score. End the template with a line break or with '('."
+        )
+    return spellings

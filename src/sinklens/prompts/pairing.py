@@ -3,6 +3,8 @@
 import json
 import os
 from collections.abc import Iterable, Mapping
+from functools import partial
+from types import SimpleNamespace
 from typing import Any
 
 from sinklens.errors import SinklensError, check_choice, warn
@@ -16,6 +18,9 @@ from sinklens.prompts.tokens import bos_of, decode, n_shared, special_tokens, to
 
 JOINS = ("ids", "text")
 MAX_PROMPT_CHARACTERS = 1_000_000
+
+_OF_THE_WRITER = ["place", "instruction", "template", "assistant_opening", "examples", "history"]
+_OF_THE_WRITER += ["chat_options"]
 
 Ids = tuple[int, ...]
 _NOTHING_FOLLOWS = (
@@ -81,6 +86,16 @@ def make_pairs(
     fillers = _fillers(tokenizer, asked, filler, other_filler)
     _warn_of_surprises(writer, asked, filler, fillers[0]["filled"], join)
     settings = _settings(writer, bos, join, filler, other_filler, fillers)
+    options = {key: getattr(writer, key) for key in _OF_THE_WRITER}
+    options |= {
+        "chat_template": writer.chat,
+        "other_filler": other_filler,
+        "bos": bos,
+        "join": join,
+    }
+    # Not the model itself, whose weights the pairs would then keep alive.
+    shell = SimpleNamespace(cfg=model.cfg, tokenizer=tokenizer)
+    remake = partial(make_pairs, shell, filler=filler, **options)
 
     pairs = []
     for index, (prompt, own) in enumerate(zip(asked, fillers, strict=True)):
@@ -96,7 +111,7 @@ def make_pairs(
         own = {"arm": own["plain"], "position": gap + own["plain"], **own}
         answer, decoded = _answer(writer, prompt, question), fingerprint(tokenizer, question)
         pairs.append(
-            Pair(index, prompt, prefix, question, own, settings, decoded, answer, tokenizer)
+            Pair(index, prompt, prefix, question, own, settings, decoded, answer, tokenizer, remake)
         )
         check_fits(model.cfg, pairs[-1])
     return pairs

@@ -32,6 +32,7 @@ class Pair:
         decoded: The start of `question` as text, which tells this tokenizer from another.
         answer: The gold answer's tokens.
         tokenizer: The one that made the ids.
+        remake: Makes the pairs of other prompts in the same way.
     """
 
     index: int
@@ -43,6 +44,7 @@ class Pair:
     decoded: str
     answer: Answer | None
     tokenizer: Any = field(default=None, compare=False)
+    remake: Any = field(default=None, compare=False)
 
     @property
     def plain_ids(self) -> list[int]:

@@ -12,6 +12,9 @@ from sinklens.prompts.prompt import Prompt
 from sinklens.prompts.tables import option
 
 DEFAULT_PROBLEMS = Path(__file__).parent / "data" / "problems.jsonl"
+DEFAULT_CHOICES = DEFAULT_PROBLEMS.with_name("choices.jsonl")
+"""48 easy model-written questions, with each letter right 12 times."""
+CHOICES_TEMPLATE = "Question: {question}\n{choices}{filler}Answer:"
 
 
 def read_prompts(

@@ -24,13 +24,14 @@ def caveats(results: Results) -> list[str]:
     if empty := [name for name in results if name not in rest]:
         all_empty = not any("filler" in (*each.attrs, *each.dims) for each in rest.values())
         sentences.append(_NO_FILLER if all_empty else f"{_NO_FILLER} ({', '.join(empty)} only.)")
-    if any(result.attrs.get("place") == "after" for result in rest.values()):
+    if any(each.attrs.get("place") == "after" for key, each in rest.items() if key != "choices"):
         sentences.append(_AFTER)
     return sentences
 
 
 def mismatch(results: Results) -> str | None:
     """A warning, if the results were measured on prompts that were built differently."""
+    results = {key: each for key, each in results.items() if "own_prompts" not in each.attrs}
     differing = [
         name
         for name in _PROMPT_SETTINGS

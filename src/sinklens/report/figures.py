@@ -10,6 +10,7 @@ from sinklens.report.topics.behaviour import (
     pass_at_k,
 )
 from sinklens.report.topics.census import displacement_by_type, type_by_response, type_map
+from sinklens.report.topics.choices import letter_shares
 from sinklens.report.topics.displacement import affine_error, terms
 from sinklens.report.topics.mlp import mlp_change, mlp_histogram
 from sinklens.report.topics.patches import (
@@ -22,6 +23,7 @@ from sinklens.report.topics.relations import relation_map, relation_scores
 from sinklens.report.topics.responses import response_map, stability_map
 from sinklens.report.topics.sinks import peak_activation, sinks_by_layer
 from sinklens.report.topics.sweep import dose_response, revision_response
+from sinklens.report.topics.trace import sink_norms, sinks_by_position
 from sinklens.report.viewer.notebook import head_view
 from sinklens.report.viewer.patterns import attention_pattern
 
@@ -40,6 +42,7 @@ __all__ = [
     "filler_curves",
     "head_map",
     "head_view",
+    "letter_shares",
     "mlp_change",
     "mlp_histogram",
     "output_kl",
@@ -51,7 +54,9 @@ __all__ = [
     "relation_scores",
     "response_map",
     "revision_response",
+    "sink_norms",
     "sinks_by_layer",
+    "sinks_by_position",
     "stability_map",
     "terms",
     "top_k_curve",

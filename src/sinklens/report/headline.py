@@ -5,7 +5,7 @@ import xarray as xr
 from sinklens.report.blocks import Results
 from sinklens.report.caveats import caveats, with_filler
 from sinklens.report.charts import n_known
-from sinklens.report.estimates import count, listed, number, points, quote, signed
+from sinklens.report.estimates import count, listed, number, points, quote, signed, without_and_with
 from sinklens.report.settings import heading_name
 from sinklens.report.topics.attention import filler_share
 from sinklens.report.topics.census import CENSUS
@@ -37,6 +37,7 @@ def headline(results: Results, prompt_set: str = "") -> list[str]:
             ("displacement", "relative_norm", average_move),
             ("outputs", "kl", _outputs),
             ("behaviour", "accuracy", _accuracy),
+            ("choices", "correct", _choices),
         )
         if analysis in told and n_known(told[analysis], variable)
     ]
@@ -47,11 +48,15 @@ def headline(results: Results, prompt_set: str = "") -> list[str]:
 
 
 def _what_was_run(results: Results, prompt_set: str) -> str:
-    first = max(results.values(), key=lambda result: result.sizes.get("prompt", 0))
+    asked = {key: each for key, each in results.items() if "own_prompts" not in each.attrs}
+    if not any("prompt" in each.dims for each in asked.values()):
+        asked = dict(results)
+        prompt_set = results.get("choices", xr.Dataset()).attrs.get("own_prompts", prompt_set)
+    first = max(asked.values(), key=lambda result: result.sizes.get("prompt", 0))
     model = heading_name(first.attrs["model"])
     if "prompt" not in first.dims:
         return f"This report describes the attention heads of {model}."
-    sizes = {each.sizes["prompt"] for each in results.values() if "prompt" in each.dims}
+    sizes = {each.sizes["prompt"] for each in asked.values() if "prompt" in each.dims}
     prompts = count(max(sizes), "prompt") + (f" ({prompt_set})" if prompt_set else "")
     place = _PLACES.get(first.attrs.get("place", ""))
     filler = first.attrs.get("filler") if first.attrs.get("filler_tokens") != 0 else None
@@ -78,6 +83,15 @@ def _outputs(outputs: xr.Dataset) -> str:
 def _accuracy(behaviour: xr.Dataset) -> str:
     change = changes(behaviour, "accuracy").sel(condition="filled")
     return f"Accuracy changes by {quote(change, points)} points, {_sureness(change)}."
+
+
+def _choices(choices: xr.Dataset) -> str:
+    shares = without_and_with(estimate(choices, "correct")[["mean"]], of="questions")
+    change = changes(choices, "correct").sel(condition="filled")
+    return (
+        f"In multiple choice it gets right {shares}: {quote(change, points)} points, "
+        f"{_sureness(change)}."
+    )
 
 
 def _sureness(change: xr.Dataset) -> str:

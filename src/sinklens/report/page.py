@@ -24,7 +24,7 @@ from sinklens.results.verdicts import judge_claims
 MAX_BYTES = 20_000_000
 _SCRIPT_BYTES = 1_500_000  # circuitsvis, and the scripts and markup of the heads and prompts
 _DETAILS = Markup("<!-- heads and prompts -->")
-_FROM_WEIGHTS = {"census", "relations"}
+_FROM_WEIGHTS = {"census", "relations", "head_scores"}
 
 
 def write_report(

@@ -10,13 +10,16 @@ _BY_CONDITION = {
     "sinks": ("prompt", "condition", *_PER_HEAD, "slot"),
     "mlp": ("prompt", "condition", "layer", "size"),
     "outputs": ("prompt", "condition"),
+    "choices": ("prompt", "condition", "choice"),
+    "lens": ("prompt", "condition", "layer"),
+    "trace": ("prompt", "condition", "layer", "token"),
     "behaviour": ("prompt", "condition", "sample", "k"),
 }
 _NEEDED = {
     **_BY_CONDITION,
     "sweep": ("prompt", *_OF_DOSES),
     **dict.fromkeys(("attention", "displacement", "patching", "hiding"), ("prompt", *_PER_HEAD)),
-    **dict.fromkeys(("census", "relations", "responses"), _PER_HEAD),
+    **dict.fromkeys(("census", "relations", "responses", "head_scores"), _PER_HEAD),
     "filler_patching": ("prompt", "layer"),
     "top_heads": ("prompt", "selection", "k"),
     "head_set": ("prompt",),

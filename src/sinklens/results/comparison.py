@@ -29,8 +29,12 @@ _MEASURES = (
     ("behaviour", "accuracy", "plain"),
     ("behaviour", "accuracy", "filled"),
     ("behaviour", "accuracy", "change"),
+    ("choices", "correct", "plain"),
+    ("choices", "correct", "filled"),
+    ("choices", "correct", "change"),
+    ("choices", "choice_mass", "change"),
 )
-_SHARES = ("accuracy",)
+_SHARES = ("accuracy", "correct")
 _NOT_COMPARED = {"title", "heads", "skip_first_token", "layer_ranges", "max_memory"}
 
 
@@ -141,7 +145,9 @@ def _values(run: StoredRun, analysis: str, variable: str, which: str) -> xr.Data
     if "condition" in values.dims:
         plain, filled = (values.sel(condition=each, drop=True) for each in ("plain", "filled"))
         values = {"plain": plain, "filled": filled, "change": filled - plain}[which]
-    labels = [run.prompts[index] for index in values["prompt"].values]
+    # Such a result asked the embedded questions, which are the same in every run.
+    is_own = "own_prompts" in result.attrs
+    labels = [str(at) if is_own else run.prompts[at] for at in values["prompt"].values]
     shape = result.attrs["n_layers"], result.attrs["n_heads"]
     return values.assign_coords(prompt=labels).assign_attrs(shape=shape)
 

@@ -7,7 +7,7 @@ import xarray as xr
 
 from sinklens.errors import check_choice
 from sinklens.results.paired import compare_conditions
-from sinklens.results.statistics import N_RESAMPLES, pooled
+from sinklens.results.statistics import N_RESAMPLES, SHARE_CHANGES, pooled
 
 FALSE_DISCOVERY_RATE = 0.05
 
@@ -42,7 +42,7 @@ def dose_means(sweep: xr.Dataset, variable: str) -> xr.Dataset:
     """The `estimate` of a sweep's variable, with a change in accuracy in percentage points."""
     means = estimate(sweep, variable)
     # With no filler the two runs are one, so there is nothing to be unsure of.
-    return 100 * means.where(sweep["length"] > 0, 0) if variable == "accuracy_change" else means
+    return 100 * means.where(sweep["length"] > 0, 0) if variable in SHARE_CHANGES else means
 
 
 def highest(means: xr.Dataset) -> xr.Dataset:

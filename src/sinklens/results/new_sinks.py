@@ -1,9 +1,11 @@
-"""The new sinks of a result, as a list."""
+"""The new sinks of a result, as a list, and what tracing them found."""
 
+import numpy as np
 import pandas as pd
 import xarray as xr
 
 from sinklens.errors import SinklensError
+from sinklens.results.statistics import mean_interval
 
 _PREFIX = "new_sink_"
 
@@ -18,3 +20,23 @@ def list_new_sinks(sinks: xr.Dataset) -> pd.DataFrame:
     table = sinks[list(names)].to_dataframe().rename(columns=names).reset_index()
     table = table.loc[table["index"] >= 0, ["prompt", "condition", *names.values()]]
     return table.reset_index(drop=True)
+
+
+def output_recovered(trace: xr.Dataset) -> xr.Dataset:
+    """The share of KL(plain || filled) that goes when a prompt's largest sink is patched away.
+
+    It is a ratio of sums over the prompts that have a sink, by `patch`: "patched" or "random".
+    """
+    first = np.unique(trace["prompt_index"], return_index=True)[1]
+    own = trace[["kl", "kl_patched", "kl_random"]].isel(sink=first).rename(sink="prompt")
+    after = xr.concat([own["kl_patched"], own["kl_random"]], "patch")
+    shares = (1 - after / own["kl"]).assign_coords(patch=["patched", "random"])
+    return mean_interval(shares, own["kl"])
+
+
+def commonest_units(trace: xr.Dataset, layer: str, unit: str, share: str) -> pd.DataFrame:
+    """The neurons or heads among the sinks' top ones: in how many sinks, and their mean share."""
+    rows = trace[[layer, unit, share]].to_dataframe().dropna()
+    table = rows.groupby([layer, unit])[share].agg(n_sinks="size", share="sum")
+    table["share"] /= trace.sizes["sink"]
+    return table.sort_values("share", ascending=False)

@@ -7,7 +7,12 @@ from jaxtyping import Float
 from scipy import stats
 
 from sinklens.errors import SinklensError, check_choice
-from sinklens.results.statistics import is_share, mean_interval, share_change_interval
+from sinklens.results.statistics import (
+    SHARE_CHANGES,
+    is_share,
+    mean_interval,
+    share_change_interval,
+)
 
 _Z, _Z_POWER = stats.norm.ppf([0.975, 0.8])
 # A sign test needs 6 prompts that all change one way, and 7.9 expected give that 4 times in 5.
@@ -30,7 +35,7 @@ def compare_conditions(result: xr.Dataset, variable: str, baseline: str = "plain
         )
     check_choice("baseline", baseline, values["condition"].values.tolist())
     differences = values.drop_sel(condition=baseline) - values.sel(condition=baseline, drop=True)
-    of_shares = is_share(values) or variable == "accuracy_change"
+    of_shares = is_share(values) or variable in SHARE_CHANGES
     table = paired_summary(differences, of_shares).to_dataframe().reset_index()
     return table.assign(q_value=table.groupby("condition")["p_value"].transform(_q_values))
 

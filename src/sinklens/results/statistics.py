@@ -14,6 +14,7 @@ from sinklens.errors import SinklensError
 N_RESAMPLES = 2000
 # Known by name, since stored runs carry no mark of it.
 SHARES = ("accuracy", "pass_at_k", "unfinished", "unreadable")
+SHARE_CHANGES = ("accuracy_change", "correct_change")
 _CELLS_AT_ONCE = 2048
 
 
@@ -134,7 +135,7 @@ def pooled(result: xr.Dataset, variable: str, **options: Any) -> xr.Dataset:
     """One variable's mean and interval, as a ratio of sums where its `pooled_by` attribute asks."""
     if is_share(result[variable]):
         return share_interval(result[variable], options.get("confidence", 0.95))
-    if variable == "accuracy_change":
+    if variable in SHARE_CHANGES:
         return share_change_interval(result[variable], options.get("confidence", 0.95))
     weights = result[variable].attrs.get("pooled_by")
     return mean_interval(result[variable], result[weights] if weights else None, **options)

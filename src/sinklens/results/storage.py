@@ -10,7 +10,8 @@ import xarray as xr
 from sinklens.errors import SinklensError
 
 _COMPRESS_FROM = 4096
-_FIXED = ("analysis", "dtype", "filler", "place", "instruction")
+_FIXED = ("analysis", "dtype", "filler", "place", "instruction", "server_model")
+_ROWS, _RAGGED = ("prompt", "sink"), {"token", "choice", "order"}
 
 
 def to_bytes(result: xr.Dataset) -> bytes:
@@ -57,15 +58,22 @@ def join_prompts(parts: Sequence[xr.Dataset]) -> xr.Dataset:
                 f"These results differ in their {key}: {distinct[0]!r} and {distinct[1]!r}. "
                 "Compute them again with the same settings."
             )
-    joined = xr.concat(list(map(_per_prompt, parts)), "prompt", join="exact")
-    return joined.assign(first.drop_dims("prompt").data_vars).assign_attrs(attrs)
+    joined = first.drop_dims(_ROWS, errors="ignore")
+    for rows in (dim for dim in _ROWS if dim in first.dims):
+        own = [_along(part, rows) for part in parts]
+        # Prompts differ in their number of tokens and of choices.
+        own = list(xr.align(*own, join="outer", exclude=set(first.dims) - _RAGGED))
+        joined = xr.concat(own, rows, join="exact").assign(joined.data_vars)
+    return joined.drop_attrs(deep=False).assign_attrs(attrs)
 
 
 def some_prompts(result: xr.Dataset, rows: slice) -> xr.Dataset:
     """What is not per prompt, such as the examples, goes with the first."""
     own = result.isel(prompt=rows, missing_dims="ignore")
-    return _per_prompt(own) if rows.start else own
+    if "sink" in own.dims:
+        own = own.isel(sink=own["prompt_index"].isin(own["prompt"].values).values)
+    return _along(own, *_ROWS) if rows.start else own
 
 
-def _per_prompt(result: xr.Dataset) -> xr.Dataset:
-    return result[[name for name, each in result.data_vars.items() if "prompt" in each.dims]]
+def _along(result: xr.Dataset, *dims: str) -> xr.Dataset:
+    return result[[name for name, each in result.data_vars.items() if {*dims} & {*each.dims}]]

@@ -21,14 +21,13 @@ from sinklens.results.evidence import (
     quoted,
     quoted_controls,
 )
+from sinklens.results.noise import GAIN, compare_accuracy
 from sinklens.results.paired import sign_test
-from sinklens.results.statistics import mean_interval, pooled
+from sinklens.results.statistics import mean_interval, pooled, share_interval
 
 _LITTLE = 0.5
 _AFFINE = sqrt(0.1)
 _MOST_OF_THE_EFFECT = 0.5
-# The smaller of the two gains that the paper reports for Qwen2.5-Math on MATH-500.
-_CLAIMED_GAIN = 0.02
 _MOST_CUT_OFF = 0.5
 _LEVEL = 0.05
 _ROUNDING = 1e-6
@@ -151,26 +150,47 @@ def _answers(condition: str) -> Callable[[Sequence[xr.Dataset]], Evidence]:
         if (outputs := _find(results, "outputs", having("answer_logprob"))) is not None:
             change = paired_changes(outputs, "answer_logprob").loc[condition]
             aside = f" The gold answer's log-probability changes by {quoted(change, '+')} nats."
-        if (behaviour := _find(results, "behaviour", having("accuracy"))) is None:
-            return not_measured("behaviour, on prompts with answers", aside)
-        changes = paired_changes(behaviour, "accuracy")
-        own, plain = changes.loc[condition], behaviour["accuracy"].sel(condition="plain").mean()
-        verdict = decide(own.p_value < _LEVEL and own.ci_low > 0, own.ci_high < _CLAIMED_GAIN)
+        generated = _find(results, "behaviour", having("accuracy"))
+        chosen = _find(results, "choices", having("correct"))
+        # Generations are the paper's own test, unless they never reached an answer.
+        if generated is not None and (chosen is None or not _doubt(generated, condition)):
+            chosen = generated
+        if chosen is None:
+            return not_measured("behaviour or choices, on prompts with answers", aside)
+        changes = compare_accuracy(chosen).set_index("condition")
+        own, doubt = changes.loc[condition], _doubt(chosen, condition)
+        verdict = decide(own.p_value < _LEVEL and own.ci_low > 0, own.ci_high < GAIN)
         reach = f"could show a change of {own.detectable:.2g} or more"
+        kind = "Multiple choice. " * (chosen is not generated)
+        noise = f", and {own.noise_flips:.0%} between {own.noise}" if own.noise else ""
         note = (
-            f"Exact p = {own.p_value:.2g}. Plain accuracy is {plain.item():.2g}. These "
-            f"{own.n_prompts:.0f} prompts {reach if own.detectable < 1 else 'are too few'}."
+            f"{kind}Exact p = {own.p_value:.2g}. Plain accuracy is "
+            f"{_accuracy(chosen).sel(condition='plain').mean().item():.2g}. {own.flips:.0%} of "
+            f"the answers flip{noise}. These {own.n_prompts:.0f} prompts "
+            f"{reach if own.detectable < 1 else 'are too few'}; a gain of 2 points would need "
+            f"{own.prompts_needed:,.0f}.{doubt}{aside}"
         )
-        if (cut_off := 1 - behaviour["finished"].mean().item()) > _MOST_CUT_OFF:
-            verdict = "undecided"
-            note += f" The token limit cut off {cut_off:.0%} of the generations."
-        if not behaviour["accuracy"].sel(condition=["plain", condition]).max() > 0:
-            verdict = "undecided"
-            note += " No answer is right in either run."
-        note += aside
+        verdict = "undecided" if doubt else verdict
         return evidence_of(verdict, own, other_conditions(changes, condition), note)
 
     return judge
+
+
+def _accuracy(result: xr.Dataset) -> xr.DataArray:
+    return result["accuracy" if "accuracy" in result else "correct"]
+
+
+def _doubt(result: xr.Dataset, condition: str) -> str:
+    """Why these answers cannot tell whether the condition helps, if they cannot."""
+    both, doubt = _accuracy(result).sel(condition=["plain", condition]), ""
+    if "finished" not in result:
+        chance = (1 / result["choice_logprob"].count("choice")).mean()
+        if not (share_interval(both)["ci_low"] > chance).any():
+            return " Neither run does clearly better than guessing."
+        return ""
+    if (cut_off := 1 - result["finished"].mean().item()) > _MOST_CUT_OFF:
+        doubt = f" The token limit cut off {cut_off:.0%} of the generations."
+    return doubt + " No answer is right in either run." * (not both.max() > 0)
 
 
 def _find(
@@ -182,8 +202,8 @@ def _find(
 
 _ACCURACY_RULE = (
     f"Holds if the interval is above 0 and the exact test gives p < {_LEVEL}; fails if it is below "
-    f"the paper's gain of {_CLAIMED_GAIN}. Undecided if most generations were cut off, or "
-    "none is right."
+    f"the paper's gain of {GAIN}. Undecided if most generations were cut off, none is right, or "
+    "multiple choice is no better than guessing."
 )
 _CLAIMS = (
     (

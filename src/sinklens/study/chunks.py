@@ -11,6 +11,7 @@ from typing import Any, TypedDict
 
 import xarray as xr
 
+from sinklens.errors import SinklensError
 from sinklens.results.files import write_atomically
 from sinklens.results.runs import Manifest
 from sinklens.results.storage import from_bytes, to_bytes
@@ -72,6 +73,14 @@ class ChunkStore:
 
 def digest(value: object) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]
+
+
+def file_digest(path: Path) -> str:
+    try:
+        with path.open("rb") as file:
+            return hashlib.file_digest(file, "sha256").hexdigest()
+    except OSError as error:
+        raise SinklensError(f"Cannot read {path}: {error.strerror}. Restore that file.") from error
 
 
 def differences(stored: Mapping[str, Any], given: Mapping[str, Any], at: str = "") -> Iterator[str]:

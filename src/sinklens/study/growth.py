@@ -51,7 +51,7 @@ def grown_manifest(plan: Plan, folder: Path, stored: Manifest) -> Manifest:
 def _changes(old: Manifest, new: Manifest, chunk: Chunk, task: Task | None) -> Iterator[str]:
     """Why a chunk's numbers would not be the study's."""
     before, now = old["identity"], new["identity"]
-    changes = []
+    changes: list[str] = []
     if not same_weights(before["weights"], now["weights"]):
         changes += differences({"weights": old["revision"]}, {"weights": new["revision"]})
         changes = changes or [f"weights was {old['model']} as it then stood, and now differs"]
@@ -59,7 +59,9 @@ def _changes(old: Manifest, new: Manifest, chunk: Chunk, task: Task | None) -> I
         if name in now["results"]:
             changes += differences(before["results"][name], now["results"][name])
         else:
-            changes.append(f"it has {name}, which these analyses leave out")
+            changes.append(
+                f"it has {name}, which these analyses leave out (name it too, to keep it)"
+            )
     yield from changes
     if task is None or task.after:
         return

@@ -1,21 +1,18 @@
 """What decides each result of a run: its settings, its prompts and the weights."""
 
-import hashlib
 import re
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
-from sinklens.errors import SinklensError
 from sinklens.models.source import Source
 from sinklens.prompts.pairs import Pair
-from sinklens.study.chunks import digest
+from sinklens.study.chunks import digest, file_digest
 from sinklens.study.settings import WRITING, Study
 
 _ON_PROMPTS = ("filler", "place", *WRITING)
 _PATCHING = (*_ON_PROMPTS, "layers", "patching.site", "patching.direction")
 _FILLER_PATCHING = (*_ON_PROMPTS, "layers", "patching.donor")
-_DECODING = ("max_new_tokens", "n_samples", "temperature", "top_p", "seed")
+_DECODING = ("max_new_tokens", "n_samples", "temperature", "top_p", "seed", "noise_seeds")
 _SWEEP = ("lengths", "fillers", "places", "revisions", "max_new_tokens")
 _DECIDED_BY = {
     "census": ("layers",),
@@ -24,6 +21,9 @@ _DECIDED_BY = {
     "mlp": (*_ON_PROMPTS, "layers", "mlp", "arm"),
     "outputs": (*_ON_PROMPTS, "arm"),
     "behaviour": (*_ON_PROMPTS, "arm", *(f"behaviour.{key}" for key in _DECODING)),
+    "choices": (*_ON_PROMPTS, "arm", "choices.rotate", "choices.noise_seeds"),
+    "head_scores": ("layers",),
+    "trace": (*_ON_PROMPTS, "trace.n_neurons", "trace.seed"),
     "sweep": (*_ON_PROMPTS, *(f"sweep.{key}" for key in _SWEEP)),
     "patching": (*_PATCHING, "patching.method", "patching.confirm"),
     "top_heads": (*_PATCHING, "patching.method"),
@@ -64,12 +64,6 @@ def weights_identity(source: Source, files: Sequence[str]) -> dict[str, str]:
 def same_weights(stored: Mapping[str, str], given: Mapping[str, str]) -> bool:
     """Two studies of one checkpoint may read different shards of it."""
     common = stored.keys() & given.keys()
-    return bool(common - {"config.json"}) and all(stored[key] == given[key] for key in common)
-
-
-def file_digest(path: Path) -> str:
-    try:
-        with path.open("rb") as file:
-            return hashlib.file_digest(file, "sha256").hexdigest()
-    except OSError as error:
-        raise SinklensError(f"Cannot read {path}: {error.strerror}. Restore that file.") from error
+    # A study that only asks a server reads no weights at all.
+    overlap = common - {"config.json"} or common in (stored.keys(), given.keys())
+    return bool(overlap) and all(stored[key] == given[key] for key in common)

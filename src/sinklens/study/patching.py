@@ -6,7 +6,14 @@ from typing import Any
 
 from sinklens.analyses.patching.aligned import Alignment
 from sinklens.analyses.patching.experiment import can_score_answers, prompt_digest
-from sinklens.analyses.patching.filler import ABLATIONS, filler_axes, hide_filler, patch_filler
+from sinklens.analyses.patching.filler import (
+    ABLATIONS,
+    TRANSPLANT,
+    filler_axes,
+    hide_filler,
+    neighbours,
+    patch_filler,
+)
 from sinklens.analyses.patching.heads import METHODS, patch_heads
 from sinklens.analyses.patching.sets import patch_top_heads
 from sinklens.engine.sizing import patching_need
@@ -52,7 +59,7 @@ def patching_tasks(study: Study, choices: Choices, cfg: Any, pairs: list[Pair]) 
         for swap in swaps.values():
             filler_axes(cfg, chosen, layers=study.layers, **swap)
         n_patches = 1.6 * n_layers * (len(settings.filler_sites) + settings.segments)
-        compute = partial(_filler, study, _donor(study, pairs[0]), swaps, common)
+        compute = partial(_filler, study, _donor(study, pairs), swaps, common)
         tasks.append(replace(task(list(swaps), n_patches, compute), name="filler_patching"))
     if settings.hide:
         tasks.append(task(["hiding"], n_layers * cfg.n_heads, partial(_hiding, study, common)))
@@ -78,10 +85,12 @@ def _swaps(study: Study, pairs: list[Pair]) -> dict[str, dict[str, Any]]:
     return swaps
 
 
-def _donor(study: Study, pair: Pair) -> Filler | str:
+def _donor(study: Study, pairs: list[Pair]) -> Filler | str | list[Pair]:
     donor = study.patching.donor
     if donor is None:
-        return other_than(study.filler.make(), pair.tokenizer)
+        return other_than(study.filler.make(), pairs[0].tokenizer)
+    if donor == TRANSPLANT:
+        return neighbours(pairs)
     return donor if donor in ABLATIONS else filler_named(donor, study.filler.seed + 1)
 
 
@@ -94,13 +103,14 @@ def _heads(
 
 def _filler(
     study: Study,
-    donor: Filler | str,
+    donor: Filler | str | list[Pair],
     swaps: dict[str, dict[str, Any]],
     common: dict[str, Any],
     model: Model,
     pairs: list[Pair],
     wanted: list[str],
 ) -> Results:
+    donor = [donor[pair.index] for pair in pairs] if isinstance(donor, list) else donor
     return {
         name: patch_filler(model, pairs, donor, layers=study.layers, **swaps[name], **common)
         for name in steps(wanted)

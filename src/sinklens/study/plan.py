@@ -48,7 +48,8 @@ class Plan:
         """The files that this study reads, of its model and of any revisions that it sweeps."""
         others = [each for task in self.tasks for each in task.other_checkpoints]
         for checkpoint in (self.checkpoint, *others):
-            yield checkpoint.source, checkpoint.weight_files(*self.depth)
+            files = [] if only_asks_a_server(self.study) else checkpoint.weight_files(*self.depth)
+            yield checkpoint.source, files
 
     @cached_property
     def manifest(self) -> Manifest:
@@ -78,6 +79,10 @@ class Plan:
         }
 
 
+def only_asks_a_server(study: Study) -> bool:
+    return bool(study.behaviour.server) and study.analyses == ("behaviour",)
+
+
 def checkpoint_of(study: Study) -> Checkpoint:
     options = study.model_dump(include={"dtype", "device", "revision", "backend"})
     return Checkpoint(study.model, trust_remote_code=study.trust_remote_code, **options)
@@ -90,16 +95,14 @@ def make_plan(study: Study, prompts: list[Prompt], may_download: bool = True) ->
     check_layer_ranges(study.layer_ranges, checkpoint.cfg.n_layers)
     check_heads(study.heads, layers, checkpoint.cfg.n_heads)
     pairs = study.make_pairs(checkpoint, prompts)
-    if set(study.analyses) - {"behaviour", "outputs", "census"}:
+    if set(study.analyses) - {"behaviour", "outputs", "census", "choices", "head_scores"}:
         check_aligned(pairs)
     budget = Budget.of(study.max_memory, checkpoint.cfg.device)
-    if not checkpoint.family:
-        # Only its weights tell what can be done for a model on transformers' layers.
-        if may_download or not any(
-            map(checkpoint.source.download_size, checkpoint.weight_files(0, True))
-        ):
-            open_model(checkpoint, budget)
-        study = _without_the_impossible(study, checkpoint.cfg)
+    # Only its weights tell what can be done for a model on transformers' layers.
+    is_unknown = not checkpoint.family and not only_asks_a_server(study)
+    if is_unknown and (may_download or _is_at_hand(checkpoint)):
+        open_model(checkpoint, budget)
+    study = _without_the_impossible(study, checkpoint.cfg, prompts)
     chosen = choose(study)
     tasks = plan_tasks(study, chosen, checkpoint, budget, pairs, relations)
     for task in tasks:
@@ -107,26 +110,36 @@ def make_plan(study: Study, prompts: list[Prompt], may_download: bool = True) ->
     return Plan(study, checkpoint, budget, pairs, tasks)
 
 
-def _without_the_impossible(study: Study, cfg: Any) -> Study:
+def _is_at_hand(checkpoint: Checkpoint) -> bool:
+    return not any(map(checkpoint.source.download_size, checkpoint.weight_files(0, True)))
+
+
+def _without_the_impossible(study: Study, cfg: Any, prompts: list[Prompt]) -> Study:
     """What was asked for by name is refused. What only came by default is skipped, aloud."""
 
     def keeps(name: str, why: str | None, is_named: bool) -> bool:
         if why and is_named:
             raise SinklensError(f"{name} cannot be done for {cfg.model_name}: {why}. Leave it out.")
         if why:
-            warn(f"Skipping {name}, which cannot be done for {cfg.model_name}: {why}.")
+            warn(f"Skipping {name} for {cfg.model_name}: {why}.")
         return not why
 
+    obstacles = {name: lacking(cfg, name) for name in (*study.analyses, *study.controls)}
+    obstacles["trace"] = lacking(cfg, "mlp") or lacking(cfg, "mlp outputs") or lacking(cfg, "sinks")
+    if study.prompts and not study.names("choices") and not all(each.choices for each in prompts):
+        obstacles["choices"] = "not every prompt has choices"
     update: dict[str, Any] = {
-        key: tuple(name for name in names if keeps(name, lacking(cfg, name), study.names(name)))
+        key: tuple(name for name in names if keeps(name, obstacles[name], study.names(name)))
         for key, names in (("analyses", study.analyses), ("controls", study.controls))
     }
     if not update["analyses"]:
         raise SinklensError(f"None of these analyses can be done for {cfg.model_name}.")
-    if study.arm.enabled and {"mlp", "outputs", "behaviour"} & set(update["analyses"]):
-        why = Arm(study.arm.layer).obstacle(cfg)
-        enabled = keeps("ARM", why, bool(study.arm.model_fields_set))
-        update["arm"] = study.arm.model_copy(update={"enabled": enabled})
+    if (
+        study.arm.enabled
+        and {"mlp", "outputs", "behaviour", "choices"} & set(update["analyses"])
+        and not keeps("ARM", Arm(study.arm.layer).obstacle(cfg), bool(study.arm.model_fields_set))
+    ):
+        update["arm"] = study.arm.model_copy(update={"enabled": False})
     if "patching" in study.analyses and "kv" in (patching := study.patching).filler_sites:
         is_named = "filler_sites" in patching.model_fields_set
         if not keeps("patching of keys", lacking(cfg, "keys"), is_named):

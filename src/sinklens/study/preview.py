@@ -46,13 +46,18 @@ def describe(plan: Plan, out: Path, share: Share, overwrite: bool) -> Iterator[s
     longest = max(len(pair.filled_ids) for pair in plan.pairs)
     yield f"{plan.study.model} on {cfg.device}, in {plan.study.dtype}, into {out}"
     yield f"Prompts: {len(plan.pairs):,}, of up to {longest:,} tokens with the filler."
+    if (stored := stored_manifest(out, mend=False)) and next_manifest(
+        plan, out, stored, share, overwrite
+    )[1]:
+        yield f"The stored run would be deleted: {', '.join(stored['expected_results'])}."
     for task in plan.tasks:
         for name in task.results:
             todo = [each["stop"] - each["start"] for each in left if name in each["results"]]
             rest = "done already" if share.count == 1 else "done or another shard's"
             counts = f"{sum(todo):,} prompts to compute, {len(task.pairs) - sum(todo):,} {rest}"
             yield f"  {name}: {counts if task.pairs else 'to compute' if todo else rest}"
-    busy = [task.need for task in plan.tasks if any(each["task"] == task.name for each in left)]
+    names = {each["task"] for each in left}
+    busy = [task.need for task in plan.tasks if task.name in names and not task.need.is_remote]
     streams = any(plan.budget.streams(need) for need in busy)
     peak = max(map(plan.budget.peak, busy), default=0)
     if busy:
@@ -61,4 +66,4 @@ def describe(plan: Plan, out: Path, share: Share, overwrite: bool) -> Iterator[s
             f"The budget is {format_size(plan.budget.limit)}."
         )
     else:
-        yield "Expected peak memory: only what the report takes. Everything is done already."
+        yield "Expected peak memory: only what the report takes. No model has to run here."

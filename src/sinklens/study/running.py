@@ -6,10 +6,12 @@ from pathlib import Path
 
 from sinklens.analyses.base.measurement import prompt_texts
 from sinklens.engine.loading import open_model
+from sinklens.engine.server import Server
 from sinklens.errors import SinklensError
 from sinklens.models.backend import Model
 from sinklens.models.memory import block_bytes
 from sinklens.models.on_demand import release, store_of
+from sinklens.models.wrapped.model import TransformersModel
 from sinklens.progress import showing, steps
 from sinklens.prompts.prompt import as_json_lines
 from sinklens.results.files import write_atomically
@@ -19,7 +21,7 @@ from sinklens.study import folder as folders
 from sinklens.study.chunks import Chunk, ChunkStore
 from sinklens.study.growth import AnotherRun, fresh_manifest, grown_manifest
 from sinklens.study.merging import merge
-from sinklens.study.plan import Plan
+from sinklens.study.plan import Plan, only_asks_a_server
 from sinklens.study.ranks import Share, stopping_with_others
 from sinklens.study.task import Results, Task
 
@@ -29,7 +31,7 @@ Chunks = Mapping[str, Chunk]
 def run_study(plan: Plan, out: Path, share: Share, overwrite: bool = False) -> Path | None:
     """Run, resume or grow a study in `out`. Returns its report, if this process writes it."""
     with folders.locked(out, share.lock, wait=False):
-        model = open_model(plan.checkpoint, plan.budget)
+        model = _model_of(plan)
         manifest = _claim(plan, model, out, share, overwrite)
         store = ChunkStore(out, manifest)
 
@@ -72,6 +74,15 @@ def _cost(task: Task, chunk: Chunk) -> float:
     return task.cost * (chunk["stop"] - chunk["start"] or 1) / (len(task.pairs) or 1)
 
 
+def _model_of(plan: Plan) -> Model:
+    checkpoint = plan.checkpoint
+    if checkpoint.family or not only_asks_a_server(plan.study):
+        return open_model(checkpoint, plan.budget)
+    model = TransformersModel(checkpoint.skeleton, checkpoint.tokenizer, checkpoint.cfg)
+    model.checkpoint = checkpoint
+    return model
+
+
 def _claim(plan: Plan, model: Model, out: Path, share: Share, overwrite: bool) -> Manifest:
     """Make the folder this study's."""
     with folders.locked(out, "manifest", wait=True):
@@ -93,7 +104,9 @@ def _claim(plan: Plan, model: Model, out: Path, share: Share, overwrite: bool) -
 
 def _try_model(plan: Plan, model: Model) -> None:
     """Read every weight that the study needs, and take one prompt through the shared pass."""
-    if store := store_of(model):
+    if (asked := plan.study.behaviour).server and "behaviour" in plan.study.analyses:
+        Server(asked.server, asked.server_model).check(model.cfg.model_name, model.tokenizer)
+    if (store := store_of(model)) and not only_asks_a_server(plan.study):
         store.check(*plan.depth)
     for task in plan.tasks:
         if task.name == "pass":

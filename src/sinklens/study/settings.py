@@ -92,6 +92,22 @@ class BehaviourSettings(Section):
     top_p: float = 1.0
     seed: NonNegativeInt = 0
     batch_size: PositiveInt = 32
+    noise_seeds: NonNegativeInt = 0
+    server: str | None = None
+    server_model: str | None = None
+    concurrency: PositiveInt = 8
+
+
+class ChoicesSettings(Section):
+    limit: PositiveInt | None = None
+    rotate: bool = False
+    noise_seeds: NonNegativeInt = 2
+
+
+class TraceSettings(Section):
+    limit: PositiveInt = 24
+    n_neurons: PositiveInt = 5
+    seed: NonNegativeInt = 0
 
 
 class SweepSettings(Section):
@@ -151,6 +167,8 @@ class Study(Section):
     arm: ArmSettings = ArmSettings()
     behaviour: BehaviourSettings = BehaviourSettings()
     sweep: SweepSettings = SweepSettings()
+    choices: ChoicesSettings = ChoicesSettings()
+    trace: TraceSettings = TraceSettings()
     options: dict[str, dict[str, Any]] = {}
 
     title: str | None = None

@@ -40,7 +40,9 @@ class Choices:
     def load(self, text: str, kind: Any, what: str) -> list[Any]:
         code = own_code.load(text, kind, what)
         for each in code.found:
-            self.sources[id(getattr(each, "function", each))] = {Path(text).name: code.digest}
+            self.sources[id(getattr(each, "function", each))] = {
+                f"the digest of {Path(text).name}": code.digest
+            }
         return code.found
 
     def identity(self, *functions: Any) -> dict[str, Any]:
@@ -53,7 +55,10 @@ class Choices:
 
 def choose(study: Study) -> Choices:
     chosen = Choices()
-    names = [*study.analyses, *["outputs"] * ("behaviour" in study.analyses)]
+    names = [
+        *study.analyses,
+        *["outputs"] * ("behaviour" in study.analyses and not study.behaviour.server),
+    ]
     for name in dict.fromkeys(names):
         if name in NAMES:
             chosen.analyses += built_in(name)
@@ -72,7 +77,7 @@ def choose(study: Study) -> Choices:
         chosen.controls += (
             chosen.load(name, Condition, "a sinklens.Condition") if is_own else [name]
         )
-    if study.arm.enabled and {"mlp", "outputs"} & set(names):
+    if study.arm.enabled and {"mlp", "outputs", "choices"} & set(names):
         chosen.arm = Arm(**study.arm.model_dump(exclude={"enabled"}))
     if study.patching.metric and "patching" in names:
         if not (own_code.split_name(study.patching.metric) or ("", ""))[1]:

@@ -7,21 +7,34 @@ from typing import Any
 
 import xarray as xr
 
-from sinklens.analyses.behaviour import Decoding, check_generation, measure_behaviour
+from sinklens.analyses.base.conditions import as_controls, noise_conditions, with_fillers
+from sinklens.analyses.base.inputs import check_layers
+from sinklens.analyses.base.measurement import Setup
+from sinklens.analyses.behaviour import (
+    Decoding,
+    check_generation,
+    check_servable,
+    measure_behaviour,
+)
 from sinklens.analyses.census.circuits import census_need
 from sinklens.analyses.census.heads import classify_heads
 from sinklens.analyses.census.relations import score_relations
+from sinklens.analyses.choices import check_choices, measure_choices
+from sinklens.analyses.head_scores import score_heads
 from sinklens.analyses.sweep import Doses, make_doses, sweep_doses
+from sinklens.analyses.trace.tracing import trace_need, traced
 from sinklens.engine.loading import open_model
+from sinklens.engine.server import Server
 from sinklens.engine.sizing import CHUNK_SIZE, generation_need, longest, pass_need
 from sinklens.errors import warn
 from sinklens.models.backend import Model
 from sinklens.models.checkpoint import Checkpoint
-from sinklens.models.memory import Budget
+from sinklens.models.memory import Budget, Need
 from sinklens.models.on_demand import release
 from sinklens.progress import steps
 from sinklens.prompts.fillers import filler_named
 from sinklens.prompts.pairs import Pair
+from sinklens.prompts.reading import CHOICES_TEMPLATE, DEFAULT_CHOICES, read_prompts
 from sinklens.prompts.relations import Relation
 from sinklens.study.chunks import digest
 from sinklens.study.patching import patching_tasks
@@ -50,6 +63,17 @@ def plan_tasks(
         tasks += patching_tasks(study, chosen, cfg, pairs)
     if "behaviour" in study.analyses and (asked := pairs[: study.behaviour.limit]):
         tasks.append(_behaviour_task(study, chosen, cfg, asked))
+    if "head_scores" in study.analyses:
+        n_layers = check_layers(cfg, study.layers)[-1] + 1
+        need = pass_need(cfg, pairs[:1], n_layers, 1, unembeds=False, whole=False)
+        compute = partial(_head_scores, study)
+        tasks.append(
+            Task("head_scores", {"head_scores": {}}, [], 1, need, 1400 * n_layers, compute)
+        )
+    if "trace" in study.analyses:
+        tasks.append(_trace_task(study, cfg, pairs[: study.trace.limit]))
+    if "choices" in study.analyses:
+        tasks.append(_choices_task(study, chosen, checkpoint, pairs))
     if "sweep" in study.analyses:
         tasks.append(_sweep_task(study, checkpoint, budget, pairs[: study.sweep.limit]))
     return tasks
@@ -66,27 +90,82 @@ def _census(
     return {name: parts[name]() for name in steps(wanted)}
 
 
+def _head_scores(study: Study, model: Model, *_: object) -> Results:
+    return {"head_scores": score_heads(model, layers=study.layers)}
+
+
+def _trace_task(study: Study, cfg: Any, pairs: list[Pair]) -> Task:
+    def compute(model: Model, chunk: list[Pair], _: list[str]) -> Results:
+        return {"trace": traced(Setup(model, chunk), study.trace.n_neurons, study.trace.seed)}
+
+    need = trace_need(cfg, pairs, study.trace.n_neurons)
+    cost = 4 * sum(len(pair.plain_ids) for pair in pairs) * cfg.n_layers
+    return Task("trace", {"trace": {}}, pairs, study.chunk_size, need, cost, compute)
+
+
+def _choices_task(study: Study, chosen: Choices, checkpoint: Any, pairs: list[Pair]) -> Task:
+    settings, cfg, described = study.choices, checkpoint.cfg, {}
+    if study.prompts is None:
+        # The embedded maths problems have no choices, so other questions are asked.
+        own = {} if study.template else {"template": CHOICES_TEMPLATE, "place": "between"}
+        own |= {} if study.template else {"instruction": "", "assistant_opening": None}
+        questions = read_prompts(DEFAULT_CHOICES)[: study.limit]
+        pairs = study.model_copy(update=own).make_pairs(checkpoint, questions)
+        described = {"own_prompts": "sinklens's model-written multiple-choice questions"}
+    check_choices(pairs := pairs[: settings.limit])
+    # Random filler is spliced in as ids, which joined text has no place for.
+    n_seeds = settings.noise_seeds * (study.join == "ids")
+    controls = as_controls([*chosen.controls, *noise_conditions(n_seeds)])
+    longer = with_fillers(checkpoint, pairs, [each for each in controls.values() if each])
+    whole = bool(chosen.arm) or any(each.hooks for each in controls.values() if each)
+    need = pass_need(cfg, longer, cfg.n_layers, 3 + len(controls), unembeds=True, whole=whole)
+
+    def compute(model: Model, chunk: list[Pair], _: list[str]) -> Results:
+        options: dict[str, Any] = {"rotate": settings.rotate, "noise_seeds": n_seeds}
+        result = measure_choices(model, chunk, chosen.controls, arm=chosen.arm, **options)
+        return {"choices": result.assign_attrs(described)}
+
+    n_tokens = sum(len(pair.plain_ids) + sum(map(len, pair.fillers.values())) for pair in longer)
+    cost = n_tokens * cfg.n_layers * (len(pairs[0].prompt.choices) if settings.rotate else 1)
+    results = {"choices": chosen.identity()}
+    return Task("choices", results, pairs, study.chunk_size, need, cost, compute)
+
+
 def _behaviour_task(study: Study, chosen: Choices, cfg: Any, pairs: list[Pair]) -> Task:
     settings = study.behaviour
-    decoding = Decoding(**settings.model_dump(exclude={"limit", "batch_size"}))
+    options = settings.model_dump(exclude={"limit", "server", "server_model", "concurrency"})
+    decoding = Decoding(**{key: options[key] for key in Decoding.__annotations__})
+    noise_conditions(settings.noise_seeds)
     check_generation(cfg, pairs, decoding.max_new_tokens)
     n_jobs = len(pairs) * decoding.n_samples
     n_tokens = longest(pairs) + decoding.max_new_tokens
     need = generation_need(cfg, n_tokens, min(settings.batch_size, n_jobs))
+    options |= {"controls": chosen.controls, "arm": chosen.arm}
+    if settings.server:
+        options |= _on_a_server(study, chosen)
+        need = Need("Generation", cfg, 0, n_blocks=0, is_remote=True)
 
     def compute(model: Model, chunk: list[Pair], _: list[str]) -> Results:
-        options = settings.model_dump(exclude={"limit"})
-        answers = measure_behaviour(
-            model, chunk, controls=chosen.controls, arm=chosen.arm, **options
-        )
-        return {"behaviour": answers}
+        return {"behaviour": measure_behaviour(model, chunk, **options)}
 
     # A generated token costs about three times what one of a prompt does.
     n_tokens = sum(len(pair.plain_ids) for pair in pairs) + 3 * n_jobs * decoding.max_new_tokens
     cost = n_tokens * (2 + len(chosen.controls) + bool(chosen.arm)) * cfg.n_layers
-    return Task(
-        "behaviour", {"behaviour": chosen.identity()}, pairs, study.chunk_size, need, cost, compute
-    )
+    # A server's address may change from one day to the next. Its model is checked as chunks join.
+    results = {"behaviour": chosen.identity() | {"on a server": bool(settings.server)}}
+    return Task("behaviour", results, pairs, study.chunk_size, need, cost, compute)
+
+
+def _on_a_server(study: Study, chosen: Choices) -> dict[str, Any]:
+    """What needs hooks is refused if it was asked for by name, and else skipped aloud."""
+    settings, names_arm = study.behaviour, study.arm.enabled and bool(study.arm.model_fields_set)
+    controls = [each for each in chosen.controls if each != "position" or study.names("position")]
+    check_servable(controls, names_arm)
+    skipped = ["the position control"] * (controls != chosen.controls) + ["ARM"] * study.arm.enabled
+    if skipped:
+        warn(f"Generation skips {' and '.join(skipped)}: a server cannot run hooks.")
+    server = Server(str(settings.server), settings.server_model, settings.concurrency)
+    return {"controls": controls, "arm": None, "server": server}
 
 
 def _sweep_task(study: Study, checkpoint: Checkpoint, budget: Budget, pairs: list[Pair]) -> Task:

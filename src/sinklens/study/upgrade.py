@@ -17,7 +17,7 @@ from sinklens.study.plan import Plan
 def upgraded(stored: Manifest, plan: Plan, folder: Path) -> tuple[Manifest, list[str]]:
     """The manifest with a chunk for each stored result, and any reasons why they do not hold."""
     old, new = stored["identity"], plan.manifest["identity"]
-    upgrade = stored | {"contents": {}, "merged": []}
+    upgrade: Manifest = stored | {"contents": {}, "merged": []}
     if not stored["results"]:
         is_begun = any((folder / FOLDER / f"{name}.zip").exists() for name in stored["chunks"])
         return upgrade, ["version 0.1 began it, and only that version can finish it"] * is_begun

@@ -14,6 +14,7 @@ from sinklens.models.backend import Model
 from sinklens.prompts.fillers import Filler
 from sinklens.prompts.pairs import CONTROLS, Pair, check_aligned, check_fits
 from sinklens.prompts.tokens import tokenizer_of
+from sinklens.results.noise import NOISE
 
 _BUILT_IN = ("plain", "filled", "arm", *CONTROLS)
 
@@ -43,7 +44,7 @@ class Condition:
             )
         if not isinstance(self.filler, Filler | None):
             raise SinklensError(
-                f"Expected a Filler, got {self.filler!r}. Write sinklens.Filler('.')."
+                f"Expected a Filler, got {self.filler!r}. Write sinklens.Filler({self.filler!r})."
             )
         object.__setattr__(self, "hooks", tuple(self.hooks))
         for hook in self.hooks:
@@ -104,6 +105,10 @@ def _check_active(cfg: Any, name: str) -> None:
         raise SinklensError(f"{name} is never called unless you set model.cfg.{switch} = True.")
 
 
+def listed(controls: Controls) -> list[str | Condition]:
+    return [each or name for name, each in as_controls(controls).items()]
+
+
 def as_controls(controls: Controls) -> dict[str, Condition | None]:
     """Each control by name, with its `Condition` unless the pairs already hold it."""
     if controls is None or isinstance(controls, bool):
@@ -116,6 +121,14 @@ def as_controls(controls: Controls) -> dict[str, Condition | None]:
         elif named.setdefault(each.name, each) != each:
             raise SinklensError(f"Two conditions are named {each.name!r}. Rename one.")
     return named
+
+
+def noise_conditions(n_seeds: int) -> list[Condition]:
+    """Random fillers that differ in their seed alone, which should mean nothing."""
+    if n_seeds not in range(17) or n_seeds == 1:
+        raise SinklensError(f"noise_seeds must be 0, or from 2 to 16; got {n_seeds!r}.")
+    seeds = range(1, n_seeds + 1)
+    return [Condition(f"{NOISE}{seed}", Filler(kind="random", seed=seed)) for seed in seeds]
 
 
 def with_fillers(model: Any, pairs: Sequence[Pair], conditions: Sequence[Condition]) -> list[Pair]:

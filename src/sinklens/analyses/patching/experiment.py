@@ -140,7 +140,7 @@ class Experiment:
         source_points: Collection[str] = (),
         gradients: bool = False,
     ) -> Iterator[Runs]:
-        """`source` is a condition, or each pair's donor filler as ids."""
+        """`source` is a condition, or for each pair the ids of another prompt."""
         if source == "position":
             require(self.model.cfg, "position", "Patching from the position control")
         for site, part in (("k", "keys"), ("mlp", "mlp outputs")):
@@ -155,7 +155,7 @@ class Experiment:
             if isinstance(source, str):
                 ids, hidden = pair.ids(source), pair.hidden(source)
             else:
-                ids, hidden = [*pair.prefix, *source[row], *pair.question], None
+                ids, hidden = list(source[row]), None
             both = [ids + tail, pair.ids(destination) + tail]
             origin, target = record(self.backend, both, read, {*source_points, "z"}, [hidden, None])
             scorer = Scorer(origin.logits, target.logits, answer, self.metric, pair.label)

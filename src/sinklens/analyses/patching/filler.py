@@ -7,11 +7,18 @@ from typing import Any
 import torch
 import xarray as xr
 
-from sinklens.analyses.base.inputs import Layers, as_list, check_layers, is_index, warn_if_processed
+from sinklens.analyses.base.inputs import (
+    Layers,
+    as_list,
+    check_layers,
+    check_pairs,
+    is_index,
+    warn_if_processed,
+)
 from sinklens.analyses.patching.experiment import Experiment, Runs
 from sinklens.analyses.patching.metrics import Metric
 from sinklens.engine.patches import Replacement
-from sinklens.errors import SinklensError, check_choice
+from sinklens.errors import SinklensError, check_choice, warn
 from sinklens.models.backend import Model, n_kv_heads, require
 from sinklens.prompts.fillers import Filler
 from sinklens.prompts.pairing import stand_in
@@ -20,13 +27,14 @@ from sinklens.prompts.tokens import tokenizer_of
 
 SITES = {"resid": ["resid"], "k": ["k"], "v": ["v"], "kv": ["k", "v"], "z": ["z"], "mlp": ["mlp"]}
 ABLATIONS = ("zero", "mean")
+TRANSPLANT = "transplant"
 _OTHER_FILLER = Filler(" .")
 
 
 def patch_filler(
     model: Model,
     pairs: Iterable[Pair],
-    donor: Filler | str = _OTHER_FILLER,
+    donor: Filler | str | Pair | Sequence[Pair] = _OTHER_FILLER,
     site: str | Sequence[str] = "resid",
     *,
     layers: Layers = None,
@@ -46,7 +54,8 @@ def patch_filler(
         model, pairs, layers, metric, answers, batch_size, progress: As for `patch_heads`.
         donor: The filler whose run gives the activations, and is the source of the metrics. "zero",
             or "mean" over the filler's positions, ablates them; the source is then the position
-            control.
+            control. "transplant" takes them from another prompt's filled run: the pair before, or
+            for the first the second. A `Pair`, or one for each pair, names that prompt.
         site: "resid" (a block's input, which carries on upwards), "k", "v", "kv", "z" or "mlp".
         heads: "each", or a list, to patch one at a time. For keys and values they are KV heads.
         segments: The number of parts to cut the filler into, and patch one at a time.
@@ -56,15 +65,22 @@ def patch_filler(
     axes = filler_axes(model.cfg, experiment.pairs, site, layers, heads, segments)
     points = {point for name in as_list(site) for point in SITES[name]}
     lengths = [len(pair.fillers["filled"]) for pair in experiment.pairs]
+    starts = [len(pair.prefix) for pair in experiment.pairs]
     if isinstance(donor, Filler):
-        source: str | list[tuple[int, ...]] = [
-            stand_in(tokenizer_of(model), donor, length, pair.prompt.question)
+        source: str | list[Any] = [
+            pair.prefix
+            + stand_in(tokenizer_of(model), donor, length, pair.prompt.question)
+            + pair.question
             for length, pair in zip(lengths, experiment.pairs, strict=True)
         ]
         length = experiment.pairs[0].settings["filler_tokens"]
         names = {"donor": donor.describe(length), "source": "donor"}
+    elif not isinstance(donor, str) or donor == TRANSPLANT:
+        others = _other_prompts(model, experiment.pairs, donor, "k" in points)
+        source, starts = [each.filled_ids for each in others], [len(each.prefix) for each in others]
+        donor, names = TRANSPLANT, {"donor": "another prompt", "source": TRANSPLANT}
     else:
-        check_choice("donor (a Filler, or an ablation)", donor, ABLATIONS)
+        check_choice("donor (or a Filler)", donor, [*ABLATIONS, TRANSPLANT])
         if donor == "zero":
             warn_if_processed(model, "what zero means")
         if donor == "mean" and "k" in points:
@@ -77,7 +93,8 @@ def patch_filler(
     with experiment.running("patching"):
         for runs in experiment.runs(result, source, "filled", points):
             patches = [
-                _edits(runs, donor, {"site": site} | cell, segments or 1, onward) for cell in cells
+                _edits(runs, donor, starts[runs.row], {"site": site} | cell, segments or 1, onward)
+                for cell in cells
             ]
             values = experiment.exact(runs, patches)
             shape = [len(labels) for labels in axes.values()]
@@ -85,6 +102,28 @@ def patch_filler(
     names |= {"site": ", ".join(as_list(site)), "destination": "filled", "token_scope": "filler"}
     names |= {"layers_patched": "this and all later" if onward else "one at a time"}
     return experiment.dataset(result, "filler_patching", dict(names))
+
+
+def neighbours(pairs: Sequence[Pair]) -> list[Pair]:
+    """The pair before each, or for the first the second, which more pairs never change."""
+    if len(pairs) < 2:
+        raise SinklensError("A transplant needs two prompts or more.")
+    return [pairs[1], *pairs[:-1]]
+
+
+def _other_prompts(model: Model, pairs: list[Pair], donor: Any, with_keys: bool) -> list[Pair]:
+    others = neighbours(pairs) if isinstance(donor, str) else check_pairs(model, donor)
+    others = others * len(pairs) if isinstance(donor, Pair) else others
+    if [len(p.fillers["filled"]) for p in others] != [len(p.fillers["filled"]) for p in pairs]:
+        raise SinklensError("Give one donor, or one for each pair, with a filler of equal length.")
+    if with_keys:
+        require(model.cfg, "unrotated keys", "Transplanting keys")
+    if all(a.context("filled") == b.context("filled") for a, b in zip(pairs, others, strict=True)):
+        warn(
+            "The filler comes before all that differs between these prompts, so a transplant "
+            "changes nothing. Put it after the question."
+        )
+    return others
 
 
 def hide_filler(
@@ -173,7 +212,7 @@ def _head_axis(
 
 
 def _edits(
-    runs: Runs, donor: Filler | str, cell: dict[str, Any], n_segments: int, onward: bool
+    runs: Runs, donor: Filler | str, start: int, cell: dict[str, Any], n_segments: int, onward: bool
 ) -> list[Replacement]:
     filler, segment = runs.pair.filler_slice("filled"), cell.get("segment", 0)
     length = filler.stop - filler.start
@@ -183,7 +222,7 @@ def _edits(
     for layer, point in product(range(cell["layer"], stop), SITES[cell["site"]]):
         # Up to the filler's end, the position control is the filled run.
         recorded = runs.source.get(layer, point)
-        values = recorded[span]
+        values = recorded[start:][span.start - filler.start : span.stop - filler.start]
         if donor == "mean":
             values = recorded[filler].mean(0).expand_as(values)
         head = cell.get("kv_head", cell.get("head"))

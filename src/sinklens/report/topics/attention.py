@@ -89,7 +89,9 @@ def _strongest_head(attention: xr.Dataset) -> str:
 
 
 def _blocks(results: Results, options: Options) -> list[Chart]:
-    return draw(results["attention"], *_PLOTS)
+    caption = "What heads give their learned sink, a score with no token behind it."
+    learned = Curve("layer", "learned_sink_mass", caption=caption)
+    return draw(results["attention"], *_PLOTS, learned)
 
 
 ATTENTION = Section("Attention", ("attention",), _blocks, _findings)

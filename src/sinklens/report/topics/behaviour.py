@@ -12,13 +12,13 @@ from sinklens.report.estimates import (
     count,
     number,
     percent,
-    points,
     quote,
     quote_others,
     signed,
     without_and_with,
 )
 from sinklens.report.selections import with_dimensions
+from sinklens.report.topics.accuracy import change_sentence, changes_table
 from sinklens.results.means import changes, estimate
 from sinklens.results.statistics import pooled, share_interval
 
@@ -108,7 +108,7 @@ def _accuracy_finding(behaviour: xr.Dataset) -> str:
     tokens = count(int(behaviour.attrs["max_new_tokens"]), "token")
     cut_off = without_and_with(_cut_off(behaviour)[["mean"]], of="generations")
     limit = f"The limit of {tokens} cut off {cut_off}."
-    if not (n_graded := n_known(behaviour, "accuracy")):
+    if not n_known(behaviour, "accuracy"):
         return f"No prompt has a gold answer, so the generations are not graded. {limit}"
     if "unreadable" in behaviour:
         unread = behaviour["unreadable"].mean("prompt").to_series()
@@ -117,17 +117,7 @@ def _accuracy_finding(behaviour: xr.Dataset) -> str:
             f"{percent(unread['filled'])}, which count as wrong."
         )
     shares = without_and_with(estimate(behaviour, "accuracy")[["mean"]])
-    change = changes(behaviour, "accuracy").sel(condition="filled")
-    power = (
-        f"a change of {_detectable(change)} points or more would show"
-        if change["detectable"] < 1
-        else "no change could be shown reliably"
-    )
-    return (
-        f"Accuracy is {shares}: a change of {quote(change, points)} points, exact "
-        f"p = {number(float(change['p_value']))}. "
-        f"With {count(n_graded, 'graded prompt')}, {power}. {limit}"
-    )
+    return f"Accuracy is {shares}: {change_sentence(behaviour)} {limit}"
 
 
 def _outputs_finding(outputs: xr.Dataset) -> str:
@@ -157,6 +147,8 @@ def _blocks(results: Results, options: Options) -> list[Block]:
             )
             blocks.append(Chart("Pass at k", caption, pass_at_k(behaviour)))
         blocks.append(_table(behaviour))
+        if n_known(behaviour, "accuracy"):
+            blocks.append(changes_table(behaviour, "Changes in accuracy"))
     if (outputs := results.get("outputs")) is not None:
         blocks += draw(outputs, _LOGPROB) + draw(outputs.drop_sel(condition="plain"), _KL)
     return blocks
@@ -181,30 +173,8 @@ def _table(behaviour: xr.Dataset) -> Table:
         )
     for column, share in shares.items():
         cells[column] = [quote(share.sel(condition=name), percent) for name in names]
-    if n_graded:
-        change = changes(behaviour, "accuracy")
-        paired = {
-            "Change (points)": lambda cell: quote(cell, points),
-            "Exact p": lambda cell: number(float(cell["p_value"])),
-            "Could show (points)": _detectable,
-        }
-        for column, form in paired.items():
-            cells[column] = [
-                "-" if name == "plain" else form(change.sel(condition=name)) for name in names
-            ]
-        caption += (
-            " Changes from the plain run are paired, with 95% intervals over "
-            f"{count(n_graded, 'prompt')}. Exact p is the two-sided sign test's, "
-            "not corrected for the number of conditions. 'Could show' is the smallest true change "
-            "that this many prompts would detect 4 times in 5."
-        )
     rows = list(zip(*cells.values(), strict=True))
     return Table("Answers by condition", caption, list(cells), rows)
-
-
-def _detectable(change: xr.Dataset) -> str:
-    size = float(change["detectable"])
-    return number(100 * size) if size < 1 else "too few prompts"
 
 
 def _cut_off(behaviour: xr.Dataset) -> xr.Dataset:

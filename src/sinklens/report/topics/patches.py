@@ -40,6 +40,7 @@ RUNS = {
     "plain": "the plain run",
     "filled": "the filled run",
     "donor": "the run with the donor",
+    "transplant": "the other prompt's filled run",
     "position": "the position control, which hides the filler from every head",
 }
 DEFINITIONS = Note(
@@ -95,7 +96,7 @@ def label(result: xr.Dataset) -> str:
     if is_onward(result):
         parts.append("from each layer on")
     donor = attrs["donor"]
-    parts.append(f"donor {donor}" if attrs["source"] == "donor" else f"{donor} ablation")
+    parts.append(f"{donor} ablation" if attrs["source"] == "position" else f"donor {donor}")
     return ", ".join(parts)
 
 

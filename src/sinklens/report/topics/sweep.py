@@ -9,12 +9,15 @@ from sinklens.errors import SinklensError, check_choice
 from sinklens.report import style
 from sinklens.report.blocks import Chart, Options, Results, Section
 from sinklens.report.charts import line_chart, lines_of, n_known
-from sinklens.report.estimates import Form, count, number, quote, signed
+from sinklens.report.estimates import Form, count, number, percent, quote, signed
 from sinklens.report.selections import with_dimensions
 from sinklens.results.means import dose_means
+from sinklens.results.statistics import SHARE_CHANGES
 
 _LABELS = {
     "accuracy_change": "Change in accuracy (points)",
+    "correct_change": "Change in accuracy (points)",
+    "choice_mass_change": "Change in the letters' probability",
     "answer_logprob_change": "Change in log-probability (nats)",
     "kl": "KL from the plain run (nats)",
     "filler_mass": "Filler mass",
@@ -23,6 +26,8 @@ _LABELS = {
 # Each variable's title and caption.
 _WORDS = {
     "accuracy_change": ("Accuracy", "The change in greedy accuracy from the plain run."),
+    "correct_change": ("Multiple-choice accuracy", "The change from the plain run."),
+    "choice_mass_change": ("The letters' total probability", "This is format, and no skill."),
     "answer_logprob_change": ("Gold answer's log-probability", "Above 0, the filler raises it."),
     "kl": ("KL divergence", "How far the next token's distribution moves, at the prompt's end."),
     "filler_mass": ("Filler mass", "Its share of later tokens' attention, over all heads."),
@@ -111,6 +116,13 @@ def _findings(results: Results) -> list[str]:
     return [sentence]
 
 
+def _flips(sweep: xr.Dataset, variable: str) -> str:
+    if variable not in SHARE_CHANGES or sweep.sizes["length"] < 2:
+        return ""
+    flips = float(abs(sweep[variable].sortby("length").diff("length")).mean())
+    return f" From one length to the next, {percent(flips)} of the answers flip."
+
+
 def _blocks(results: Results, options: Options) -> list[Chart]:
     sweep, kinds = results["sweep"], []
     has_revisions = sweep.sizes.get("revision", 1) > 1
@@ -125,7 +137,7 @@ def _blocks(results: Results, options: Options) -> list[Chart]:
         Chart(
             f"{_WORDS[name][0]} by {by}",
             f"{_WORDS[name][1]} {method} Bands or bars are 95% intervals over "
-            f"{count(n_known(sweep, name), 'prompt')}.",
+            f"{count(n_known(sweep, name), 'prompt')}.{_flips(sweep, name)}",
             (dose_response if by == "length" else revision_response)(sweep, name),
             half_width=sweep.sizes["place"] == 1,
             starts_row=at == 0,

@@ -1,0 +1,1 @@
+"""Tracing a sink to the heads and neurons that make it."""

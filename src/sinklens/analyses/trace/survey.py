@@ -1,0 +1,75 @@
+"""Sinks at any position: the pass that finds what there is to trace."""
+
+from collections.abc import Mapping
+
+import numpy as np
+import torch
+import xarray as xr
+
+from sinklens.analyses.base.measurement import Measurement, Setup
+from sinklens.analyses.sinks import SINK_SCORE, are_new_sinks
+from sinklens.engine.passes import Stretch
+from sinklens.models.backend import PATTERN, RESID_POST
+
+_AT_EVERY_TOKEN = {
+    "sink_rate": "share of heads for which this token is a sink",
+    "first_token_cosine": "cosine between this token's residual and the first token's",
+}
+
+
+class Survey(Measurement):
+    reads = (PATTERN, RESID_POST)
+
+    def __init__(self, setup: Setup) -> None:
+        super().__init__(setup)
+        n_tokens = max(len(pair.filled_ids) for pair in self.pairs)
+        self.result = self.new_result(token=range(n_tokens)).ragged("token")
+        for name, title in _AT_EVERY_TOKEN.items():
+            self.result.declare(name, "prompt condition layer token", title, summary="no")
+        self.result.declare("n_sinks", "prompt", "question tokens that became sinks")
+        self.parts: dict[tuple[int, str], list[tuple[torch.Tensor, torch.Tensor]]] = {}
+        self.norms: dict[tuple[int, str], list[np.ndarray]] = {}
+        """Of every token, after each block."""
+
+    def read_context(self, row: int, condition: str, stretch: Stretch) -> None:
+        own = stretch[RESID_POST], stretch.pattern.sum(1)
+        self.parts.setdefault((row, condition), []).append(own)
+
+    def read_question(self, row: int, runs: Mapping[str, Stretch]) -> None:
+        for condition in self.conditions:
+            self.read_context(row, condition, runs[condition])
+
+    def finish_layer(self, row: int, layer: int) -> None:
+        for condition in self.conditions:
+            outputs, parts = zip(*self.parts.pop((row, condition)), strict=True)
+            output, received = torch.cat(outputs).cpu(), torch.zeros_like(parts[-1], device="cpu")
+            for part in parts:
+                received[:, : part.shape[1]] += part.cpu()
+            scores, norms = received / torch.arange(len(output), 0, -1), output.norm(dim=-1)
+            values = {
+                "sink_rate": np.heaviside(scores.numpy() - SINK_SCORE, 0).mean(0),
+                "first_token_cosine": output @ output[0] / (norms * norms[0]),
+            }
+            self.record(self.result, row, layer, condition, values)
+            self.norms.setdefault((row, condition), []).append(norms.numpy())
+
+    def new_sinks(self, row: int) -> list[tuple[int, int]]:
+        """Each one's place in the question and the block where its norm jumps, largest first."""
+        n_tokens = len(self.pairs[row].question)
+        norms = [np.stack(self.norms[row, name])[:, -n_tokens:] for name in self.conditions]
+        plain, filled = (each / np.median(each, axis=1, keepdims=True) for each in norms)
+        found = np.flatnonzero(are_new_sinks(plain, filled)).tolist()
+        self.result.put("n_sinks", len(found), prompt=self.prompts[row])
+        jumps = {at: _jump(norms[1][: filled[:, at].argmax() + 1, at]) for at in found}
+        return sorted(jumps.items(), key=lambda each: -norms[1][each[1], each[0]])
+
+    def first_token_jump(self, row: int) -> int:
+        norms = np.stack(self.norms[row, "plain"])
+        return _jump(norms[: (norms[:, 0] / np.median(norms, axis=1)).argmax() + 1, 0])
+
+    def dataset(self) -> xr.Dataset:
+        return self.result.dataset(self.setup.attrs("trace"))
+
+
+def _jump(norms: np.ndarray) -> int:
+    return int(np.diff(norms, prepend=0).argmax())

@@ -1,0 +1,104 @@
+"""Multiple choice: accuracy, and how much of its change is format."""
+
+import plotly.graph_objects as go
+import xarray as xr
+
+from sinklens.report import style
+from sinklens.report.blocks import Block, Chart, Options, Results, Section, Table
+from sinklens.report.charts import Bars, draw, line_chart, lines_of, n_known
+from sinklens.report.estimates import condition_label, percent, quote, without_and_with
+from sinklens.report.topics.accuracy import change_sentence, changes_table
+from sinklens.results.means import estimate
+
+_SHARES = {
+    "Accuracy": "correct",
+    "Right among all tokens": "correct_freely",
+    "Letters' probability": "choice_mass",
+    "Right letter's share of it": "right_probability",
+}
+_BARS = (
+    Bars(
+        "condition",
+        "correct",
+        tickformat="~%",
+        title="Multiple-choice accuracy",
+        label="Accuracy",
+        caption="How often the right letter is the likeliest letter. Intervals are Wilson's.",
+    ),
+    Bars(
+        "condition",
+        "correct",
+        change=True,
+        scale=100,
+        title="Change in multiple-choice accuracy",
+        label="Change in accuracy (points)",
+        caption="Above 0, the condition helps.",
+    ),
+    Bars(
+        "condition",
+        "choice_mass",
+        tickformat="~%",
+        title="The letters' total probability",
+        label="Probability",
+        caption="How ready the model is to answer with a letter at all.",
+    ),
+)
+
+
+def letter_shares(choices: xr.Dataset) -> go.Figure:
+    """Each letter's share of the predictions, under each condition."""
+    shares = estimate(choices, "predicted")
+    ticks = style.ticks(shares["choice"].values.tolist())
+    lines = lines_of(shares.assign_coords(choice=ticks["tickvals"]), "condition")
+    figure = line_chart({"": lines}, "choice", "Share of the predictions", gap=0.08, **ticks)
+    return figure.update_yaxes(tickformat="~%")
+
+
+def _findings(results: Results) -> list[str]:
+    choices = results["choices"]
+    shares = estimate(choices, "predicted")["mean"]
+    liked = [
+        f"{own.idxmax().item()} ({percent(float(own.max()))})"
+        for own in (shares.sel(condition=name) for name in ("plain", "filled"))
+    ]
+    mass = without_and_with(estimate(choices, "choice_mass")[["mean"]], of="the probability")
+    form = (
+        f"The letters get {mass}. "
+        f"The commonest prediction is {liked[0]} without it and {liked[1]} with it."
+    )
+    if not n_known(choices, "correct"):
+        return [form]
+    asked = f" on {choices.attrs['own_prompts']}" if "own_prompts" in choices.attrs else ""
+    accuracy = without_and_with(estimate(choices, "correct")[["mean"]])
+    return [f"Multiple-choice accuracy{asked} is {accuracy}: {change_sentence(choices)}", form]
+
+
+def _blocks(results: Results, options: Options) -> list[Block]:
+    choices = results["choices"]
+    orders = (
+        "Each question was asked with every choice in first place, so a model with no liking for a "
+        "letter would give each the same share."
+        if choices.attrs["rotated"] == "yes"
+        else "A shift towards one letter can pass for skill; rotating the choices tells them apart."
+    )
+    blocks: list[Block] = [*draw(choices, *_BARS)]
+    blocks.append(Chart("Each letter's share", orders, letter_shares(choices), half_width=True))
+    means = {
+        key: estimate(choices, name) for key, name in _SHARES.items() if n_known(choices, name)
+    }
+    rows = [
+        [condition_label(name), *(quote(x.sel(condition=name), percent) for x in means.values())]
+        for name in choices["condition"].values.tolist()
+    ]
+    caption = (
+        "Accuracy compares the letters alone, so format cannot move it. 'Right among all tokens' "
+        "also asks that the likeliest token be a letter: a change there that accuracy lacks is "
+        "format."
+    )
+    blocks.append(Table("Choices by condition", caption, ["Condition", *means], rows))
+    if n_known(choices, "correct"):
+        blocks.append(changes_table(choices, "Changes in multiple-choice accuracy"))
+    return blocks
+
+
+CHOICES = Section("Multiple choice", ("choices",), _blocks, _findings)

@@ -1,0 +1,55 @@
+"""How many answers flip for no reason, and how many prompts a real gain would need."""
+
+from itertools import combinations
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+from scipy.stats import norm
+
+from sinklens.errors import SinklensError
+from sinklens.results.paired import compare_conditions
+
+NOISE = "random_"
+"""With a seed after it, the name of a condition of random filler."""
+GAIN = 0.02
+"""The smaller of the two gains that Shi et al. report for Qwen2.5-Math on MATH-500."""
+_ACCURACY = {"behaviour": "accuracy", "choices": "correct"}
+
+
+def compare_accuracy(result: xr.Dataset) -> pd.DataFrame:
+    """Each condition's paired change in accuracy, beside what noise does.
+
+    To the columns of `compare_conditions` it adds `flips`, the share of answers that turn from
+    wrong to right or back; `noise_flips`, the same between the two conditions that `noise` names;
+    and `prompts_needed`, the number at which a gain of 2 points would show 4 times in 5.
+
+    Args:
+        result: What `measure_choices` or `measure_behaviour` gives.
+    """
+    if (variable := _ACCURACY.get(result.attrs.get("analysis", ""))) is None:
+        raise SinklensError(
+            "compare_accuracy takes what measure_choices or measure_behaviour gives."
+        )
+    table = compare_conditions(result, variable)
+    names = result["condition"].values.tolist()
+    # Sample by sample, or order by order, since flips both ways cancel in a prompt's mean.
+    answers = result.get("correct_by_order", result["correct"])
+
+    def flips(first: str, second: str) -> float:
+        return float(abs(answers.sel(condition=first) - answers.sel(condition=second)).mean())
+
+    seeds = [name for name in names if name.removeprefix(NOISE).isdigit() and NOISE in name]
+    noise, couples = "random fillers of other seeds", list(combinations(seeds, 2))
+    if not couples and "other_filler" in names:
+        noise, couples = "the filler and the other filler", [("filled", "other_filler")]
+    changes = result[variable] - result[variable].sel(condition="plain", drop=True)
+    # A gain of 2 points needs that many answers to change, even where none did.
+    variances = (changes**2).mean("prompt").clip(min=GAIN) - GAIN**2
+    needed = np.ceil(norm.ppf([0.975, 0.8]).sum() ** 2 * variances / GAIN**2)
+    return table.assign(
+        flips=[flips("plain", name) for name in table["condition"]],
+        noise_flips=np.mean([flips(*each) for each in couples]) if couples else np.nan,
+        noise=noise if couples else "",
+        prompts_needed=needed.sel(condition=table["condition"].tolist()).values,
+    )
