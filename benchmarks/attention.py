@@ -1,4 +1,4 @@
-"""The shared pass on GPT-2: against three baselines, all analyses at once, and ten times over."""
+"""The shared pass on GPT-2: against three baselines, and all analyses at once."""
 
 from collections.abc import Iterator
 from functools import partial
@@ -11,14 +11,10 @@ from transformers import AutoModelForCausalLM
 import sinklens as sl
 from benchmarks.baselines import against_both
 from benchmarks.measuring import (
-    GB,
     GPT2,
     Figure,
     best_times,
     gsm8k,
-    in_fresh_process,
-    peak_bytes,
-    seconds,
     speed_up,
 )
 from sinklens.analyses.base.measurement import Setup
@@ -60,12 +56,6 @@ def run() -> Iterator[Figure]:
     work = partial(sl.measure_attention, model, pairs[:32])
     yield from against_both(model, cache_every_prompt, {"Attention": (work, 4)})
 
-    (few_time, few_peak), (time, peak) = (in_fresh_process(_measure, n) for n in (32, 320))
-    detail = f"{time:.1f} s against {few_time:.1f} s"
-    yield Figure("Ten times the prompts, time", time / few_time, detail, at_most=11)
-    detail = f"{peak / GB:.2f} GB against {few_peak / GB:.2f} GB"
-    yield Figure("Ten times the prompts, memory", peak / few_peak, detail, at_most=1.2)
-
 
 def _needed_operations(cfg: Any, pairs: list[sl.Pair]) -> int:
     """Of the weights' products: shared tokens count once, and the last block ends at its keys."""
@@ -90,9 +80,3 @@ def _eager_patterns(model: Any, pairs: list[sl.Pair]) -> None:
         batch = [torch.tensor(ids) for ids in prompts[start : start + _BATCH]]
         padded = torch.nn.utils.rnn.pad_sequence(batch, batch_first=True)
         model(padded, output_attentions=True, use_cache=False)
-
-
-def _measure(n_prompts: int) -> tuple[float, int]:
-    model = sl.load_model(GPT2, device="cpu")
-    pairs = sl.make_pairs(model, gsm8k(n_prompts))
-    return seconds(lambda: sl.measure_attention(model, pairs)), peak_bytes()

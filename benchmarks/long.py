@@ -1,4 +1,4 @@
-"""One prompt of 4,096 tokens: peak memory of the command, and the size of its report."""
+"""A long prompt and a long filler: the peak memory of the command, and the size of a report."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -20,3 +20,7 @@ def run() -> Iterator[Figure]:
         yield command_figure("4,096 tokens, 4 layers of SmolLM2", 1.5, SMOLLM2, flags, out)
         size = (out / "report.html").stat().st_size / 1e6
         yield Figure("Its report, MB", size, "with controls", at_most=20)
+    flags = (
+        "--filler-tokens 2000 --limit 4 --layers 0-3 --analyses attention,displacement,sinks,mlp"
+    )
+    yield command_figure("A filler of 2,000 tokens, 4 layers of SmolLM2", 1.5, SMOLLM2, flags)

@@ -75,12 +75,16 @@ def command_figure(
 ) -> Figure:
     """The peak memory of `sinklens run`, with `gigabytes` as its --max-memory and its target."""
     with TemporaryDirectory() as scratch:
-        words = ["run", "--model", str(model), "--device", "cpu", *flags.split()]
-        words += ["--out", str(out or scratch)]
-        start = time.perf_counter()
-        peak = in_fresh_process(_command_peak, [*words, "--max-memory", f"{gigabytes}GB"])
-        detail = f"{time.perf_counter() - start:.0f} s"
-    return Figure(f"{name}, peak GB", peak / GB, detail, at_most=gigabytes)
+        words = [*flags.split(), "--max-memory", f"{gigabytes}GB"]
+        taken, peak = command_cost(model, words, out or Path(scratch))
+    return Figure(f"{name}, peak GB", peak / GB, f"{taken:.0f} s", at_most=gigabytes)
+
+
+def command_cost(model: Path | str, flags: list[str], out: Path) -> tuple[float, int]:
+    """The seconds and the peak memory of `sinklens run`."""
+    start, words = time.perf_counter(), ["run", "--model", str(model), "--device", "cpu", *flags]
+    peak = in_fresh_process(_command_peak, [*words, "--out", str(out)])
+    return time.perf_counter() - start, peak
 
 
 def _command_peak(words: list[str]) -> int:

@@ -1,15 +1,25 @@
 """The manual's code runs, and what it says of the settings is true."""
 
 import re
+import shutil
+import subprocess
 import tomllib
+from contextlib import nullcontext
 from pathlib import Path
 
 import nbclient
 import nbformat
+import pandas as pd
 import pytest
+from datasets import Dataset
 
 import sinklens as sl
+from sinklens.models.source import Source
+from sinklens.prompts.reading import DEFAULT_CHOICES, DEFAULT_PROBLEMS
 from sinklens.study.files import validate
+from sinklens.study.settings import Study
+from tests.test_compatibility import DATA
+from tests.tiny import save_tiny
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -19,15 +29,63 @@ def code_blocks(page, language):
     return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
 
 
-def test_the_readmes_code_writes_a_report(tmp_path, monkeypatch):
+@pytest.fixture(scope="module")
+def stand_in(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("stand-in")
+    save_tiny("llama", folder, num_hidden_layers=4, max_position_embeddings=2048)
+    return folder
+
+
+@pytest.fixture
+def desk(stand_in, tmp_path, monkeypatch):
+    """A folder with the files that the examples name, where every model is a tiny random one."""
     monkeypatch.chdir(tmp_path)
-    exec("\n".join(code_blocks("README.md", "python")), {})
-    assert "Findings" in (tmp_path / "report.html").read_text()
+    resolve, read = Source.resolve, Study.read_prompts
+    monkeypatch.setattr(Source, "resolve", lambda *_: resolve(stand_in))
+    monkeypatch.setattr(Study, "read_prompts", lambda study: read(study)[:2])
+    # Pages have tests of their own, and would take most of the time.
+    monkeypatch.setattr("sinklens.study.merging.write_run_report", lambda *_: tmp_path)
+    monkeypatch.setattr("sinklens.report.export._image", lambda *_: b"")
+    monkeypatch.setattr("sinklens.report.export._renderer", nullcontext)
+    monkeypatch.setattr(
+        "datasets.load_dataset", lambda *_, **__: Dataset.from_dict({"question": ["Why?"]})
+    )
+    for name in ("quiz.jsonl", "arc-challenge-test.jsonl"):
+        shutil.copy(DEFAULT_CHOICES, name)
+    for name in ("questions.jsonl", "gsm8k-test.jsonl"):
+        shutil.copy(DEFAULT_PROBLEMS, name)
+    Path("questions.csv").write_text("Frage,Antwort\nWas ist 2 + 3?,5\n")
+    Path("study.toml").write_text("model = 'any'\nanalyses = ['outputs']")
+    for name in ("slashes", "dots"):
+        shutil.copytree(DATA / "version-0.1" / "run", name)
 
 
-def test_the_page_on_prompts_runs(capsys):
-    exec("\n".join(code_blocks("docs/prompts.md", "python")), {})
-    assert "⟦\\n ×64⟧Answer|:" in capsys.readouterr().out
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_every_example_runs(cli, desk, page):
+    """But for lines that start another program: make, pip and the launchers have their own tests."""
+    names, n_run = {}, 0
+    if page.name == "files.md":
+        shutil.copytree(DATA / "format-1", "DIR")
+    for language, code in re.findall(r"```(\w+)\n(.*?)```", page.read_text(), re.DOTALL):
+        if language == "toml":
+            Path("quiz.toml").write_text(code)
+        if language == "python":
+            if saved := re.match(r"# (\w+\.py)", code):
+                Path(saved[1]).write_text(code)
+            exec(code, names)
+        lines = code.replace("\\\n", "").splitlines() if language == "sh" else []
+        for line in (line for line in lines if line.startswith("sinklens ")):
+            script = f"SLURM_ARRAY_TASK_ID=0; printf '%s\\0' {line}"
+            words = subprocess.check_output(["bash", "-c", script], text=True).split("\0")[1:-1]
+            # These need a server, or are long.
+            if "behaviour.server" in line or page.name == "findings.md":
+                words.append("--dry-run")
+            if "--labels" in words:
+                pd.read_csv("sheet.csv").assign(type="none").to_csv("sheet.csv", index=False)
+            result = cli(*words)
+            assert result.exit_code == 0, f"{line}\n{result.output}"
+        n_run += 1
+    assert n_run == page.read_text().count("```") // 2
 
 
 def test_the_notebook_shows_results_figures_and_head_views_inline(tmp_path):

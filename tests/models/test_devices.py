@@ -10,6 +10,7 @@ import traceback
 from functools import cache, partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -25,6 +26,13 @@ from tests.tiny import save_tiny, tokenizer_of
 DEVICE = pretend_device.NAME
 HALVED = sl.Condition("halved", hooks=[("blocks.1.attn.hook_v", lambda v, hook: v / 2)])
 PROMPTS = [sl.Prompt("What is 2 + 3?", "5"), sl.Prompt("Half of 24?", "12")]
+QUIZ = sl.Prompt("Which is even?", choices=("3", "8"), correct=1)
+
+
+def traced(model, pairs):
+    # A random model has no sinks, so a token is taken for one.
+    with patch("sinklens.analyses.trace.survey.Survey.new_sinks", lambda *_: [(1, 2)]):
+        return sl.trace_sinks(model, pairs[:1])
 
 
 def own_analysis(view):
@@ -52,6 +60,10 @@ CALLS = {
     "filler": lambda model, pairs: sl.patch_filler(model, pairs[:1], site=["resid", "kv", "mlp"]),
     "mean filler": lambda model, pairs: sl.patch_filler(model, pairs[:1], "mean", "kv"),
     "hiding": lambda model, pairs: sl.hide_filler(model, pairs[:1], [1]),
+    "lens": lambda model, pairs: sl.measure_lens(model, pairs[:1]),
+    "head scores": lambda model, pairs: sl.score_heads(model, pairs[:1], n_sequences=1),
+    "choices": lambda model, _: sl.measure_choices(model, sl.make_pairs(model, [QUIZ])),
+    "trace": traced,
     "census": lambda model, _: sl.classify_heads(model, [1]),
     "relations": lambda model, _: sl.score_relations(model, layers=[1]),
 }

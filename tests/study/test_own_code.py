@@ -10,7 +10,7 @@ import xarray as xr
 import sinklens as sl
 
 MANUAL = (Path(__file__).parents[2] / "docs" / "extending.md").read_text()
-MINE, NOTEBOOK = re.findall(r"```python\n(.*?)```", MANUAL, re.DOTALL)
+MINE = re.findall(r"```python\n(.*?)```", MANUAL, re.DOTALL)[0]
 
 
 @pytest.fixture
@@ -21,11 +21,6 @@ def command(llama, tmp_path):
         *("--analyses", f"attention,patching,{mine}", "--controls", f"prose,{mine}"),
         *("--set", f"patching.metric={mine}:logit_gap", "--set", "patching.limit=1"),
     ]
-
-
-def test_the_manuals_notebook_runs(capsys):
-    exec(MINE + NOTEBOOK, {})
-    assert "p_value" in capsys.readouterr().out
 
 
 def test_a_file_gets_what_the_built_in_analyses_get(cli, llama, command, tmp_path):

@@ -75,9 +75,10 @@ def check_model(model: object) -> None:
 
 def backend_for(model: Model, points: Collection[str] = ()) -> Backend:
     """The fastest back end that runs this model exactly, and has these points."""
-    cfg, whole = model.cfg, bool(user_hooks(model))
+    whole = bool(user_hooks(model))
     if isinstance(model, TransformersModel):
         return TransformersBackend(model, whole)
+    cfg = model.cfg
     attention = (lens.Attention, lens.GroupedQueryAttention)
     fusable = (
         (hasattr(model, "checkpoint") or str(cfg.original_architecture).startswith(_FUSED))
@@ -98,7 +99,7 @@ def backend_for(model: Model, points: Collection[str] = ()) -> Backend:
 class ModuleBackend:
     packs = False
 
-    def __init__(self, model: Model, whole: bool) -> None:
+    def __init__(self, model: HookedTransformer, whole: bool) -> None:
         self.model, self.cfg, self.whole = model, model.cfg, whole
 
     def embed(
@@ -152,7 +153,7 @@ def _tapped(module: nn.Module, tap: Tap) -> Iterator[None]:
 class FusedBackend:
     packs, whole = True, False
 
-    def __init__(self, model: Model) -> None:
+    def __init__(self, model: HookedTransformer) -> None:
         self.model, self.cfg = model, model.cfg
         self.linear: Callable[..., Tensor] = linear
         # Once it has freed a block this large, glibc reuses smaller ones and stops unmapping them.
