@@ -10,7 +10,9 @@ from sinklens.report import figures, sections
 from sinklens.report.blocks import Chart, Options
 from sinklens.report.charts import Bars, Curve, Line, Map, draw, layer_lines
 from sinklens.report.topics.described import described_section
+from sinklens.report.verdicts import verdict_rows
 from sinklens.results.means import estimate
+from sinklens.results.verdicts import judge_claims
 from tests.report import claims_results as made
 from tests.report.census_results import census_result
 from tests.report.results import attention_result, displacement_result
@@ -52,7 +54,7 @@ def test_a_chart_takes_its_words_from_the_result():
         ("prompt condition", ["Spread", "Change in spread"]),
         ("prompt condition layer", ["Spread by layer", "Change in spread by layer"]),
         ("layer head", ["Spread by head"]),
-        ("prompt condition layer head", ["Spread by head, plain", "Spread by head, filled"]),
+        ("prompt condition layer head", ["Change in spread by head, no_bias less plain"]),
     ],
 )
 def test_a_result_that_describes_itself_is_drawn_and_quoted(dims, titles):
@@ -65,6 +67,34 @@ def test_a_result_that_describes_itself_is_drawn_and_quoted(dims, titles):
     else:
         assert "Spread (nats) is highest in layer" in finding
     assert finding in sections.headline(sections.by_analysis([result]))
+
+
+def test_own_maps_show_the_plain_run_and_each_change_on_one_scale():
+    result = own_result("prompt", "condition", "layer", "head")
+    plain, *changed = (x.figure.data[0] for k, x in charts_of(result).items() if "by head" in k)
+    means = result["spread"].values.mean(0)
+    assert plain.zmin == pytest.approx(means[0].min())
+    np.testing.assert_allclose([each.z for each in changed], means[1:] - means[0])
+    assert {(each.zmin, each.zmax) for each in changed} == {
+        (-changed[2].z.max(), changed[2].z.max())
+    }
+
+
+def test_the_headline_says_when_generations_were_cut_off():
+    behaviour = made.behaviour_result()
+    behaviour["finished"][:] = 0
+    told = sections.headline(sections.by_analysis([behaviour]))[1]
+    assert "+70 [" in told and "But the limit of 64 tokens cut off every generation" in told
+    behaviour["accuracy"][:] = behaviour["correct"][:] = 0
+    told = sections.headline(sections.by_analysis([behaviour]))[1]
+    assert "cut off every generation" in told and "changes" not in told
+
+
+def test_verdicts_give_accuracy_in_points():
+    row = verdict_rows(judge_claims(made.behaviour_result()))[4]
+    assert row["value"].startswith("+70 [") and re.match(r"prose: 0 \[-\d\d, ", row["controls"])
+    assert "accuracy is 20%" in row["note"] and re.search(r"change of \d+ points", row["note"])
+    assert "gain of 2 points" in row["rule"]
 
 
 def test_a_described_topic_is_one_line_and_is_drawn_once(monkeypatch):

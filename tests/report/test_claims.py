@@ -52,7 +52,9 @@ def test_behaviour_counts_only_prompts_with_answers():
     behaviour = made.behaviour_result()
     answers, outputs = findings(behaviour, made.outputs_result())
     assert "20% without the filler and 90% with it: a change of +70 [" in answers
-    assert f"p = {2 / 2**7:.3f}. With 10 graded prompts, a change of 79 points" in answers
+    assert (
+        f"p = {2 / 2**7:.3f}" in answers and "10 graded prompts, a change of 79 points" in answers
+    )
     assert "cut off 0% of generations without the filler and 25% with it" in answers
     assert "0.10 nats" in outputs and "by +0.50 nats" in outputs and "ARM -1.0" in outputs
     point, wilson = trace(figures.accuracy(behaviour), "filler"), binomtest(9, 10)

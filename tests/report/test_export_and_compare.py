@@ -1,7 +1,10 @@
 """Figures for a paper, and runs side by side, from small runs of tiny random checkpoints."""
 
 import json
+import os
+import re
 import shutil
+from contextlib import nullcontext
 from xml.etree import ElementTree
 
 import numpy as np
@@ -9,8 +12,10 @@ import pytest
 
 import sinklens as sl
 from sinklens.cli import app
+from sinklens.report import export
 from sinklens.report.blocks import Table
 from sinklens.report.export import as_latex, with_vector_maps
+from tests.report import claims_results as made
 from tests.test_compatibility import DATA
 
 QUESTIONS = ["Why is that?", "How <b>many</b>?", "Who has more?", "When was it?", "Why is that?"]
@@ -51,6 +56,57 @@ def test_the_comparison_says_which_settings_differ(cli, runs, tmp_path):
     )
     assert "two run folders" in cli("compare", runs[0], "--out", tmp_path / "page.html").output
     assert cli("compare", runs[0], DATA / "format-1", "--out", tmp_path / "old.html").exit_code == 0
+
+
+def test_a_comparison_replaces_only_a_comparison(runs, tmp_path):
+    (thesis := tmp_path / "thesis.html").write_text("<p>Mine.</p>")
+    for path in (thesis, runs[0] / "manifest.json", runs[0] / "report.html"):
+        before = path.read_bytes()
+        with pytest.raises(sl.SinklensError, match="not a comparison"):
+            sl.write_comparison(path, *runs[:2])
+        assert path.read_bytes() == before
+    for _ in range(2):
+        page = sl.write_comparison(tmp_path / "page.html", *runs[:2]).read_text()
+    assert "No measure differs clearly from slashes" in page
+    assert len(set(re.findall(r"Layer \d, head \d", page))) == 1
+
+
+def test_figures_replace_only_their_own_unedited_files(tmp_path, monkeypatch):
+    monkeypatch.setattr(export, "_renderer", nullcontext)
+    monkeypatch.setattr(export, "_image", lambda *_: os.urandom(8))
+    results, table = (made.sinks_result(), made.behaviour_result()), tmp_path / "verdicts.tex"
+
+    def check_refused():
+        before = {path: path.read_bytes() for path in tmp_path.iterdir()}
+        with pytest.raises(sl.SinklensError, match=r"verdicts\.tex would be replaced"):
+            sl.write_figures(tmp_path, *results)
+        assert before == {path: path.read_bytes() for path in tmp_path.iterdir()}
+
+    table.write_text("Mine.")
+    check_refused()
+    table.unlink()
+    for format in ("pdf", "png", "pdf"):
+        sl.write_figures(tmp_path, *results, format=format)
+    assert "hover" not in (tmp_path / "captions.txt").read_text().lower()
+    table.write_text(table.read_text() + "% edited")
+    check_refused()
+
+
+def test_numbers_in_latex_stand_to_the_right_with_minus_signs():
+    rows = [["a-1", "-0.5 [-1,200, +2.0e-05]"], ["-x", "-3%"], ["b", "-"]]
+    latex = as_latex(Table("", "", ["Name", "Mean"], rows))
+    assert "{lr}" in latex and r"{-x} & {$-$3\%}" in latex
+    assert r"{a-1} & {$-$0.5 [$-$1,200, +2.0$\times10^{-5}$]}" in latex
+
+
+def test_a_prompts_page_has_its_letters_unless_they_are_of_other_prompts(tiny_of, tmp_path):
+    model = tiny_of("llama").model
+    prompts = [sl.Prompt("Which?", choices=["this", "that"], correct=at) for at in (0, 1)]
+    choices = sl.measure_choices(model, sl.make_pairs(model, prompts, sl.Filler(" /", n_tokens=2)))
+    page = sl.write_report(tmp_path / "a.html", choices).read_text("utf-8")
+    assert page.count("The letter chosen") == 2 and re.search("<dd>[AB] ✓", page)
+    page = sl.write_report(tmp_path / "a.html", choices.assign_attrs(own_prompts="others"))
+    assert "Each prompt" not in page.read_text("utf-8")
 
 
 @pytest.mark.parametrize(("format", "start"), [("pdf", b"%PDF"), ("png", b"\x89PNG")])

@@ -143,12 +143,16 @@ class Bars(Plot):
 
 @dataclass(frozen=True)
 class Map(Plot):
-    """The mean of `value` over prompts in each cell, `at` a label of any further dimension."""
+    """The mean of `value` over prompts in each cell, `at` a label of any further dimension.
+
+    Colour starts `from_zero`, or else spans the values.
+    """
 
     rows: str
     columns: str
     value: str
     at: Mapping[str, str] = field(default_factory=dict)
+    from_zero: bool = True
 
     @property
     def variable(self) -> str:
@@ -167,7 +171,10 @@ class Map(Plot):
                 "variable, or select along further dimensions by name, such as condition='filled'."
             )
         label = ", ".join([self.axis(result), *self.at.values()])
-        return layer_head_map(means, label, (self.rows, self.columns))
+        figure = layer_head_map(means, label, (self.rows, self.columns))
+        if not self.from_zero and 0 < (least := float(means.min())) < means.max():
+            figure.update_traces(zmin=least)
+        return figure
 
     def words(self, result: xr.Dataset) -> tuple[str, str]:
         title = ", ".join([f"{self.name(result)} by {self.columns}", *self.at.values()])
@@ -206,11 +213,10 @@ def head_map(result: xr.Dataset, variable: str, **selection: str) -> go.Figure:
 def lines_of(means: xr.Dataset, by: str, spare: Sequence[str] = ()) -> list[Line]:
     """A line for each label of `by`. Built-in conditions look the same in every figure."""
     known = style.CONDITION_LOOKS if by in ("condition", "control", "filler") else {}
+    label = condition_label if known else str
     looks = zip(cycle(spare or (style.SPARE if known else style.PALETTE)), cycle(style.DASHES))
     return [
-        Line(condition_label(name), means.sel({by: name}), *known[name])
-        if name in known
-        else Line(str(name), means.sel({by: name}), *next(looks))
+        Line(label(name), means.sel({by: name}), *(known.get(name) or next(looks)))
         for name in means[by].values.tolist()
     ]
 
@@ -289,19 +295,23 @@ def bar_chart(bars: Sequence[Line], label: str) -> go.Figure:
         height=300,
         showlegend=False,
         barmode="overlay",
-        xaxis=style.ticks([bar.label for bar in bars]),
+        xaxis=style.ticks([bar.label for bar in bars], width=9),
         yaxis={"title": style.wrapped(label, 36), **style.FROM_ZERO},
     )
 
 
 def layer_head_map(
-    values: xr.DataArray, label: str, dims: tuple[str, str] = ("layer", "head"), **heatmap: Any
+    values: xr.DataArray,
+    label: str,
+    dims: tuple[str, str] = ("layer", "head"),
+    signed: bool = False,
+    **heatmap: Any,
 ) -> go.Figure:
     """A map of `values`, whose cells lead to the heads' pages. Keywords go to Plotly's heatmap."""
     values = values.transpose(*dims)
     rows, columns = (_AXIS_NAMES.get(name, name) for name in dims)
     # Colour starts from zero, so that small differences do not look large.
-    signed = bool((values < 0).any())
+    signed = signed or bool((values < 0).any())
     largest = float(np.abs(values.values[np.isfinite(values.values)]).max(initial=0)) or 1.0
     trace = go.Heatmap(
         name=HEAD_MAP if dims == ("layer", "head") else "-by-".join(dims),

@@ -5,20 +5,29 @@ import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-import pandas as pd
+import xarray as xr
 
 from sinklens.errors import SinklensError
 from sinklens.report.blocks import Block, Chart, Table
 from sinklens.report.caveats import with_filler
 from sinklens.report.charts import INTERVALS, Line, layer_head_map, layer_lines
-from sinklens.report.estimates import count, listed, number, quote, signed
-from sinklens.report.heads import has_examples
+from sinklens.report.estimates import (
+    count,
+    is_clear,
+    listed,
+    number,
+    percent,
+    points,
+    quote,
+    signed,
+)
+from sinklens.report.heads import has_examples, ranked_heads
 from sinklens.report.papers import READING_PROFILES, compare_profiles
 from sinklens.report.rendering import render
+from sinklens.report.verdicts import verdict_rows
 from sinklens.results.comparison import (
     Measure,
     StoredRun,
-    comparison_table,
     differing_settings,
     measures,
     open_runs,
@@ -26,114 +35,181 @@ from sinklens.results.comparison import (
 from sinklens.results.files import write_atomically
 from sinklens.results.verdicts import judge_claims
 
-_MOST_PROFILES = 4
+_MOST_PROFILES, _MOST_TOLD, _MOST_SETTINGS = 4, 3, 5
+_GENERATOR = "sinklens compare"
 
 
 def write_comparison(path: str | os.PathLike[str], *folders: str | os.PathLike[str]) -> Path:
     """Write one HTML file that sets runs side by side, and says which of their settings differ.
 
     Args:
-        path: The file to write.
+        path: The file to write. It may replace an earlier comparison, and nothing else.
         folders: Two or more folders that `sinklens run` wrote. The others are set against the
             first, with paired differences on the prompts that they share.
     """
-    if Path(path).is_dir():
-        raise SinklensError(f"{path} is a folder. Give the HTML file to write, and then the runs.")
+    _check_replaceable(Path(path))
     runs = open_runs(folders)
+    base, measured = runs[0].name, list(measures(runs))
+    drawn = [each for each in measured if any(x.fillna(0).any() for x in each.values.values())]
     settings = {key: list(map(_setting, own)) for key, own in differing_settings(runs).items()}
     rows = [[key, *own] for key, own in settings.items()]
     differing = Table("Settings that differ", "", ["Setting", *(run.name for run in runs)], rows)
     sections = [
-        ("Side by side", [*_profiles(runs), _measures(runs), *[differing] * bool(rows)]),
-        ("By layer", [chart for each in measures(runs) for chart in _by_layer(each, runs[0].name)]),
-        ("By head", [chart for each in measures(runs) for chart in _by_head(each, runs[0].name)]),
-        ("Verdicts", [_verdicts(runs)]),
+        ("Side by side", [*_profiles(runs), _table(measured, base), *[differing] * bool(rows)]),
+        ("By layer", [chart for each in drawn for chart in _by_layer(each, base)]),
+        ("By head", [chart for each in drawn for chart in _by_head(each, base)]),
+        ("Verdicts", _verdicts(runs)),
     ]
     page = render(
         "blocks_page.html",
         title=f"{listed([run.name for run in runs])}, side by side",
-        intro=list(_intro(runs, list(settings))),
+        generator=_GENERATOR,
+        intro=[*_clearest(measured, base), _intro(runs, list(settings))],
         sections=[each for each in sections if each[1]],
     )
     write_atomically(Path(path), page)
     return Path(path)
 
 
+def _check_replaceable(path: Path) -> None:
+    if path.is_dir():
+        raise SinklensError(f"{path} is a folder. Give the HTML file to write, and then the runs.")
+    if path.is_file() and os.access(path, os.R_OK):
+        with path.open("rb") as file:
+            if f'<meta name="generator" content="{_GENERATOR}">'.encode() in file.read(500):
+                return
+    if path.exists():
+        raise SinklensError(
+            f"{path} is not a comparison that sinklens wrote, so it was left as it is. Give "
+            "another file with --out, or move this one away."
+        )
+
+
 def _setting(value: object) -> str:
     return "not set" if value is None else json.dumps(value, ensure_ascii=False, default=str)
 
 
-def _intro(runs: Sequence[StoredRun], differing: list[str]) -> Iterator[str]:
-    yield f"These runs differ in {listed(differing)}." if differing else "No setting differs."
+def _intro(runs: Sequence[StoredRun], differing: list[str]) -> str:
+    if differing[_MOST_SETTINGS + 1 :]:
+        differing = [
+            *differing[:_MOST_SETTINGS],
+            f"{len(differing) - _MOST_SETTINGS} more settings",
+        ]
+    said = [f"These runs differ in {listed(differing)}." if differing else "No setting differs."]
     for run in runs[1:]:
-        if n_shared := len(set(run.prompts) & set(runs[0].prompts)):
-            shared = count(n_shared, "prompt")
-            yield f"{run.name} and {runs[0].name} share {shared}, on which they are paired."
-        else:
-            yield f"{run.name} and {runs[0].name} have no prompts in common, so nothing is paired."
+        n_shared = len(set(run.prompts) & set(runs[0].prompts))
+        shared = f"share {count(n_shared, 'prompt')}" if n_shared else "have no prompts in common"
+        said.append(f"{run.name} and {runs[0].name} {shared}.")
+    return " ".join(said)
 
 
-def _profiles(runs: Sequence[StoredRun]) -> list[Block]:
-    attentions = [
-        run.results["attention"].assign_attrs(model=run.name.replace("/", " "))
-        for run in runs
-        if "attention" in run.results and has_examples(run.results["attention"], "profile")
-    ][:_MOST_PROFILES]
-    if not attentions:
-        return []
-    caption = f"Each run's head that gives the filler the most attention. {READING_PROFILES}"
+def _differences(measure: Measure, base: str, *keep: str) -> dict[str, xr.Dataset]:
+    paired = {name: measure.difference(name, base, keep) for name in measure.values}
+    return {name: x for name, x in paired.items() if x is not None and x["mean"].notnull().any()}
+
+
+def _difference(measure: Measure, paired: xr.Dataset) -> str:
+    amount = (
+        quote(paired, signed) if measure.kind == "number" else quote(paired, points) + " points"
+    )
+    return f"{amount} on {count(int(paired['n_prompts']), 'prompt')}"
+
+
+def _clearest(measured: Sequence[Measure], base: str) -> list[str]:
+    """The paired differences that lie furthest from 0 for the width of their intervals."""
+    paired = [(each, *own) for each in measured for own in _differences(each, base).items()]
+    clear = [each for each in paired if is_clear(each[2])]
+    if not clear:
+        return [f"No measure differs clearly from {base}, paired by prompt."] * bool(paired)
+    clear.sort(key=lambda x: float((x[2]["ci_high"] - x[2]["ci_low"]) / abs(x[2]["mean"])))
     return [
-        Chart("Attention profiles", caption, compare_profiles(attentions, skip_first_token=True))
+        f"{len(clear)} of {count(len(paired), 'paired difference')} from {base} "
+        f"{'are clear. The clearest:' if clear[1:] else 'is clear:'}",
+        *(
+            f"{name} is {'higher' if own['mean'] > 0 else 'lower'} in “{each.title}”: "
+            f"{_difference(each, own)}."
+            for each, name, own in clear[:_MOST_TOLD]
+        ),
     ]
 
 
-def _measures(runs: Sequence[StoredRun]) -> Table:
+def _title(measure: Measure) -> str:
+    return measure.title[:1].upper() + measure.title[1:]
+
+
+def _profiles(runs: Sequence[StoredRun]) -> list[Block]:
+    attentions, firsts = [], dict[str, list[tuple[int, int]]]()
+    for run in runs:
+        if has_examples(own := run.results.get("attention", xr.Dataset()), "profile"):
+            heads = firsts.setdefault(own.attrs["model"], ranked_heads(own, "filler_mass"))
+            for layer, head in [each for each in heads if each[0] in own["layer"].values][:1]:
+                own = own.sel(layer=[layer], head=[head])
+            attentions.append(own.assign_attrs(model=run.name.replace("/", " ")))
+    if not attentions:
+        return []
+    caption = "The head that gives the filler the most attention, in each model's first run."
+    figure = compare_profiles(attentions[:_MOST_PROFILES], skip_first_token=True)
+    return [Chart("Attention profiles", f"{caption} {READING_PROFILES}", figure)]
+
+
+def _table(measured: Sequence[Measure], base: str) -> Table:
     rows = []
-    for _, row in comparison_table(runs).iterrows():
-        paired = row.filter(like="difference_").rename(lambda key: key.removeprefix("difference_"))
-        difference = ["-"] * 2
-        if pd.notna(paired["mean"]):
-            on = count(int(paired["n_prompts"]), "prompt")
-            difference = [f"{quote(paired, signed)} on {on}", number(float(paired["p_value"]))]
-        rows.append([row["measure"], row["run"], quote(row), *difference])
+    for measure in measured:
+        paired = _differences(measure, base)
+        for name in measure.values:
+            own = measure.estimate(name)
+            means = {"share": quote(own, percent), "share change": f"{quote(own, points)} points"}
+            row = [_title(measure), name, means.get(measure.kind, quote(own)), "-", "-"]
+            if name in paired:
+                row[3:] = _difference(measure, paired[name]), number(paired[name]["p_value"].item())
+            rows.append(row)
     caption = (
         "Means over prompts, layers and heads, with 95% intervals. Differences are paired by "
-        "prompt, and p is the sign test's, not corrected for the number of rows."
+        "prompt, and p is the sign test's, not corrected for the number of rows. A difference is "
+        "clear if p is below 0.05 and its interval leaves out 0."
     )
-    columns = ["Measure", "Run", "Mean", f"Less {runs[0].name}", "p"]
+    columns = ["Measure", "Run", "Mean", f"Difference from {base}", "p"]
     return Table("Main measures", caption, columns, rows)
 
 
+def _nonzero(measure: Measure, base: str, *keep: str) -> dict[str, xr.Dataset]:
+    """The differences worth a chart, by their labels."""
+    if not all(set(keep) <= set(each.dims) for each in measure.values.values()):
+        return {}
+    paired = _differences(measure, base, *keep).items()
+    return {f"{name} \N{MINUS SIGN} {base}": x for name, x in paired if x["mean"].fillna(0).any()}
+
+
 def _by_layer(measure: Measure, base: str) -> Iterator[Chart]:
-    names = [name for name, values in measure.values.items() if "layer" in values.dims]
-    title = measure.title[:1].upper() + measure.title[1:]
+    names, title = (
+        [name for name, x in measure.values.items() if "layer" in x.dims],
+        _title(measure),
+    )
     if lines := [Line(name, measure.estimate(name, ["layer"])) for name in names]:
-        caption = f"Heads are averaged. {INTERVALS}"
+        caption = "Heads are averaged. " * ("head" in measure.values[names[0]].dims) + INTERVALS
         yield Chart(title, caption, layer_lines(lines, title).update_layout(showlegend=True), True)
-    paired = {name: measure.difference(name, base, ["layer"]) for name in names}
-    if lines := [Line(f"{k} less {base}", v) for k, v in paired.items() if v is not None]:
+    if lines := [Line(*each) for each in _nonzero(measure, base, "layer").items()]:
         figure = layer_lines(lines, "Difference").update_layout(showlegend=True)
         yield Chart(f"{title}: difference", f"Paired by prompt. {INTERVALS}", figure, True)
 
 
 def _by_head(measure: Measure, base: str) -> Iterator[Chart]:
-    for name, values in measure.values.items():
-        if "head" in values.dims and (paired := measure.difference(name, base, ["layer", "head"])):
-            # This page has no pages of heads for a cell to lead to.
-            figure = layer_head_map(paired["mean"], "Difference", name="difference")
-            title = f"{measure.title[:1].upper()}{measure.title[1:]}: {name} less {base}"
-            yield Chart(title, "Mean differences, paired by prompt.", figure, True)
+    for label, paired in _nonzero(measure, base, "layer", "head").items():
+        # This page has no pages of heads for a cell to lead to.
+        figure = layer_head_map(paired["mean"], "Difference", signed=True, name="difference")
+        yield Chart(f"{_title(measure)}: {label}", "Means, paired by prompt.", figure, True)
 
 
-def _verdicts(runs: Sequence[StoredRun]) -> Table:
-    judged = [judge_claims(*with_filler(run.results).values()) for run in runs]
+def _verdicts(runs: Sequence[StoredRun]) -> list[Table]:
+    judged = [verdict_rows(judge_claims(*with_filler(run.results).values())) for run in runs]
     rows = [
-        [claim, *(_verdict(each.iloc[at]) for each in judged)]
-        for at, claim in enumerate(judged[0]["claim"])
+        [row["claim"], row["figure"], *(_verdict(each[at]) if each else "-" for each in judged)]
+        for at, row in enumerate(next((each for each in judged if each), []))
     ]
     caption = "The claims of Shi et al. 2025. Each run's report has their rules and controls."
-    return Table("Verdicts", caption, ["Claim", *(run.name for run in runs)], rows)
+    columns = ["Claim", "Figure", *(run.name for run in runs)]
+    return [Table("Verdicts", caption, columns, rows)] * bool(rows)
 
 
-def _verdict(row: pd.Series) -> str:
-    return f"{row['verdict']}: {quote(row)}" if pd.notna(row["mean"]) else "not measured"
+def _verdict(row: dict[str, str]) -> str:
+    return f"{row['verdict']}: {row['value']}".strip(": ") if row["measured"] else "not measured"

@@ -1,5 +1,6 @@
 """Numbers and their intervals, in words."""
 
+import re
 from collections.abc import Callable, Iterable
 from math import isclose
 
@@ -18,7 +19,7 @@ Form = Callable[[float], str]
 
 def condition_label(name: str) -> str:
     """A built-in condition in words. A user's keeps its name."""
-    return _CONDITION_LABELS.get(name, name)
+    return _CONDITION_LABELS.get(name) or re.sub(r"^random_(\d+)$", r"random \1", name)
 
 
 def number(value: float | np.floating) -> str:
@@ -69,6 +70,15 @@ def quote(cell: xr.Dataset | pd.Series, form: Form = number) -> str:
     if np.isnan(low) or isclose(low, high):
         return form(mean)
     return f"{form(mean)} [{form(low)}, {form(high)}]"
+
+
+def is_clear(change: xr.Dataset) -> bool:
+    """Only if the interval and the exact test agree: a few prompts fool the bootstrap."""
+    return bool(change["p_value"] < 0.05 and (change["ci_low"] > 0 or change["ci_high"] < 0))
+
+
+def p_value(p: float) -> str:
+    return "p < 0.001" if p < 0.001 else f"p = {number(p)}"
 
 
 def quote_each(means: xr.Dataset, form: Form = number, but: Iterable[str] = ()) -> str:

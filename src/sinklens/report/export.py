@@ -5,6 +5,7 @@ import re
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
+from hashlib import sha256
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -17,8 +18,8 @@ from markupsafe import Markup
 from sinklens.errors import SinklensError, check_choice
 from sinklens.report.blocks import Chart, Heads, LayerRanges, Options, Table
 from sinklens.report.caveats import with_filler
-from sinklens.report.estimates import quote
 from sinklens.report.sections import by_analysis, opening, sections_for
+from sinklens.report.verdicts import verdict_rows
 from sinklens.results.files import write_atomically
 from sinklens.results.verdicts import judge_claims
 
@@ -26,6 +27,10 @@ FORMATS = ("pdf", "svg", "png")
 # One column and both columns of a two-column paper. At this density, labels come out at 7 points.
 _COLUMN_INCHES, _PAGE_INCHES, _PIXELS_PER_INCH = 3.3, 6.75, 125
 _PRINTED_PIXELS_PER_INCH = {"pdf": 96, "svg": 96, "png": 400}
+_HASHES, _CAPTIONS = ".sinklens-figures", "captions.txt"
+_ONLY_ON_SCREEN = re.compile(r" (Hover|Click) [^.]*\.")
+_NUMBER = r"[-+]?\d[\d,.]*(e[-+]\d+)?%?"
+_NUMBERS = re.compile(rf"{_NUMBER}( \[{_NUMBER} {_NUMBER}\]| \({_NUMBER}\)| → {_NUMBER})?")
 
 
 def write_figures(
@@ -42,7 +47,8 @@ def write_figures(
     shows. It needs the extra `sinklens[figures]` and Chromium or Chrome.
 
     Args:
-        folder: Where to write them. Each file is named after its title.
+        folder: Where to write them. Each file is named after its title. A file that is there
+            already is replaced only if sinklens wrote it and it has not been edited.
         results, heads, skip_first_token, layer_ranges: As for `write_report`.
         format: "pdf", "svg" or "png". In the first two, maps are vector drawings too.
     """
@@ -57,24 +63,47 @@ def write_figures(
     for block in (*blocks, *_verdicts(list(with_filler(named).values()))):
         if isinstance(block, Chart | Table):
             files[_name(block, "tex" if isinstance(block, Table) else format, files)] = block
+    hashes = _check_replaceable(Path(folder), [*files, _CAPTIONS])
     with _renderer() as kaleido:
-        for name, block in files.items():
-            content = (
-                as_latex(block) if isinstance(block, Table) else _image(kaleido, block, format)
-            )
-            write_atomically(Path(folder, name), content)
-    captions = (
-        f"{name}\n{_plain(each.title)}. {_plain(each.caption)}\n" for name, each in files.items()
-    )
-    write_atomically(Path(folder, "captions.txt"), "\n".join(captions))
+        contents = {
+            name: as_latex(x).encode() if isinstance(x, Table) else _image(kaleido, x, format)
+            for name, x in files.items()
+        }
+    captions = (f"{name}\n{_plain(x.title)}. {_plain(x.caption)}\n" for name, x in files.items())
+    contents[_CAPTIONS] = _ONLY_ON_SCREEN.sub("", "\n".join(captions)).encode()
+    # First, and with the old hashes, so that an export that is stopped can be run again.
+    hashes |= {_hashed(*each) for each in contents.items()}
+    write_atomically(Path(folder, _HASHES), "\n".join(sorted(hashes)) + "\n")
+    for name, content in contents.items():
+        write_atomically(Path(folder, name), content)
     return [Path(folder, name) for name in files]
 
 
+def _hashed(name: str, content: bytes) -> str:
+    return f"{sha256(content).hexdigest()}  {name}"
+
+
+def _check_replaceable(folder: Path, names: list[str]) -> set[str]:
+    """The hashes of the files that sinklens wrote, once checked to cover any that `names` hit."""
+
+    def read(name: str) -> bytes:
+        path = folder / name
+        return path.read_bytes() if path.is_file() and os.access(path, os.R_OK) else b""
+
+    listed = read(_HASHES).decode(errors="replace").splitlines()
+    ours = {line[66:]: line for line in listed if line == _hashed(line[66:], read(line[66:]))}
+    if others := [name for name in names if name not in ours and os.path.lexists(folder / name)]:
+        more = f" (and {len(others) - 1} more)" * bool(others[1:])
+        raise SinklensError(
+            f"{folder / others[0]}{more} would be replaced, but sinklens did not write it or it "
+            "was edited since. Nothing was written. Move it, or give another folder with --out."
+        )
+    return set(ours.values())
+
+
 def _verdicts(results: list[xr.Dataset]) -> list[Table]:
-    rows = [
-        [row["claim"], row["verdict"], row["figure"], quote(row)]
-        for _, row in judge_claims(*results).dropna(subset="mean").iterrows()
-    ]
+    judged = [row for row in verdict_rows(judge_claims(*results)) if row["value"]]
+    rows = [[row[key] for key in ("claim", "verdict", "figure", "value")] for row in judged]
     columns = ["Claim", "Verdict", "Figure", "Mean [95% interval]"]
     return [Table("Verdicts", "The claims of Shi et al. 2025.", columns, rows)] * bool(rows)
 
@@ -109,6 +138,9 @@ def _image(kaleido: Any, chart: Chart, format: str) -> bytes:
     figure = with_vector_maps(chart.figure)
     n_columns = len({tuple(axis.domain or ()) for axis in figure.select_xaxes()})
     inches = _PAGE_INCHES if n_columns > 1 or not chart.half_width else _COLUMN_INCHES
+    if inches == _COLUMN_INCHES:
+        # From above the axis's labels, where three entries fit in a row.
+        figure.update_layout(legend={"x": -0.15, "xanchor": "left", "font": {"size": 11}})
     options = {
         "format": format,
         "width": round(inches * _PIXELS_PER_INCH),
@@ -143,6 +175,13 @@ def _cells(heatmap: go.Heatmap, figure: go.Figure) -> go.Bar:
     rows, columns = np.nonzero(~np.isnan(values))
     shown = heatmap.texttemplate and heatmap.text is not None
     figure.update_layout(barmode="overlay", bargap=0)
+    scale = {
+        "colorscale": heatmap.colorscale,
+        "cmin": heatmap.zmin,
+        "cmax": heatmap.zmax,
+        "colorbar": heatmap.colorbar.to_plotly_json(),
+        "showscale": heatmap.showscale is not False,
+    }
     return go.Bar(
         x=places[1][columns],
         base=places[0][rows] - 0.5,
@@ -153,24 +192,26 @@ def _cells(heatmap: go.Heatmap, figure: go.Figure) -> go.Bar:
         text=np.array(heatmap.text, object)[rows, columns] if shown else None,
         textposition="inside",
         insidetextanchor="middle",
+        textangle=0,
+        textfont={"size": heatmap.textfont.size},
+        constraintext="none",
         showlegend=False,
         marker={
             "color": values[rows, columns],
-            "colorscale": heatmap.colorscale,
-            "cmin": heatmap.zmin,
-            "cmax": heatmap.zmax,
-            "colorbar": heatmap.colorbar.to_plotly_json(),
-            "showscale": heatmap.showscale is not False,
-            "line": {"width": 0},
+            "line": {"width": (heatmap.xgap or 0) / 2, "color": "white"},
+            **({"coloraxis": heatmap.coloraxis} if heatmap.coloraxis else scale),
         },
     )
 
 
 def as_latex(table: Table) -> str:
-    """A `tabular` with booktabs rules, in which every cell is plain text."""
+    """A `tabular` with booktabs rules, of plain text, with numbers to the right."""
     from pylatexenc.latexencode import unicode_to_latex
 
     def escaped(text: str) -> str:
+        if _NUMBERS.fullmatch(text):
+            text = re.sub(r"e\+?(-?)0*(\d+)", r"$\\times10^{\1\2}$", unicode_to_latex(text))
+            return re.sub(r"(?<!\{)-", "$-$", text)
         text = unicode_to_latex(text, unknown_char_policy="unihex", unknown_char_warning=False)
         return text.replace("|", r"\textbar{}").replace("--", "-{}-")
 
@@ -178,7 +219,12 @@ def as_latex(table: Table) -> str:
         # The braces keep a leading [ or * from being read as an argument of the line break.
         return " & ".join(f"{{{escaped(_plain(cell))}}}" for cell in cells) + r" \\"
 
-    lines = [rf"\begin{{tabular}}{{{'l' * len(table.columns)}}}", r"\toprule", row(table.columns)]
+    def side(column: int) -> str:
+        cells = [text for each in table.rows if (text := _plain(each[column])) not in ("", "-")]
+        return "r" if cells and 2 * len([*filter(_NUMBERS.fullmatch, cells)]) >= len(cells) else "l"
+
+    sides = "".join(map(side, range(len(table.columns))))
+    lines = [rf"\begin{{tabular}}{{{sides}}}", r"\toprule", row(table.columns)]
     lines += [r"\midrule", *map(row, table.rows), r"\bottomrule", r"\end{tabular}"]
     return "\n".join(lines) + "\n"
 

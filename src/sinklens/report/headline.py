@@ -5,12 +5,26 @@ import xarray as xr
 from sinklens.report.blocks import Results
 from sinklens.report.caveats import caveats, with_filler
 from sinklens.report.charts import n_known
-from sinklens.report.estimates import count, listed, number, points, quote, signed, without_and_with
+from sinklens.report.estimates import (
+    count,
+    is_clear,
+    listed,
+    p_value,
+    percent,
+    points,
+    quote,
+    signed,
+    without_and_with,
+)
 from sinklens.report.settings import heading_name
 from sinklens.report.topics.attention import filler_share
 from sinklens.report.topics.census import CENSUS
+from sinklens.report.topics.choices import CHOICES, guessing
 from sinklens.report.topics.described import described, finding_for
 from sinklens.report.topics.displacement import average_move
+from sinklens.report.topics.head_scores import HEAD_SCORES
+from sinklens.report.topics.lens import LENS
+from sinklens.report.topics.trace import TRACE, new_sinks
 from sinklens.results.means import changes, estimate
 from sinklens.results.verdicts import judge_claims
 
@@ -35,15 +49,21 @@ def headline(results: Results, prompt_set: str = "") -> list[str]:
         for analysis, variable, tell in (
             ("attention", "filler_mass", filler_share),
             ("displacement", "relative_norm", average_move),
+            ("trace", "n_sinks", new_sinks),
             ("outputs", "kl", _outputs),
             ("behaviour", "accuracy", _accuracy),
             ("choices", "correct", _choices),
         )
         if analysis in told and n_known(told[analysis], variable)
     ]
-    own = [(each, name) for each in told.values() for name in described(each)]
-    effects = effects or [finding_for(*each) for each in own if n_known(*each)][:2]
-    effects = effects or (CENSUS.findings(told) if "census" in told else [])
+    topics = {each.analyses[0]: each for each in (TRACE, CHOICES, LENS, HEAD_SCORES, CENSUS)}
+    if not effects:
+        own = [
+            (each, x) for key, each in told.items() if key not in topics for x in described(each)
+        ]
+        effects = [finding_for(*each) for each in own if n_known(*each)][:2]
+    if not effects or [*told] == ["trace"]:
+        effects = [x for name in topics if name in told for x in topics[name].findings(told)][:3]
     return [_what_was_run(results, prompt_set), *caveats(results), *effects, *_verdicts(told)]
 
 
@@ -81,26 +101,35 @@ def _outputs(outputs: xr.Dataset) -> str:
 
 
 def _accuracy(behaviour: xr.Dataset) -> str:
-    change = changes(behaviour, "accuracy").sel(condition="filled")
-    return f"Accuracy changes by {quote(change, points)} points, {_sureness(change)}."
+    both = behaviour.sel(condition=["plain", "filled"])
+    change = changes(both, "accuracy").sel(condition="filled")
+    sentence = f"Accuracy changes by {quote(change, points)} points, {_sureness(change)}."
+    if (share := 1 - float(both["finished"].mean())) <= 0.5:
+        return sentence
+    which = "every generation" if share == 1 else f"{percent(share)} of the generations"
+    limit = f"limit of {count(int(behaviour.attrs['max_new_tokens']), 'token')} cut off {which}"
+    if both["accuracy"].max() > 0:
+        return f"{sentence} But the {limit}."
+    return f"The {limit}, so accuracy tells nothing here."
 
 
 def _choices(choices: xr.Dataset) -> str:
     shares = without_and_with(estimate(choices, "correct")[["mean"]], of="questions")
     change = changes(choices, "correct").sel(condition="filled")
+    place = _PLACES.get(choices.attrs.get("place", ""))
+    apart = f" (sinklens's questions, filler {place})" * bool(
+        place and "own_prompts" in choices.attrs
+    )
     return (
-        f"In multiple choice it gets right {shares}: {quote(change, points)} points, "
-        f"{_sureness(change)}."
+        f"In multiple choice{apart} it gets right {shares}, where guessing gets "
+        f"{percent(guessing(choices))}: {quote(change, points)} points, {_sureness(change)}."
     )
 
 
 def _sureness(change: xr.Dataset) -> str:
-    """Clear only if the interval and the exact test agree: a few prompts fool the bootstrap."""
-    p_value = (
-        "p < 0.001" if change["p_value"] < 0.001 else f"p = {number(float(change['p_value']))}"
-    )
-    prompts = f"{count(int(change['n_prompts']), 'prompt')} (sign test, {p_value})"
-    if change["p_value"] < 0.05 and (change["ci_low"] > 0 or change["ci_high"] < 0):
+    test = p_value(float(change["p_value"]))
+    prompts = f"{count(int(change['n_prompts']), 'prompt')} (sign test, {test})"
+    if is_clear(change):
         return f"a clear {'rise' if change['mean'] > 0 else 'fall'} on {prompts}"
     return f"which is no clear change on {prompts}"
 

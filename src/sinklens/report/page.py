@@ -13,7 +13,7 @@ from sinklens.errors import SinklensError, SinklensWarning
 from sinklens.report.blocks import Heads, LayerRanges, Options, Results
 from sinklens.report.caveats import caveats, mismatch, with_filler
 from sinklens.report.head.page import head_pages
-from sinklens.report.prompt.page import SOURCES, prompt_pages
+from sinklens.report.prompt.page import prompt_pages, sources
 from sinklens.report.rendering import render
 from sinklens.report.sections import by_analysis, headline, opening, sections_for
 from sinklens.report.settings import controls_of, heading_name, settings_rows
@@ -71,7 +71,7 @@ def write_report(
         has_controls=any(map(controls_of, named.values())),
         has_arm=any("arm" in result.attrs for result in named.values()),
         has_heads=any({"layer", "head"} <= set(result.dims) for result in named.values()),
-        has_prompts=any(name in named for name in SOURCES),
+        has_prompts=bool(sources(named)),
         details=_DETAILS,
     )
     # The pages of prompts and heads share the room that the rest leaves.

@@ -72,8 +72,8 @@ _TEMPLATE = go.layout.Template(
         "colorway": PALETTE,
         "paper_bgcolor": "white",
         "plot_bgcolor": "white",
-        "margin": {"l": 60, "r": 16, "t": 16, "b": 48},
-        "legend": {"orientation": "h", "x": 0, "y": 1.02, "yanchor": "bottom"},
+        "margin": {"l": 60, "r": 16, "t": 16, "b": 58},
+        "legend": {"orientation": "h", "x": 0, "y": 1.02, "yanchor": "bottom", "tracegroupgap": 0},
         "hoverlabel": {"bgcolor": "white", "font": {"color": INK}, "namelength": -1},
         "xaxis": {**_AXIS, "showgrid": False},
         "yaxis": _AXIS,
@@ -97,11 +97,13 @@ def panels(titles: Sequence[str], shared_y: bool = True, **subplots: Any) -> go.
     return figure.update_annotations(font_size=13, yshift=4)
 
 
-def ticks(labels: Sequence[object]) -> dict[str, Any]:
+def ticks(labels: Sequence[object], width: int = 0) -> dict[str, Any]:
     """An integer axis with these labels. On a category axis, Plotly would merge equal ones."""
     places = list(range(len(labels)))
     span = [-0.5, len(labels) - 0.5]
-    return {"tickvals": places, "ticktext": list(map(as_text, labels)), "range": span}
+    lines = (textwrap.wrap(str(x), width, break_long_words=False) if width else [x] for x in labels)
+    texts = ["<br>".join(map(as_text, each)) for each in lines]
+    return {"tickvals": places, "ticktext": texts, "range": span}
 
 
 def colour_bar(label: str) -> dict[str, Any]:

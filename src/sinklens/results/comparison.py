@@ -133,6 +133,7 @@ def measures(runs: Sequence[StoredRun]) -> Iterator[Measure]:
         if values := {name: each for name, each in values.items() if each.notnull().any()}:
             first = having[0].results[analysis][variable]
             title = first.attrs.get("long_name", variable)
+            title += " in multiple choice" * (variable == "correct" and analysis == "choices")
             if "condition" in first.dims:
                 title = f"{title}: {'filled less plain' if which == 'change' else which}"
             kind = f"share{' change' * (which == 'change')}" if variable in _SHARES else "number"
@@ -164,11 +165,7 @@ def compare_runs(*folders: str | os.PathLike[str]) -> pd.DataFrame:
     Args:
         folders: Two or more folders that `sinklens run` wrote.
     """
-    return comparison_table(open_runs(folders))
-
-
-def comparison_table(runs: Sequence[StoredRun]) -> pd.DataFrame:
-    rows = []
+    runs, rows = open_runs(folders), []
     for measure in measures(runs):
         for name in measure.values:
             row = {key: each.item() for key, each in measure.estimate(name).items()}

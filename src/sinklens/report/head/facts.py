@@ -13,6 +13,7 @@ from sinklens.report.estimates import condition_label, count, number, percent, q
 from sinklens.report.settings import controls_of
 from sinklens.report.topics import patches as wording
 from sinklens.report.viewer.tokens import PART, visible
+from sinklens.results.head_kinds import KINDS, LEAST_SCORE
 from sinklens.results.statistics import pooled
 
 Head = tuple[int, int]
@@ -58,6 +59,8 @@ def facts_of(results: Results) -> dict[Head, Facts]:
     for result in results.values():
         if result.attrs["analysis"] in ("patching", "hiding"):
             _add_patch(facts, result)
+        elif result.attrs["analysis"] == "head_scores":
+            _add_scores(facts, result)
         else:
             for variable in _described(result):
                 _add_described(facts, result, variable)
@@ -141,6 +144,18 @@ def _add_described(facts: dict[Head, Facts], result: xr.Dataset, variable: str) 
     caption = f"{values.attrs['caption']}{means} {_RANKS}"
     for head, own in rows.items():
         facts[head].tables.append(Table(title, caption, _columns("Value"), own))
+
+
+def _add_scores(facts: dict[Head, Facts], scores: xr.Dataset) -> None:
+    rows = defaultdict(list)
+    for name in _described(scores):
+        for head, value, rank in _ranked(scores, name, number):
+            rows[head].append([scores[name].attrs["long_name"].capitalize(), value, rank])
+            if name in KINDS and scores[name].sel(layer=head[0], head=head[1]) >= LEAST_SCORE:
+                facts[head].about.append(f"{rows[head][-1][0]}: {value}, rank {rank}")
+    caption = f"Scores are read on repeated random tokens, and the rest on plain prompts. {_RANKS}"
+    for head, own in rows.items():
+        facts[head].tables.append(Table("Head scores", caption, _columns("Value"), own))
 
 
 def _add_patch(facts: dict[Head, Facts], patching: xr.Dataset) -> None:

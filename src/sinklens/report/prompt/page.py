@@ -19,22 +19,29 @@ MAX_PROMPTS = 1000
 _MAX_SAMPLES = 8
 _ROW_BYTES = 1500  # at most, in the table
 _GRADES = {0: "✗ wrong", 1: "✓ right"}
-SOURCES = ("behaviour", "outputs", "attention", "displacement", "sinks")
+_SOURCES = ("behaviour", "choices", "outputs", "attention", "displacement", "sinks")
 # In the order in which they rank the prompts.
 _FORMS: dict[str, Callable[[float], str]] = {
     "Change in accuracy (points)": points,
+    "Change in multiple-choice accuracy (points)": points,
     "Change in the gold answer's log-probability": signed,
     "KL of the next token": number,
     "Attention on the filler": percent,
     "Displacement": percent,
     "New sinks": "{:.0f}".format,
 }
-_ACCURACY, _LOGPROB, _KL, _MASS, _DISPLACEMENT, _SINKS = _FORMS
+_ACCURACY, _CHOICES, _LOGPROB, _KL, _MASS, _DISPLACEMENT, _SINKS = _FORMS
+
+
+def sources(results: Results) -> Results:
+    """The results that measure the run's own prompts one by one."""
+    given = {name: results[name] for name in _SOURCES if name in results}
+    return {name: each for name, each in given.items() if "own_prompts" not in each.attrs}
 
 
 def prompt_pages(results: Results, rows: Rows, budget: int) -> Markup:
     """The table and the view that shows any of its prompts, in about `budget` bytes at most."""
-    if (effects := _effects(results)).empty:
+    if (effects := _effects(sources(results))).empty:
         return Markup()
     examples = _examples(results)
     by_size = _descending(effects.abs())
@@ -49,6 +56,7 @@ def prompt_pages(results: Results, rows: Rows, budget: int) -> Markup:
             label=label,
             text=text,
             numbers=[(name, _text(name, x)) for name, x in effects.loc[label].dropna().items()],
+            letters=_letters(sources(results).get("choices"), label),
             sinks=own,
             is_example=label in examples,
             **_generations(results.get("behaviour"), label),
@@ -63,7 +71,7 @@ def prompt_pages(results: Results, rows: Rows, budget: int) -> Markup:
         (label, questions[label], [(x, _text(name, x)) for name, x in kept.loc[label].items()])
         for label in _descending(kept)
     ]
-    signs = effects.columns[0] in (_ACCURACY, _LOGPROB)
+    signs = effects.columns[0] in (_ACCURACY, _CHOICES, _LOGPROB)
     order = (
         "The most helped come first and the most hurt last" if signs else "The largest come first"
     )
@@ -74,7 +82,7 @@ def prompt_pages(results: Results, rows: Rows, budget: int) -> Markup:
         pages=pages,
         n_prompts=len(effects),
         order=f"{order}, by the first column of numbers and then the next.",
-        source=next(name for name in SOURCES if name in results),
+        source=next(iter(sources(results))),
     )
 
 
@@ -92,6 +100,7 @@ def _effects(results: Results) -> pd.DataFrame:
 
     measures = {
         _ACCURACY: ("behaviour", "accuracy", change),
+        _CHOICES: ("choices", "correct", change),
         _LOGPROB: ("outputs", "answer_logprob", change),
         _KL: ("outputs", "kl", filled),
         _MASS: ("attention", "filler_mass", over_heads),
@@ -127,6 +136,18 @@ def _new_sinks(sinks: pd.DataFrame, prompt: int) -> list[dict[str, Any]]:
 
 def _text(measure: str, value: float) -> str:
     return "–" if np.isnan(value) else _FORMS[measure](value)
+
+
+def _letters(choices: xr.Dataset | None, prompt: int) -> list[tuple[str, str]]:
+    """The letter chosen under each condition, with the choices in their given order."""
+    if choices is None or not has_prompt(choices, prompt):
+        return []
+    chosen = choices["choice_logprob"].sel(prompt=prompt).idxmax("choice").to_series()
+    right = choices["answer"].sel(prompt=prompt).item()
+    return [
+        (condition_label(str(name)), letter + (" ✓" if letter == right else " ✗") * bool(right))
+        for name, letter in chosen.dropna().items()
+    ]
 
 
 def _generations(behaviour: xr.Dataset | None, prompt: int) -> dict[str, Any]:

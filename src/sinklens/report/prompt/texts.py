@@ -35,8 +35,9 @@ def text_of(results: Results, rows: Rows, prompt: int, sinks: Collection[int]) -
         row = rows[prompt]
         choices = [f"{chr(65 + at)}. {each}" for at, each in enumerate(row.get("choices") or ())]
         text = Text("\n".join([row["question"], *choices]), str(row.get("answer") or ""))
-    if has_prompt(behaviour := results.get("behaviour"), prompt) and behaviour is not None:
-        text = Text(*(behaviour[name].sel(prompt=prompt).item() for name in ("question", "answer")))
+    for own in (results.get("choices"), results.get("behaviour")):
+        if own is not None and has_prompt(own, prompt) and "own_prompts" not in own.attrs:
+            text = Text(*(own[name].sel(prompt=prompt).item() for name in ("question", "answer")))
     text.answer = shortened(text.answer)
 
     if parts := _stored(results, prompt) or _from_example(results.get("attention"), prompt):

@@ -3,7 +3,15 @@
 import xarray as xr
 
 from sinklens.report.blocks import Table
-from sinklens.report.estimates import condition_label, count, number, percent, points, quote
+from sinklens.report.estimates import (
+    condition_label,
+    count,
+    number,
+    p_value,
+    percent,
+    points,
+    quote,
+)
 from sinklens.results.noise import compare_accuracy
 
 
@@ -15,8 +23,8 @@ def change_sentence(result: xr.Dataset) -> str:
     if own.detectable < 1:
         power = f"a change of {number(100 * own.detectable)} points or more would show"
     return (
-        f"a change of {quote(own, points)} points, exact p = {number(own.p_value)}. "
-        f"{percent(own.flips)} of the answers flip{noise}. With "
+        f"a change of {quote(own, points)} points (exact {p_value(own.p_value)}). The filler flips "
+        f"{percent(own.flips)} of the answers{noise}. With "
         f"{count(int(own.n_prompts), 'graded prompt')}, {power}; a gain of 2 points would need "
         f"{own.prompts_needed:,.0f}."
     )

@@ -12,7 +12,7 @@ from sinklens.report.charts import Line, line_chart, lines_of, type_grid
 from sinklens.report.estimates import (
     BASELINE_LABELS,
     count,
-    number,
+    p_value,
     percent,
     points,
     quote,
@@ -121,7 +121,7 @@ def _agrees(agreement: Agreement) -> str:
 
 def _blocks(results: Results, options: Options) -> list[Block]:
     census = results["census"]
-    caption = f"Heads are {labeller(census)}; a cell leads to its evidence. {READING_TYPES}"
+    caption = f"Heads are {labeller(census)}. Click a cell for its evidence. {READING_TYPES}"
     chart = Chart("Type of each head", caption, type_map(census))
     confusion = [_confusion(census)] if "classifier_type" in census else []
     return [chart, _counts(census, options.layer_ranges), *confusion]
@@ -197,9 +197,8 @@ def _filler_findings(results: Results) -> list[str]:
     )
     # Or the narrow interval would seem to contradict the answer.
     caveat = "" if chance < _SIGNIFICANT else ", which chance could give,"
-    p_value = "p < 0.001" if chance < 0.001 else f"p = {number(chance)}"
     return [
-        f"{answer} ({p_value}, shuffling types within layers). Displacement runs from "
+        f"{answer} ({p_value(chance)}, shuffling types within layers). Displacement runs from "
         f"{quote(least, percent)} in {_heads(least['type'].item())} to {quote(most, percent)} in "
         f"{_heads(most['type'].item())}; the clearest gap to other heads of the same layers"
         f"{caveat} is in {_heads(name)}, "

@@ -23,7 +23,7 @@ _BARS = (
         tickformat="~%",
         title="Multiple-choice accuracy",
         label="Accuracy",
-        caption="How often the right letter is the likeliest letter. Intervals are Wilson's.",
+        caption="How often the right letter is the likeliest letter. The dotted line is guessing.",
     ),
     Bars(
         "condition",
@@ -51,7 +51,12 @@ def letter_shares(choices: xr.Dataset) -> go.Figure:
     ticks = style.ticks(shares["choice"].values.tolist())
     lines = lines_of(shares.assign_coords(choice=ticks["tickvals"]), "condition")
     figure = line_chart({"": lines}, "choice", "Share of the predictions", gap=0.08, **ticks)
-    return figure.update_yaxes(tickformat="~%")
+    return figure.update_yaxes(tickformat="~%").update_layout(height=300)
+
+
+def guessing(choices: xr.Dataset) -> float:
+    """The accuracy of a letter picked at random."""
+    return float((1 / choices["choice_logprob"].count("choice")).mean())
 
 
 def _findings(results: Results) -> list[str]:
@@ -70,7 +75,11 @@ def _findings(results: Results) -> list[str]:
         return [form]
     asked = f" on {choices.attrs['own_prompts']}" if "own_prompts" in choices.attrs else ""
     accuracy = without_and_with(estimate(choices, "correct")[["mean"]])
-    return [f"Multiple-choice accuracy{asked} is {accuracy}: {change_sentence(choices)}", form]
+    chance = f"Guessing would get {percent(guessing(choices))}."
+    return [
+        f"Multiple-choice accuracy{asked} is {accuracy}: {change_sentence(choices)}",
+        f"{chance} {form}",
+    ]
 
 
 def _blocks(results: Results, options: Options) -> list[Block]:
@@ -81,7 +90,10 @@ def _blocks(results: Results, options: Options) -> list[Block]:
         if choices.attrs["rotated"] == "yes"
         else "A shift towards one letter can pass for skill; rotating the choices tells them apart."
     )
-    blocks: list[Block] = [*draw(choices, *_BARS)]
+    charts = draw(choices, *_BARS)
+    if n_known(choices, "correct"):
+        charts[0].figure.add_hline(guessing(choices), line={"dash": "dot", "width": 1})
+    blocks: list[Block] = [*charts]
     blocks.append(Chart("Each letter's share", orders, letter_shares(choices), half_width=True))
     means = {
         key: estimate(choices, name) for key, name in _SHARES.items() if n_known(choices, name)

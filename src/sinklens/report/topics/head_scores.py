@@ -28,7 +28,7 @@ def _findings(results: Results) -> list[str]:
     scores, effects = results["head_scores"], list(_effects(results))
     sentences = [" ".join(finding_for(scores, kind) for kind in KINDS if n_known(scores, kind))]
     clear = [
-        f"{kind} heads get {'more' if row['effect'] > row['mean'] else 'less'} {title} "
+        f"{kind} heads show {'more' if row['effect'] > row['mean'] else 'less'} {title} "
         f"({number(row['effect'])} against {number(row['mean'])})"
         for title, kind, row in effects
         if row["p_value"] < 0.05 / len(effects)
@@ -56,8 +56,8 @@ def _blocks(results: Results, options: Options) -> list[Block]:
     columns = ["Effect", "Kind", "Heads", "Their mean", "Shuffled", "p"]
     table = Table("Which kinds of head the filler moves", caption, columns, rows)
     return [
-        *draw(scores, *(Map("layer", "head", x) for x in described(scores))),
         *[table] * bool(rows),
+        *draw(scores, *(Map("layer", "head", x) for x in described(scores))),
     ]
 
 

@@ -4,30 +4,36 @@ import xarray as xr
 
 from sinklens.report.blocks import Block, Options, Results, Section, Table
 from sinklens.report.charts import Curve, draw
-from sinklens.report.estimates import percent, quote, signed
+from sinklens.report.estimates import percent, quote, quote_others, signed
 from sinklens.report.topics.described import described
-from sinklens.report.viewer.tokens import visible
+from sinklens.report.viewer.tokens import PART
 from sinklens.results.means import changes
 
 _MOST_LAYERS = 12
 
 
 def _findings(results: Results) -> list[str]:
-    change = changes(results["lens"], "entropy").sel(condition="filled")
-    largest, last = change.sel(layer=abs(change["mean"]).idxmax()), change.isel(layer=-1)
+    change = changes(results["lens"], "entropy")
+    filled, last = change.sel(condition="filled"), change.isel(layer=-1)
+    largest = filled.sel(layer=abs(filled["mean"]).idxmax())
     return [
-        f"Through the logit lens, the filler changes the entropy most after layer "
-        f"{largest['layer'].item()}, by {quote(largest, signed)} nats. After layer "
-        f"{last['layer'].item()} the change is {quote(last, signed)}."
+        "The logit lens reads each block's output as a guess at the next token. The filler changes "
+        f"that guess's entropy most after layer {largest['layer'].item()}, by "
+        f"{quote(largest, signed)} nats.",
+        f"After layer {last['layer'].item()}, the last measured, the entropy changes by "
+        f"{quote(last.sel(condition='filled'), signed)} nats.{quote_others(last, signed)}",
     ]
 
 
 def _blocks(results: Results, options: Options) -> list[Block]:
-    lens = results["lens"]
-    curves = [
-        Curve("layer", x, "condition", change) for x in described(lens) for change in (False, True)
-    ]
-    return [*draw(lens, *curves), *([_at_the_filler(lens)] if "filler_token" in lens else [])]
+    lens, blocks = results["lens"], list[Block]()
+    for name in described(lens):
+        charts = draw(lens, *(Curve("layer", name, "condition", x) for x in (False, True)))
+        # Ranks span the vocabulary, and the few that matter are near 0.
+        if name == "answer_rank" and charts and lens[name].mean("prompt").min() > 0:
+            charts[0].figure.update_yaxes(type="log", tickformat=",~r", dtick="D2")
+        blocks += charts
+    return [*blocks, *([_at_the_filler(lens)] if "filler_token" in lens else [])]
 
 
 def _at_the_filler(lens: xr.Dataset) -> Table:
@@ -39,13 +45,21 @@ def _at_the_filler(lens: xr.Dataset) -> Table:
         tokens, chances = (
             own[f"filler_{x}"].sel(layer=layer).values for x in ("token", "probability")
         )
-        cells = zip(visible(tokens.tolist()), chances, strict=True)
-        rows.append([layer, *(f"{token} {percent(chance)}" for token, chance in cells)])
+        cells = zip(tokens.tolist(), chances, strict=True)
+        rows.append(
+            [
+                layer,
+                *(
+                    f"{token!r} ({percent(chance)})".replace("\ufffd", PART)
+                    for token, chance in cells
+                ),
+            ]
+        )
     caption = (
-        f"The likeliest next token by the lens, at some of the filler's positions in prompt "
-        f"{own['example'].item()}. A space shows as · and a new line as ↵."
+        "The likeliest next token by the lens, with its probability, at some of the filler's own "
+        f"tokens in prompt {own['example'].item()}. They count from 0."
     )
-    places = [f"Position {at}" for at in own["filler_position"].values]
+    places = [f"Filler token {at}" for at in own["filler_position"].values]
     return Table("What the filler's positions hold", caption, ["Layer", *places], rows)
 
 

@@ -48,15 +48,15 @@ def mlp_change(mlp: xr.Dataset, variable: str = "near_zero") -> go.Figure:
             y=[row] * len(layers),
             yaxis="y2",
             mode="markers",
-            marker={"color": line.colour, "symbol": "square", "size": 7},
+            marker={"color": line.colour, "symbol": "square", "size": 5},
             hoverinfo="skip",
             showlegend=False,
         )
-    edge = max(1 - 0.045 * len(lines), 0.5)
-    strip = style.ticks([line.label for line in lines]) | {"range": [len(lines) - 0.5, -0.5]}
-    strip |= {"domain": [edge, 1], "tickfont": {"size": 10}, "ticks": "", "showline": False}
-    figure.update_layout(yaxis_domain=[0, edge - 0.04], yaxis2={**strip, "fixedrange": True})
-    return figure.update_layout(height=430, showlegend=True)
+    edge, rows = max(1 - 0.026 * len(lines), 0.7), [len(lines) - 0.5, -0.5]
+    strip = {"tickvals": [sum(rows) / 2], "ticktext": ["significant"], "tickfont": {"size": 11}}
+    strip |= {"domain": [edge, 1], "range": rows, "ticks": "", "showline": False, "showgrid": False}
+    figure.update_layout(yaxis_domain=[0, edge - 0.02], yaxis2={**strip, "fixedrange": True})
+    return figure.update_layout(height=400, showlegend=True)
 
 
 def mlp_histogram(mlp: xr.Dataset, layer: int | None = None) -> go.Figure:
@@ -106,7 +106,7 @@ def _blocks(results: Results, options: Options) -> list[Chart]:
     scope, is_fixed = _SCOPES[mlp.attrs["token_scope"]], _first_is_fixed(mlp)
     method = (
         f"Changes from the plain run are paired by prompt, {scope}. {INTERVALS} Squares mark "
-        f"layers where a sign test is significant at {_RATE} over layers."
+        f"layers where a sign test is significant at {_RATE} over layers, in a row for each line."
     )
     if not can_discover_one(mlp.sizes["prompt"], mlp.sizes["layer"]):
         method += " With so few prompts, a change in one layer alone cannot earn a square."

@@ -51,8 +51,8 @@ _PEAK = Curve(
     title="Peak activation",
     label="Size of the largest entry",
     caption="The largest entry of each block's output, on a log axis. The label gives the "
-    "commonest dimension and position of the highest; hover for the others. Positions are each "
-    "run's own. The lines coincide where the peak comes before the filler.",
+    "commonest dimension and position of the plain run's highest. Hover for the others. "
+    "Positions are each run's own. The lines coincide where the peak comes before the filler.",
 )
 
 
@@ -82,7 +82,7 @@ def peak_activation(sinks: xr.Dataset) -> go.Figure:
         )
     layer, size = _highest_peak(sinks)
     third = 3 * (layer - layers[0]) // (layers[-1] - layers[0] + 1)
-    text = f"no filler: {_peak_site(sinks, 'plain', layer)}"
+    text = _peak_site(sinks, "plain", layer).partition(", in ")[0]
     arrow = {"ax": 0, "ay": -22, "arrowwidth": 1, "xanchor": ("left", "center", "right")[third]}
     figure.add_annotation(x=layer, y=log10(size), text=text, **arrow)
     return figure.update_yaxes(type="log", tickformat=",~r", dtick="D2", zeroline=False)

@@ -4,38 +4,65 @@ import plotly.graph_objects as go
 import xarray as xr
 
 from sinklens.report import style
-from sinklens.report.blocks import Block, Chart, Note, Options, Results, Section, Table
+from sinklens.report.blocks import Block, Chart, Options, Results, Section, Table
 from sinklens.report.charts import Line, bar_chart, line_chart, lines_of
 from sinklens.report.estimates import count, listed, number, percent, quote
+from sinklens.results.means import commonest
 from sinklens.results.new_sinks import commonest_units, output_recovered
 from sinklens.results.statistics import mean_interval
 
 _ROWS, _SECONDARY = 8, 0.9
 _NONE = "The filler makes no new sinks in these prompts, so there are none to trace."
-_NORMS = {
-    "norm_plain": ("no filler", style.BLUE),
-    "norm": ("filler", style.RED),
-    "norm_patched": ("top neurons patched", style.GREEN),
-    "norm_random": ("random ones", style.GREY),
+_RUNS = {
+    "_plain": ("no filler", style.BLUE),
+    "": ("filler", style.RED),
+    "_patched": ("top neurons patched", style.GREEN),
+    "_random": ("random ones patched", style.GREY),
 }
 
 
 def sink_norms(trace: xr.Dataset) -> go.Figure:
     """The new sinks' mean norm: plain, filled, and with their top or random neurons patched."""
-    means = trace[list(_NORMS)].groupby(trace["prompt_index"]).mean().rename(prompt_index="prompt")
-    bars = [Line(label, mean_interval(means[x]), colour) for x, (label, colour) in _NORMS.items()]
-    return bar_chart(bars, "Residual norm")
+    return _bars(trace, "norm", "Residual norm")
+
+
+def _means(trace: xr.Dataset, variable: str) -> xr.Dataset:
+    by_prompt = trace[variable].groupby(trace["prompt_index"]).mean()
+    return mean_interval(by_prompt.rename(prompt_index="prompt"))
+
+
+def _bars(trace: xr.Dataset, stem: str, label: str) -> go.Figure:
+    runs = {stem + ending: look for ending, look in _RUNS.items() if stem + ending in trace}
+    bars = [Line(name, _means(trace, x), colour) for x, (name, colour) in runs.items()]
+    return bar_chart(bars, label)
 
 
 def sinks_by_position(trace: xr.Dataset, variable: str = "sink_rate") -> go.Figure:
-    """`sink_rate` or `first_token_cosine` at each position of one prompt, averaged over layers.
+    """`sink_rate` or `first_token_cosine` at each position of one prompt, with new sinks marked.
 
-    The prompt is the first that has a new sink, or else the first.
+    The prompt is the first that has a new sink, or else the first. Layers are averaged, but the
+    cosine is that of the layer where a new sink forms, since later layers can undo it.
     """
-    own = trace[variable].sel(prompt=[_shown(trace)]).mean("layer")
-    label = {"sink_rate": "Share of heads"}.get(variable, "Cosine")
-    lines = lines_of(mean_interval(own.dropna("token", how="all")), "condition")
-    return line_chart({"": lines}, "token", label, title="Position").update_traces(mode="lines")
+    own, sinks = trace[variable].sel(prompt=[_shown(trace)]), _sinks_shown(trace)
+    if variable == "first_token_cosine" and (layer := _layer_shown(trace)) is not None:
+        own = own.sel(layer=[layer])
+    label = {"sink_rate": "Share of heads"}.get(variable, "Cosine to the first token")
+    lines = lines_of(mean_interval(own.mean("layer").dropna("token", how="all")), "condition")
+    figure = line_chart({"": lines}, "token", label, title="Position").update_traces(mode="lines")
+    at = sinks["position"].values
+    heights = own.mean("layer").sel(condition="filled", token=at).values.ravel()
+    marker = {"symbol": "circle-open", "size": 11, "color": style.INK}
+    ring = {"mode": "markers", "marker": marker, "cliponaxis": False}
+    return figure.add_scatter(name="new sink", x=at, y=heights, **ring) if len(at) else figure
+
+
+def _sinks_shown(trace: xr.Dataset) -> xr.Dataset:
+    return trace.isel(sink=trace["prompt_index"].values == _shown(trace))
+
+
+def _layer_shown(trace: xr.Dataset) -> int | None:
+    layers = _sinks_shown(trace)["sink_layer"].values.tolist()
+    return next((layer for layer in layers if layer in trace["layer"].values), None)
 
 
 def _shown(trace: xr.Dataset) -> int:
@@ -48,6 +75,21 @@ def _first_tokens(trace: xr.Dataset) -> dict[tuple[int, int], float]:
         for x in ("neuron_layer", "neuron", "contribution")
     )
     return {(layer, neuron): share for layer, neuron, share in zip(*columns, strict=True)}
+
+
+def new_sinks(trace: xr.Dataset) -> str:
+    """What became a sink, and the neurons that make it."""
+    if not (n_sinks := trace.sizes["sink"]):
+        return _NONE
+    (token, layer), n = commonest(trace["sink_token"], trace["sink_layer"])
+    top = commonest_units(trace, "neuron_layer", "neuron", "contribution").head(2)
+    units = listed(f"neuron {neuron} of layer {at}" for at, neuron in top.index)
+    return (
+        f"The filler makes {count(n_sinks, 'new sink')}, in {int((trace['n_sinks'] > 0).sum())} of "
+        f"{count(trace.sizes['prompt'], 'prompt')}. {'All' if n == n_sinks > 1 else n} "
+        f"form{'s' * (n == 1)} in layer {layer}, at the token {token!r}. "
+        f"Of the change in their residuals, {percent(top['share'].sum())} comes from {units}."
+    )
 
 
 def _findings(results: Results) -> list[str]:
@@ -63,17 +105,16 @@ def _findings(results: Results) -> list[str]:
     )
     if not n_sinks:
         return [_NONE, first]
-    top = commonest_units(trace, "neuron_layer", "neuron", "contribution").head(3)
-    units = [f"neuron {n} of layer {at} ({percent(x)})" for (at, n), x in top["share"].items()]
-    medians = {name: number(float(trace[name].median())) for name in _NORMS}
-    gone = [quote(output_recovered(trace).sel(patch=x), percent) for x in ("patched", "random")]
+    norms = [number(float(_means(trace, f"norm{x}")["mean"])) for x in _RUNS]
+    top, others = (output_recovered(trace).sel(patch=x) for x in ("patched", "random"))
     return [
-        f"{count(n_sinks, 'new sink')} in {int((trace['n_sinks'] > 0).sum())} of "
-        f"{count(trace.sizes['prompt'], 'prompt')} were traced. The most is written by "
-        f"{listed(units)}. Their median norm of {medians['norm']} falls to "
-        f"{medians['norm_patched']} with the top {n_top} neurons at their plain values, and is "
-        f"{medians['norm_random']} with random ones. "
-        f"That patch removes {gone[0]} of the output's change, against {gone[1]}.",
+        new_sinks(trace),
+        f"Their mean norm is {norms[1]}, against {norms[0]} without the filler. With their top "
+        f"{n_top} neurons patched to plain values it is {norms[2]}, and with random ones "
+        f"{norms[3]}.",
+        f"That patch undoes {'part' if top['ci_low'] > 0 else 'no clear part'} of the filler's "
+        f"effect on the output: {quote(top, percent)} of its KL divergence, against "
+        f"{quote(others, percent)} with random neurons.",
         f"{first} A new sink shares {number(float(trace['n_shared'].mean()))} of its top {n_top} "
         f"neurons with it on average, and {int((trace['cosine'] > _SECONDARY).sum())} of the "
         f"{n_sinks} point its way, with a cosine above {_SECONDARY}.",
@@ -81,29 +122,31 @@ def _findings(results: Results) -> list[str]:
 
 
 def _blocks(results: Results, options: Options) -> list[Block]:
-    trace, where = results["trace"], f"in prompt {_shown(results['trace'])}, averaged over layers"
+    trace, layer = results["trace"], _layer_shown(results["trace"])
+    where = f"in prompt {_shown(trace)}. Positions are each run's own."
     rate = (
-        f"The share of heads that give a position more than 0.3 of their attention from there on, "
-        f"{where}. The last tokens have few queries, so any of them can pass."
+        "The share of all heads that give a position more than 0.3 of their attention from there "
+        f"on, {where} The last tokens have few queries, so any of them can pass."
     )
-    cosine = f"Each position's residual against the first token's, {where}."
-    blocks: list[Block] = [
+    depth = "averaged over layers" if layer is None else f"after layer {layer}"
+    cosine = f"Each position's residual against the first token's, {depth}, {where}"
+    cosines = sinks_by_position(trace, "first_token_cosine")
+    positions: list[Block] = [
         Chart("Sink rate by position", rate, sinks_by_position(trace), True),
-        Chart(
-            "Cosine to the first token",
-            cosine,
-            sinks_by_position(trace, "first_token_cosine"),
-            True,
-        ),
+        Chart("Cosine to the first token", cosine, cosines, True),
     ]
     if not trace.sizes["sink"]:
-        return [*blocks, Note(_NONE)]
-    caption = "After the block where each jumps. Whiskers are 95% intervals over their prompts."
+        return positions
+    whiskers = "Whiskers are 95% intervals over the prompts that have a new sink."
+    norm = f"Each sink's norm, after the block where it jumps. {whiskers}"
+    kl = f"A lower bar means that the output's change goes with the sink. {whiskers}"
+    output = _bars(trace, "kl", "KL from the plain run (nats)")
     return [
-        Chart("New sinks under patching", caption, sink_norms(trace), True),
+        Chart("New sinks under patching", norm, sink_norms(trace), True),
+        Chart("The next token under patching", kl, output, True),
         _neurons(trace),
         _feeders(trace),
-        *blocks,
+        *positions,
     ]
 
 
@@ -116,9 +159,16 @@ def _neurons(trace: xr.Dataset) -> Table:
     ]
     caption = (
         "A share is the neuron's part of the change in a sink's residual, averaged over sinks. "
+        "A dash marks one that is not among the first token's top neurons. "
         f"All heads together write {percent(float(trace['heads_share'].mean()))} directly."
     )
-    columns = ["Layer", "Neuron", "Sinks", "Mean share", "Share of the first token's sink"]
+    columns = [
+        "Layer",
+        "Neuron",
+        "In how many sinks",
+        "Mean share",
+        "Share of the first token's sink",
+    ]
     return Table("The neurons that make new sinks", caption, columns, rows)
 
 
@@ -132,7 +182,9 @@ def _feeders(trace: xr.Dataset) -> Table:
         "Each head's share of the change in a sink's top neuron, to first order and by the direct "
         "path. The rest comes through earlier MLPs."
     )
-    return Table("The heads that feed them", caption, ["Head", "Sinks", "Mean share"], rows)
+    return Table(
+        "The heads that feed them", caption, ["Head", "In how many sinks", "Mean share"], rows
+    )
 
 
 TRACE = Section("Sinks traced", ("trace",), _blocks, _findings)

@@ -15,4 +15,4 @@ def visible(tokens: Iterable[object]) -> list[str]:
 
 def _visible(token: str) -> str:
     token = re.sub("\ufffd+", PART, token.replace(" ", "·").replace("\n", "↵"))
-    return re.sub(r"[\x00-\x1f]", lambda control: json.dumps(control[0])[1:-1], token)
+    return re.sub(r"[\x00-\x1f\s]", lambda control: json.dumps(control[0])[1:-1], token)
