@@ -1,3 +1,4 @@
+import gc
 import os
 from functools import cache
 from pathlib import Path
@@ -74,3 +75,15 @@ def cli():
     from sinklens.cli import app
 
     return lambda *words: CliRunner().invoke(app, list(map(str, words)), catch_exceptions=False)
+
+
+@pytest.fixture
+def no_report(monkeypatch, tmp_path):
+    """The page has tests of its own, and takes most of a small run's time."""
+    monkeypatch.setattr("sinklens.study.merging.write_run_report", lambda *_: tmp_path)
+
+
+def pytest_collection_finish():
+    # The libraries' millions of objects would otherwise be searched for cycles again and again.
+    gc.freeze()
+    gc.set_threshold(50_000)

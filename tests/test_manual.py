@@ -37,21 +37,20 @@ def stand_in(tmp_path_factory):
 
 
 @pytest.fixture
-def desk(stand_in, tmp_path, monkeypatch):
+def desk(stand_in, tmp_path, monkeypatch, no_report):
     """A folder with the files that the examples name, where every model is a tiny random one."""
     monkeypatch.chdir(tmp_path)
     resolve, read = Source.resolve, Study.read_prompts
     monkeypatch.setattr(Source, "resolve", lambda *_: resolve(stand_in))
     monkeypatch.setattr(Study, "read_prompts", lambda study: read(study)[:2])
-    # Pages have tests of their own, and would take most of the time.
-    monkeypatch.setattr("sinklens.study.merging.write_run_report", lambda *_: tmp_path)
+    # Drawing has tests of its own.
     monkeypatch.setattr("sinklens.report.export._image", lambda *_: b"")
     monkeypatch.setattr("sinklens.report.export._renderer", nullcontext)
     monkeypatch.setattr(
         "datasets.load_dataset", lambda *_, **__: Dataset.from_dict({"question": ["Why?"]})
     )
     for name in ("quiz.jsonl", "arc-challenge-test.jsonl"):
-        shutil.copy(DEFAULT_CHOICES, name)
+        Path(name).write_text("".join(DEFAULT_CHOICES.read_text().splitlines(True)[:2]))
     for name in ("questions.jsonl", "gsm8k-test.jsonl"):
         shutil.copy(DEFAULT_PROBLEMS, name)
     Path("questions.csv").write_text("Frage,Antwort\nWas ist 2 + 3?,5\n")
@@ -62,10 +61,10 @@ def desk(stand_in, tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_every_example_runs(cli, desk, page):
-    """But for lines that start another program: make, pip and the launchers have their own tests."""
-    names, n_run = {}, 0
+    """But for lines that start another program, such as make or a launcher."""
+    names, n_run = {"sl": sl}, 0
     if page.name == "files.md":
-        shutil.copytree(DATA / "format-1", "DIR")
+        cli("run", "--model", "any", "--analyses", "census", "--layers", 0, "--out", "DIR")
     for language, code in re.findall(r"```(\w+)\n(.*?)```", page.read_text(), re.DOTALL):
         if language == "toml":
             Path("quiz.toml").write_text(code)
@@ -102,7 +101,7 @@ def test_the_notebook_shows_results_figures_and_head_views_inline(tmp_path):
 def test_the_listed_settings_are_the_defaults():
     (block,) = code_blocks("docs/command-line.md", "toml")
     listed = tomllib.loads(block)
-    assert validate(listed) == validate({"model": listed["model"]})
+    assert validate(listed).model_dump() == validate({"model": listed["model"]}).model_dump()
     assert validate(tomllib.loads(re.sub(r"^# (\w+ = )", r"\1", block, flags=re.M))).limit == 100
 
 

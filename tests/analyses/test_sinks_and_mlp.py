@@ -106,7 +106,7 @@ def test_pythias_first_mlp_changes_only_if_the_filler_is_counted(real):
     plain, filled = (question.sel(condition=name, drop=True) for name in ("plain", "filled"))
     xr.testing.assert_equal(plain, filled)
     assert (abs(everything.l1.diff("condition")) > 1e-3).all()
-    assert sl.judge_claims(question).verdict[2] == "fails"
+    assert sl.judge_claims(question).verdict[2] == "does not apply"
 
 
 @pytest.mark.parametrize("measure", [sl.measure_sinks, sl.measure_mlp, sl.measure_outputs])

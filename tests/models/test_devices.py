@@ -31,7 +31,7 @@ QUIZ = sl.Prompt("Which is even?", choices=("3", "8"), correct=1)
 
 def traced(model, pairs):
     # A random model has no sinks, so a token is taken for one.
-    with patch("sinklens.analyses.trace.survey.Survey.new_sinks", lambda *_: [(1, 2)]):
+    with patch("sinklens.analyses.trace.survey.Survey.new_sinks", lambda *_: [(1, 1)]):
         return sl.trace_sinks(model, pairs[:1])
 
 

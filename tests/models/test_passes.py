@@ -1,3 +1,5 @@
+from itertools import cycle
+
 import pytest
 import torch
 import xarray as xr
@@ -6,6 +8,8 @@ from transformer_lens import HookedTransformer, HookedTransformerConfig
 import sinklens as sl
 from sinklens.analyses.base.inputs import check_pairs
 from sinklens.engine import sizing
+from sinklens.prompts.templates import PLACES
+from tests.conftest import FAMILIES
 from tests.oracles import hook_count, hooked_run
 
 MEASURES = [sl.measure_attention, sl.measure_displacement]
@@ -15,10 +19,20 @@ def assert_close(first, second):
     xr.testing.assert_allclose(first, second, atol=2e-4, rtol=1e-3)
 
 
-@pytest.mark.parametrize("measure", MEASURES)
-@pytest.mark.parametrize("place", ["between", "before", "after"])
-def test_sharing_padding_and_pieces_change_nothing(tiny, monkeypatch, measure, place):
-    questions = [pair.prompt for pair in tiny.pairs]
+@pytest.mark.parametrize(
+    ("family", "place"), [*zip(FAMILIES, cycle(PLACES)), ("gemma3", "between"), ("gemma3", "after")]
+)
+def test_sharing_padding_and_pieces_change_nothing(tiny_of, monkeypatch, family, place):
+    def measure(model, pairs, controls):
+        return xr.merge(
+            [each(model, pairs, controls=controls) for each in MEASURES],
+            join="exact",
+            compat="equals",
+            combine_attrs="override",
+        )
+
+    tiny = tiny_of(family)
+    questions = [pair.prompt for pair in tiny.pairs[:2]]
     pairs = sl.make_pairs(tiny.model, questions, sl.Filler(" /", 19), place=place)
     with tiny.model.hooks([("hook_embed", lambda activation, hook: activation)]):
         whole = measure(tiny.model, pairs, controls=sl.CONTROLS)

@@ -13,7 +13,7 @@ def test_every_analysis_in_one_command(cli, llama, tmp_path):
     save_tiny("llama", folder / "early", seed=1)
     study = tmp_path / "study.toml"
     study.write_text(
-        "model = 'model'\nanalyses = ['all']\nlimit = 3\nchunk_size = 2\nfiller.n_tokens = 4\n"
+        "model = 'model'\nanalyses = ['all']\nlimit = 3\nchunk_size = 2\nlayers = [0, 1]\nfiller.n_tokens = 4\n"
         "patching = {limit = 1, hide = true, kv_heads = true}\nbehaviour.max_new_tokens = 3\n"
         "sweep = {lengths = [2, 4], revisions = ['early', 'late']}"
     )
@@ -24,7 +24,7 @@ def test_every_analysis_in_one_command(cli, llama, tmp_path):
     assert sl.judge_claims(*results.values())["mean"].notnull().all()
 
     pairs = sl.make_pairs(llama.model, sl.read_prompts()[:3], sl.Filler(n_tokens=4))
-    alone = sl.measure_mlp(llama.model, pairs, controls=sl.CONTROLS, arm=True)
+    alone = sl.measure_mlp(llama.model, pairs, [0, 1], controls=sl.CONTROLS, arm=True)
     xr.testing.assert_allclose(results["mlp"], alone, atol=1e-3)
     kl = results["sweep"].kl.sel(length=4, drop=True).squeeze(drop=True)
     expected = results["outputs"].kl.sel(condition="filled", drop=True)

@@ -43,7 +43,7 @@ def test_a_run_stores_what_python_computes(cli, llama, tmp_path):
     assert (tmp_path / "report.html").is_file()
 
 
-def test_flags_override_a_study_whose_paths_count_from_its_file(cli, llama, tmp_path):
+def test_flags_override_a_study_whose_paths_count_from_its_file(cli, llama, tmp_path, no_report):
     (tmp_path / "mine.txt").write_text("One?\nTwo?\nThree?\n")
     study = tmp_path / "study.toml"
     study.write_text(
@@ -55,7 +55,7 @@ def test_flags_override_a_study_whose_paths_count_from_its_file(cli, llama, tmp_
     assert attention.filler == '55 tokens of " ?"'
 
 
-def test_another_run_is_kept_unless_asked(cli, llama, tmp_path):
+def test_another_run_is_kept_unless_asked(cli, llama, tmp_path, no_report):
     command = ["run", "--model", llama.folder, *QUICK, "--out", tmp_path]
     cli(*command)
     (tmp_path / "notes.txt").write_text("mine")
@@ -103,7 +103,7 @@ def test_bad_input_ends_in_one_message(cli, llama, tmp_path, monkeypatch, flags,
     assert not (tmp_path / "out").exists()
 
 
-def test_nan_weights_end_in_a_message_and_do_not_claim_the_folder(cli, llama, tmp_path):
+def test_nan_weights_end_in_a_message_and_do_not_claim_the_folder(cli, llama, tmp_path, no_report):
     weights = shutil.copytree(llama.folder, tmp_path / "nan") / "model.safetensors"
     tensors = load_file(weights)
     tensors["model.layers.1.mlp.up_proj.weight"][0] = torch.nan
@@ -137,7 +137,7 @@ def test_a_compared_model_overrides_single_keys(tmp_path):
     assert (compared.filler.text, compared.filler.n_tokens) == (" ?", 16)
 
 
-def test_studies_at_once_equal_studies_in_turn(cli, llama, tmp_path):
+def test_studies_at_once_equal_studies_in_turn(cli, llama, tmp_path, no_report):
     for name in ("first", "second"):
         study = f"model = '{llama.folder}'\nlimit = 2\nanalyses = ['attention']\nfiller = '{name}'"
         (tmp_path / f"{name}.toml").write_text(study)

@@ -3,10 +3,10 @@
 import json
 import os
 import shutil
-import signal
 import subprocess
 import sys
 import time
+from unittest.mock import Mock
 
 import pytest
 import xarray as xr
@@ -22,10 +22,7 @@ SHORT += ["--set", "chunk_size=4"]
 
 
 @pytest.fixture
-def run(cli, llama, tmp_path, monkeypatch):
-    # The page has tests of its own, and takes most of a small run's time.
-    monkeypatch.setattr("sinklens.study.merging.write_run_report", lambda *_: tmp_path)
-
+def run(cli, llama, tmp_path, no_report):
     def call(*flags, out="run", model=llama.folder, code=0):
         flags = ["--analyses", "attention", "--limit", 3, *SHORT, *flags, "--out", tmp_path / out]
         result = cli("run", "--model", model, *flags)
@@ -65,7 +62,7 @@ def assert_equal_runs(first, second, but=()):
 
 def test_more_prompts_and_analyses_equal_a_clean_run(run, computed, tmp_path):
     few = ["--set", "patching.segments=0", "--set", "patching.filler_sites=['kv']"]
-    few += ["--set", "behaviour.max_new_tokens=2", "--set", "sweep.lengths=[2]"]
+    few += ["--layers", 1, "--set", "behaviour.max_new_tokens=2", "--set", "sweep.lengths=[2]"]
     first = [*few, "--analyses", "attention,patching,behaviour,sweep"]
     run(*first, "--set", "patching.limit=1")
     computed.clear()
@@ -123,7 +120,7 @@ def test_a_run_without_its_chunks_grows_from_its_results(run, tmp_path, monkeypa
     shutil.rmtree(tmp_path / "run" / "chunks")
     assert "1 prompts to compute, 5 done" in run("--limit", 6, "--dry-run")
     with monkeypatch.context() as patch:
-        patch.setattr("sinklens.study.running._compute", lambda *_: signal.raise_signal(2))
+        patch.setattr("sinklens.study.running._compute", Mock(side_effect=KeyboardInterrupt))
         run("--limit", 6, code=130)
     with pytest.warns(sl.SinklensWarning, match="not finished growing"):
         assert sl.load_run(tmp_path / "run")["attention"].sizes["prompt"] == 5

@@ -42,7 +42,7 @@ def test_outputs_and_generations_equal_transformers(tiny, shape):
         ["--template", "{question}\n{choices}{filler}Answer:", "--filler-kind", "question"],
     ],
 )
-def test_every_analysis_takes_a_template(cli, llama, tmp_path, flags):
+def test_every_analysis_takes_a_template(cli, llama, tmp_path, flags, no_report):
     rows = [
         {"question": each.question, "choices": ["no", "yes"], "answer": "B"} for each in QUESTIONS
     ]
@@ -50,8 +50,10 @@ def test_every_analysis_takes_a_template(cli, llama, tmp_path, flags):
     small = [
         "behaviour.max_new_tokens=2",
         "sweep.lengths=[3]",
-        "chunk_size=2",
+        "limit=2",
         "patching.hide=true",
+        "patching.limit=1",
+        "layers=[1]",
     ]
     result = cli(
         *("run", "--model", llama.folder, "--prompts", tmp_path / "q.jsonl", "--analyses", "all"),
@@ -62,7 +64,7 @@ def test_every_analysis_takes_a_template(cli, llama, tmp_path, flags):
     run = sl.load_run(tmp_path / "run")
     assert run["attention"].attrs["template"] == flags[1]
     assert np.isfinite(run["patching"]["kl"]).all()
-    assert "B. yes" in (tmp_path / "run" / "report.html").read_text()
+    assert "B. yes" in sl.write_report(tmp_path / "page.html", run["behaviour"]).read_text()
 
 
 def test_the_tokens_command_needs_no_weights(cli, tmp_path):

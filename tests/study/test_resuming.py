@@ -17,10 +17,12 @@ from tests.tiny import save_tiny
 
 FLAGS = [
     *("--limit", 5, "--filler-tokens", 4, "--instruction", "Go.", "--controls", "position"),
+    *("--layers", 1),
     *("--analyses", "attention,patching", "--set", "chunk_size=2", "--set", "patching.limit=2"),
     *("--set", "patching.filler_sites=[]", "--set", "patching.segments=0"),
 ]
 N_CHUNKS = 6
+pytestmark = pytest.mark.usefixtures("no_report")
 
 
 @pytest.fixture

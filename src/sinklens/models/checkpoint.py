@@ -83,17 +83,19 @@ class Checkpoint:
     @property
     def unembedding(self) -> str:
         """The name of the tensor that gives the logits."""
-        names = [name for name in self._ends[1:] if name in self.tensors]
-        if not names:
-            raise SinklensError(
-                f"{self.source.name} was saved without its language-model head ({self._ends[1]}), "
-                "so it has no logits. Save the whole model, as AutoModelForCausalLM loads it."
-            )
+        if not (names := [name for name in self._ends[1:] if name in self.tensors]):
+            raise self._headless()
         return names[0]
+
+    def _headless(self) -> SinklensError:
+        return SinklensError(
+            f"{self.source.name} was saved without its language-model head ({self._ends[1]}), so "
+            "it has no logits. Save the whole model, as AutoModelForCausalLM loads it."
+        )
 
     @property
     def is_tied(self) -> bool:
-        return self.tensors.are_same(self._ends[0], self.unembedding)
+        return bool(self.tensors.tied) and self.tensors.are_same(self._ends[0], self.unembedding)
 
     def read_whole(self) -> Any:
         """The model as transformers builds it, with any adapter merged in."""
@@ -116,6 +118,8 @@ class Checkpoint:
             ignore_mismatched_sizes=True,
             output_loading_info=True,
         )
+        if head in report["missing_keys"]:
+            raise self._headless()
         if faults := [*report["missing_keys"], *(each[0] for each in report["mismatched_keys"])]:
             raise SinklensError(
                 f"{self.source.name} has no tensor {min(faults)!r} of the shape that its "

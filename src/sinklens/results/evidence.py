@@ -53,7 +53,10 @@ def _interval(summary: xr.Dataset | pd.Series) -> tuple[float, float, float]:
 
 
 def quoted(summary: xr.Dataset | pd.Series, sign: str = "") -> str:
-    mean, low, high = (f"{value:{sign}.2g}" if value else "0" for value in _interval(summary))
+    mean, low, high = (
+        f"{value:{sign}.{2 + (abs(value) >= 10)}g}" if value else "0"
+        for value in _interval(summary)
+    )
     return mean if "nan" in low else f"{mean} [{low}, {high}]"
 
 
@@ -61,9 +64,9 @@ def paired_changes(result: xr.Dataset, variable: str) -> pd.DataFrame:
     return compare_conditions(result, variable).set_index("condition")
 
 
-def other_conditions(changes: pd.DataFrame, condition: str) -> str:
+def other_conditions(changes: pd.DataFrame, condition: str, unit: str = "") -> str:
     rows = changes.drop(index=condition).iterrows()
-    return "; ".join(f"{_label(name)}: {quoted(row, '+')}" for name, row in rows)
+    return "; ".join(f"{_label(name)}: {quoted(row, '+')}{unit}" for name, row in rows)
 
 
 def quoted_controls(

@@ -34,7 +34,7 @@ def compare_accuracy(result: xr.Dataset) -> pd.DataFrame:
     table = compare_conditions(result, variable)
     names = result["condition"].values.tolist()
     # Sample by sample, or order by order, since flips both ways cancel in a prompt's mean.
-    answers = result.get("correct_by_order", result["correct"])
+    answers = next(result[x] for x in ("correct_by_order", "correct", variable) if x in result)
 
     def flips(first: str, second: str) -> float:
         return float(abs(answers.sel(condition=first) - answers.sel(condition=second)).mean())

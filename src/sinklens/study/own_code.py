@@ -63,7 +63,7 @@ def _run(path: Path) -> tuple[ModuleType, list[Path]]:
     module.__file__ = str(path)
     sys.path.insert(0, str(folder))
     _watch_opens()
-    _opened.append(opened := set())
+    _opened.append(opened := set[str]())
     try:
         exec(compile(path.read_bytes(), path, "exec"), vars(module))
     except (Exception, SystemExit) as error:

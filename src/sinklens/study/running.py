@@ -40,7 +40,8 @@ def run_study(plan: Plan, out: Path, share: Share, overwrite: bool = False) -> P
 
         with stopping_with_others(share, out, is_done):
             _compute(plan, model, store, manifest["contents"], missing_chunks(out, manifest, share))
-        return merge([out], out) if share.merges and is_done(Share()) else None
+        is_last = not share.is_rank or all(map(store.is_sound, manifest["chunks"]))
+        return merge([out], out) if share.merges and is_last else None
 
 
 def next_manifest(

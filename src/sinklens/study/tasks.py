@@ -107,8 +107,8 @@ def _choices_task(study: Study, chosen: Choices, checkpoint: Any, pairs: list[Pa
     settings, cfg, described = study.choices, checkpoint.cfg, {}
     if study.prompts is None:
         # The embedded maths problems have no choices, so other questions are asked.
-        own = {} if study.template else {"template": CHOICES_TEMPLATE, "place": "between"}
-        own |= {} if study.template else {"instruction": "", "assistant_opening": None}
+        own = {"template": CHOICES_TEMPLATE, "place": "between", "assistant_opening": ""}
+        own = {} if study.template else own | {"instruction": ""}
         questions = read_prompts(DEFAULT_CHOICES)[: study.limit]
         pairs = study.model_copy(update=own).make_pairs(checkpoint, questions)
         described = {"own_prompts": "sinklens's model-written multiple-choice questions"}

@@ -102,8 +102,8 @@ def _trace(model: Any, layers: Any, tokens: Int[Tensor, "1 pos"], intercept: boo
         options: Any,
     ) -> Float[Tensor, "batch pos head d_value"]:
         note(query=query, key=key, value=value, n_heads=query.shape[2], mask=mask, **options)
-        heads = [each.transpose(1, 2) for each in (query, key, value)]
-        z = F.scaled_dot_product_attention(*heads, is_causal=True, enable_gqa=True)
+        q, k, v = (each.transpose(1, 2) for each in (query, key, value))
+        z = F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
         return z.transpose(1, 2)
 
     def visit(
@@ -119,7 +119,7 @@ def _trace(model: Any, layers: Any, tokens: Int[Tensor, "1 pos"], intercept: boo
         for path, module in layer.named_modules():
             module.register_forward_pre_hook(partial(enter, at, path))
             module.register_forward_hook(partial(leave, at, path), with_kwargs=True)
-    with Intercepting(*tokens.shape, visit) if intercept else handing_to(attend):
+    with Intercepting(1, tokens.shape[1], visit) if intercept else handing_to(attend):
         model(input_ids=tokens, attention_mask=torch.ones_like(tokens), use_cache=False)
     return traces
 

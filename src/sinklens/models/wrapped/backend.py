@@ -114,7 +114,9 @@ class TransformersBackend:
                     )
                     stack.enter_context(mixer.register_forward_hook(hook, with_kwargs=True))
             elif self.model.has_own_attention:
-                stack.enter_context(Intercepting(*residual.shape[:2], partial(_visit, tap)))
+                stack.enter_context(
+                    Intercepting(len(residual), residual.shape[1], partial(_visit, tap))
+                )
             else:
                 stack.enter_context(handing_to(partial(self._attend, layer, tap)))
             self._hook(stack, layer, before, tap)
