@@ -126,6 +126,7 @@ def test_a_study_of_choices_grows_and_is_reported(cli, llama, tmp_path):
         assert cli(*command, "--limit", limit, "--out", tmp_path / "run").exit_code == 0
     result = sl.load_run(tmp_path / "run")["choices"]
     assert dict(result["predicted"].sizes) == {"prompt": 3, "condition": 8, "choice": 3}
+    np.testing.assert_allclose(result["predicted"].mean("prompt").sum("choice"), 1, atol=1e-6)
     assert "Multiple choice" in sl.judge_claims(result)["note"][4]
     assert "random fillers of other seeds" in (tmp_path / "run" / "report.html").read_text()
 

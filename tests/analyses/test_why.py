@@ -9,6 +9,7 @@ import sinklens as sl
 from sinklens.analyses.head_scores import _repeated
 from sinklens.results.head_kinds import KINDS, effects_by_kind
 from sinklens.results.storage import from_bytes, join_prompts, some_prompts, to_bytes
+from tests.conftest import QUESTIONS
 from tests.oracles import transformers_run
 
 
@@ -73,10 +74,9 @@ def test_a_kind_of_head_is_set_against_its_own_layers():
 
 @pytest.mark.parametrize("family", ["gpt2", "gemma3"])
 def test_the_lens_equals_the_models_own_end(tiny_of, family):
-    model, pair = tiny_of(family).model, tiny_of(family).pairs[1]
-    lens = sl.measure_lens(model, tiny_of(family).pairs).sel(
-        prompt=1, example=1, condition="filled"
-    )
+    model = tiny_of(family).model
+    _, pair, _ = pairs = sl.make_pairs(model, QUESTIONS, template="{filler}{question}\n")
+    lens = sl.measure_lens(model, pairs).sel(prompt=1, example=1, condition="filled")
     final, cache = cached(model, pair.filled_ids)
     with torch.no_grad():
         outputs = torch.cat([cache["resid_post", layer] for layer in range(3)])
@@ -84,10 +84,20 @@ def test_the_lens_equals_the_models_own_end(tiny_of, family):
     last = read[:, -1]
     np.testing.assert_allclose(lens["entropy"], -(last * last.exp()).sum(-1), atol=1e-4)
     np.testing.assert_allclose(lens["kl_from_final"], (final - last) @ final.exp(), atol=1e-4)
-    ranks = last.argsort(descending=True).argsort()[:, pair.answer.scored[0]]
+    ranks = last.argsort(descending=True).argsort()[
+        :, model.tokenizer.encode(pair.prompt.answer)[0]
+    ]
     assert lens["answer_rank"].values.tolist() == ranks.tolist()
     at_end = read[:, pair.filler_span[1] - 1].max(-1).values.exp()
     np.testing.assert_allclose(lens["filler_probability"][-1, :, 0], at_end, atol=1e-5)
+
+
+def test_the_lens_ranks_the_answer_as_it_would_follow_the_prompt(real):
+    model, prompt = real("gpt2"), sl.Prompt("The capital of France", "Paris")
+    pairs = sl.make_pairs(model, [prompt], sl.Filler(n_tokens=1), template="{filler}{question} is")
+    final, _ = cached(model, pairs[0].plain_ids)
+    rank = sl.measure_lens(model, pairs, [11])["answer_rank"][0, 0].item()
+    assert rank == (final > final[model.to_single_token(" Paris")]).sum() < 20
 
 
 @pytest.mark.parametrize("family", ["gpt2", "gemma3", "olmo2"])

@@ -13,7 +13,8 @@ def test_every_analysis_in_one_command(cli, llama, tmp_path):
     save_tiny("llama", folder / "early", seed=1)
     study = tmp_path / "study.toml"
     study.write_text(
-        "model = 'model'\nanalyses = ['all']\nlimit = 3\nchunk_size = 2\nlayers = [0, 1]\nfiller.n_tokens = 4\n"
+        "model = 'model'\nanalyses = ['all']\nlimit = 3\nchunk_size = 2\n"
+        "layers = [0, 1]\nfiller.n_tokens = 4\n"
         "patching = {limit = 1, hide = true, kv_heads = true}\nbehaviour.max_new_tokens = 3\n"
         "sweep = {lengths = [2, 4], revisions = ['early', 'late']}"
     )

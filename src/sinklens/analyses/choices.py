@@ -1,5 +1,6 @@
 """Multiple choice in one forward pass: which letter is the likeliest next token."""
 
+import re
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
@@ -17,11 +18,13 @@ from sinklens.analyses.base.inputs import check_pairs, prompt_labels
 from sinklens.analyses.base.logits import log_probabilities
 from sinklens.analyses.base.measurement import Measurement, Setup
 from sinklens.engine.passes import run_pass
-from sinklens.errors import SinklensError, SinklensWarning
+from sinklens.errors import SinklensError, SinklensWarning, warn
 from sinklens.models.backend import Model
 from sinklens.progress import showing
 from sinklens.prompts.answers import Answer, letter_ids
 from sinklens.prompts.pairs import Pair
+from sinklens.prompts.reading import CHOICES_TEMPLATE
+from sinklens.prompts.templates import DEFAULT_INSTRUCTION
 from sinklens.prompts.tokens import storable
 from sinklens.results.builder import ResultBuilder
 
@@ -33,6 +36,7 @@ _MEANS = {
     "choice_mass": "total probability of the letters",
     "right_probability": "the right letter's share of that probability",
 }
+_NAMES_OTHERS = re.compile(r"\b[A-D] (and|or|nor) [B-E]\b|(?i:of the above)")
 _NEED_AN_ANSWER = (*_SHARES, "right_probability")
 
 
@@ -63,6 +67,11 @@ def measure_choices(
     """
     pairs = check_pairs(model, pairs)
     check_choices(pairs)
+    _warn_of_surprises(pairs, rotate)
+    if noise_seeds and pairs[0].settings.get("join") == "text":
+        raise SinklensError(
+            'Random filler is ids, which join="text" has no place for. Set noise_seeds to 0.'
+        )
     orders = [(row, turn) for row, p in enumerate(pairs) for turn in range(_n_orders(p, rotate))]
     asked = [_for_letters(each) for pair in pairs for each in _rotations(pair, rotate)]
     setup = Setup(model, asked, None, [*listed(controls), *noise_conditions(noise_seeds)], arm)
@@ -100,6 +109,16 @@ def check_choices(pairs: Sequence[Pair]) -> None:
                 "prompts FILE` shows what is read, and --choices-column names their column."
             )
         spellings(pair)
+
+
+def _warn_of_surprises(pairs: Sequence[Pair], rotate: bool) -> None:
+    if pairs[0].settings.get("instruction") == DEFAULT_INSTRUCTION:
+        warn(
+            "These prompts ask for a worked solution, so few answers will start with a letter. "
+            f"Give a template such as {CHOICES_TEMPLATE!r}, or another instruction."
+        )
+    if rotate and any(_NAMES_OTHERS.search(text) for p in pairs for text in p.prompt.choices):
+        warn("Some choices refer to others, as in 'both A and B', so rotating spoils them.")
 
 
 def spellings(pair: Pair) -> list[tuple[int, ...]]:
@@ -169,6 +188,8 @@ def _rotations(pair: Pair, rotate: bool) -> list[Pair]:
 def _over_orders(by_order: xr.Dataset, pairs: Sequence[Pair], rotate: bool) -> xr.Dataset:
     result = by_order.mean("order", keep_attrs=True)
     result["choice_logprob"] = by_order["choice_logprob"].isel(order=0, drop=True)
+    # A letter that a question lacks is one that was not predicted, so that the shares sum to 1.
+    result["predicted"] = result["predicted"].fillna(0).assign_attrs(by_order["predicted"].attrs)
     if rotate:
         result["correct_by_order"] = by_order["correct"].assign_attrs(summary="no")
     texts = [storable(f"{p.prompt.question}\n{p.prompt.lettered_choices}".strip()) for p in pairs]

@@ -19,6 +19,7 @@ from sinklens.engine.runs import Past, Run
 from sinklens.models.backend import RESID_POST, Model
 from sinklens.models.devices import at_least_single
 from sinklens.models.lens_backends import backend_for
+from sinklens.prompts.answers import first_token
 from sinklens.prompts.pairs import Pair, check_answer_fits
 from sinklens.prompts.tokens import token_texts
 
@@ -42,7 +43,7 @@ def measure_lens(
 ) -> xr.Dataset:
     """Per condition and layer, at the last prompt token: `entropy`, `kl_from_final`, `answer_rank`.
 
-    The rank is that of the gold answer's first scored token, and NaN for a prompt with no answer.
+    The rank is that of the gold answer's first token, spelled as it would follow the prompt.
 
     Args:
         model, pairs, layers, controls, progress: As for `measure_attention`.
@@ -107,7 +108,8 @@ class Lens(Measurement):
                 "kl_from_final": ((final - own) @ final.exp()).clamp(min=0),
             }
             if pair.answer:
-                values["answer_rank"] = (own > own[:, pair.answer.scored[0], None]).sum(-1)
+                gold = first_token(self.model.tokenizer, pair.question, str(pair.prompt.answer))
+                values["answer_rank"] = (own > own[:, gold, None]).sum(-1)
             for variable, each in values.items():
                 self.result.put(variable, each, prompt=label, condition=name)
         places = self.places[row] if row < len(self.places) else []

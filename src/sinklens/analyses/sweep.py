@@ -17,7 +17,7 @@ from sinklens.analyses.behaviour import Decoding, behaviour_under
 from sinklens.analyses.choices import judged, spellings
 from sinklens.engine.passes import Stretch, run_pass
 from sinklens.engine.sizing import CHUNK_SIZE
-from sinklens.errors import SinklensError
+from sinklens.errors import SinklensError, warn
 from sinklens.limits import DOSED_PROMPTS, DOSES, check_limit
 from sinklens.models.backend import PATTERN, Model, Z, patternless
 from sinklens.progress import showing, steps
@@ -109,7 +109,15 @@ def sweep_doses(model: Model, doses: Doses, max_new_tokens: int) -> xr.Dataset:
         prompt=[pair.index for pair in first], filler=fillers, place=places, length=lengths
     )
     generated = {"accuracy_change": "change in accuracy"} if max_new_tokens else {}
-    chosen = _OF_CHOICES if any(pair.prompt.choices for pair in first) else {}
+    lettered = [pair for pairs in doses.values() for pair in pairs if pair.prompt.choices]
+    chosen = _OF_CHOICES if lettered else {}
+    # What follows the prompt here is the gold answer, so a letter must be a single token.
+    if any(len(ids) > 1 for pair in lettered for ids in spellings(pair)):
+        chosen = {}
+        warn(
+            "This tokenizer spells a choice's letter as two tokens, so the sweep has no accuracy. "
+            "End the template with a line break, or give measure_choices a Condition per length."
+        )
     for name, long_name in (_RESPONSES | generated | chosen).items():
         result.declare(name, "prompt filler place length", long_name)
     for start in steps(range(0, len(first), CHUNK_SIZE)):
@@ -121,7 +129,7 @@ def sweep_doses(model: Model, doses: Doses, max_new_tokens: int) -> xr.Dataset:
             filler, place, length = dose
             filled = _Dose(Setup(model, doses[dose][rows]), "filled", max_new_tokens)
             for row, pair in enumerate(filled.pairs):
-                for name, value in filled.change_from(plain, row).items():
+                for name, value in filled.change_from(plain, row, bool(chosen)).items():
                     result.put(
                         name, value, prompt=pair.index, filler=filler, place=place, length=length
                     )
@@ -161,7 +169,7 @@ class _Dose(Measurement):
         if answer := self.pairs[row].answer:
             self.logprobs[row] = answer_logprob(own, answer)
 
-    def change_from(self, plain: "_Dose", row: int) -> dict[str, Any]:
+    def change_from(self, plain: "_Dose", row: int, with_choices: bool) -> dict[str, Any]:
         before, after = (torch.stack(list(run.last_z[row].values())) for run in (plain, self))
         n_queries = len(self.layers) * len(self.pairs[row].question)
         values = {
@@ -171,8 +179,7 @@ class _Dose(Measurement):
         }
         if row in self.logprobs:
             values["answer_logprob_change"] = self.logprobs[row] - plain.logprobs[row]
-        # What follows the prompt here is the gold answer, so a letter must be a single token.
-        if (pair := self.pairs[row]).prompt.choices and max(map(len, spellings(pair))) == 1:
+        if with_choices and (pair := self.pairs[row]).prompt.choices:
             both = [judged(pair, run.logits[row][None]) for run in (plain, self)]
             for name in ("choice_mass", "correct")[: 1 + (pair.prompt.correct is not None)]:
                 values[f"{name}_change"] = both[1][name] - both[0][name]

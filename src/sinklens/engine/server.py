@@ -119,7 +119,7 @@ class Server:
             "generation": choice["text"],
             "generated_ids": (choice.get("token_ids") or [-1])[: sampling["max_tokens"]],
             "finished": reason == "stop",
-            "n_tokens": n_tokens or 0,
+            "n_tokens": -1 if n_tokens is None else n_tokens,
         }
 
     @cached_property
@@ -127,7 +127,7 @@ class Server:
         return urllib3.PoolManager(maxsize=self.concurrency, retries=_RETRY, timeout=_TIMEOUT)
 
     def _ask(self, path: str, body: Any = None, is_optional: bool = False) -> dict[str, Any]:
-        url = re.sub(r"(/v1(/completions)?)?/*$", "", self.url) + f"/{path}"
+        url = re.sub(r"(/v1((/chat)?/completions)?)?/*$", "", self.url) + f"/{path}"
         key = os.environ.get(KEY_VARIABLE, "").strip()
         headers = {"Authorization": f"Bearer {key}"} if key else {}
         try:

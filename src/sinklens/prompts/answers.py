@@ -44,13 +44,24 @@ def read_positions(answer: Answer | None) -> list[int]:
     return [-1] if answer is None else [-1 - len(answer.inputs), *range(-len(answer.scored), 0)]
 
 
+def first_token(tokenizer: Any, prompt_end: Sequence[int], answer: str) -> int:
+    """The answer's first token if it came straight after the prompt, past any for a space alone."""
+    space = _space_after(decode(tokenizer, prompt_end[-4:]))
+    ids = encode_text(tokenizer, space + final_result(answer))
+    return next((each for each in ids if decode(tokenizer, [each]).strip()), ids[0])
+
+
+def _space_after(tail: str) -> str:
+    return "" if tail[-1:].isspace() or tail[-1:] in "([{*" else " "
+
+
 def letter_ids(tokenizer: Any, prompt_end: Sequence[int], n_choices: int) -> list[tuple[int, ...]]:
     """Each choice's letter, in the spelling that follows a prompt's last tokens.
 
     That is one token, or in some tokenizers a space and then the letter.
     """
     tail = decode(tokenizer, prompt_end[-4:])
-    space = "" if tail[-1:].isspace() or tail[-1:] in "([{*" else " "
+    space = _space_after(tail)
     before, spellings = encode_text(tokenizer, tail), []
     for letter in ascii_uppercase[:n_choices]:
         whole = encode_text(tokenizer, tail + space + letter)

@@ -54,7 +54,7 @@ def _interval(summary: xr.Dataset | pd.Series) -> tuple[float, float, float]:
 
 def quoted(summary: xr.Dataset | pd.Series, sign: str = "") -> str:
     mean, low, high = (
-        f"{value:{sign}.{2 + (abs(value) >= 10)}g}" if value else "0"
+        f"{value:{sign}.{'0f' if abs(value) >= 10 else '2g'}}" if value else "0"
         for value in _interval(summary)
     )
     return mean if "nan" in low else f"{mean} [{low}, {high}]"

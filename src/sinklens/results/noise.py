@@ -31,6 +31,8 @@ def compare_accuracy(result: xr.Dataset) -> pd.DataFrame:
         raise SinklensError(
             "compare_accuracy takes what measure_choices or measure_behaviour gives."
         )
+    if result[variable].isnull().all():
+        raise SinklensError("None of these prompts has a gold answer, so there is no accuracy.")
     table = compare_conditions(result, variable)
     names = result["condition"].values.tolist()
     # Sample by sample, or order by order, since flips both ways cancel in a prompt's mean.

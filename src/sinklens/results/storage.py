@@ -62,7 +62,11 @@ def join_prompts(parts: Sequence[xr.Dataset]) -> xr.Dataset:
     for rows in (dim for dim in _ROWS if dim in first.dims):
         own = [_along(part, rows) for part in parts]
         # Prompts differ in their number of tokens and of choices.
-        own = list(xr.align(*own, join="outer", exclude=set(first.dims) - _RAGGED))
+        own = list(
+            xr.align(
+                *own, join="outer", fill_value={"predicted": 0}, exclude=set(first.dims) - _RAGGED
+            )
+        )
         joined = xr.concat(own, rows, join="exact").assign(joined.data_vars)
     return joined.drop_attrs(deep=False).assign_attrs(attrs)
 

@@ -160,12 +160,12 @@ def _answers(condition: str) -> Callable[[Sequence[xr.Dataset]], Evidence]:
         changes = compare_accuracy(chosen).set_index("condition")
         own, doubt = changes.loc[condition], _doubt(chosen, condition)
         verdict = decide(own.p_value < _LEVEL and own.ci_low > 0, own.ci_high < GAIN)
-        reach = f"could show a change of {100 * own.detectable:.3g} points or more"
+        reach = f"could show a change of {100 * own.detectable:.2g} points or more"
         kind = "Multiple choice. " * (chosen is not generated)
         noise = f", and {own.noise_flips:.0%} between {own.noise}" if own.noise else ""
         note = (
             f"{kind}Exact p = {own.p_value:.2g}. Plain accuracy is "
-            f"{_accuracy(chosen).sel(condition='plain').mean().item():.1%}. {own.flips:.0%} of "
+            f"{_accuracy(chosen).sel(condition='plain').mean().item():.0%}. {own.flips:.0%} of "
             f"the answers flip{noise}. These {own.n_prompts:.0f} prompts "
             f"{reach if own.detectable < 1 else 'are too few'}; a gain of 2 points would need "
             f"{own.prompts_needed:,.0f}.{doubt}{aside}"
@@ -203,8 +203,8 @@ def _find(
 
 _ACCURACY_RULE = (
     f"Holds if the interval is above 0 and the exact test gives p < {_LEVEL}; fails if it is below "
-    f"the paper's gain of {100 * GAIN:g} points. Undecided if most generations were cut off, none is right, or "
-    "multiple choice is no better than guessing."
+    f"the paper's gain of {100 * GAIN:g} points. Undecided if most generations were cut off, "
+    "none is right, or multiple choice is no better than guessing."
 )
 _CLAIMS = (
     (

@@ -115,6 +115,8 @@ def _choices_task(study: Study, chosen: Choices, checkpoint: Any, pairs: list[Pa
     check_choices(pairs := pairs[: settings.limit])
     # Random filler is spliced in as ids, which joined text has no place for.
     n_seeds = settings.noise_seeds * (study.join == "ids")
+    if n_seeds < settings.noise_seeds:
+        warn('With join="text", the noise floor comes from the other filler, not from random ones.')
     controls = as_controls([*chosen.controls, *noise_conditions(n_seeds)])
     longer = with_fillers(checkpoint, pairs, [each for each in controls.values() if each])
     whole = bool(chosen.arm) or any(each.hooks for each in controls.values() if each)

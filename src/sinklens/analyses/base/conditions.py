@@ -127,8 +127,9 @@ def noise_conditions(n_seeds: int) -> list[Condition]:
     """Random fillers that differ in their seed alone, which should mean nothing."""
     if n_seeds not in range(17) or n_seeds == 1:
         raise SinklensError(f"noise_seeds must be 0, or from 2 to 16; got {n_seeds!r}.")
-    seeds = range(1, n_seeds + 1)
-    return [Condition(f"{NOISE}{seed}", Filler(kind="random", seed=seed)) for seed in seeds]
+    # Far from any seed that the filler itself is likely to have.
+    fillers = [Filler(kind="random", seed=10**9 + n) for n in range(n_seeds)]
+    return [Condition(f"{NOISE}{n}", filler) for n, filler in enumerate(fillers, 1)]
 
 
 def with_fillers(model: Any, pairs: Sequence[Pair], conditions: Sequence[Condition]) -> list[Pair]:

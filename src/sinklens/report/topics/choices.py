@@ -86,7 +86,8 @@ def _blocks(results: Results, options: Options) -> list[Block]:
     choices = results["choices"]
     orders = (
         "Each question was asked with every choice in first place, so a model with no liking for a "
-        "letter would give each the same share."
+        "letter would give the "
+        "same share to those that every question has."
         if choices.attrs["rotated"] == "yes"
         else "A shift towards one letter can pass for skill; rotating the choices tells them apart."
     )
