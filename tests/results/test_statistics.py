@@ -54,3 +54,11 @@ def test_results_with_other_settings_are_not_joined(llama):
     result = sl.measure_attention(llama.model, llama.pairs)
     with pytest.raises(sl.SinklensError, match="differ in their filler"):
         join_prompts([result, result.assign_attrs(filler="other")])
+
+
+@pytest.mark.parametrize("n_prompts", [4000, 5000])
+def test_many_prompts_get_the_normal_interval_however_far_from_zero(n_prompts):
+    values = 1e6 + 1e-3 * np.random.default_rng(0).normal(size=n_prompts)
+    interval = mean_interval(xr.DataArray(values, dims="prompt"))
+    width = 2 * 1.96 * values.std() / n_prompts**0.5
+    assert (interval["ci_high"] - interval["ci_low"]).item() == pytest.approx(width, rel=0.07)

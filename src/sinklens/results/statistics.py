@@ -15,7 +15,7 @@ N_RESAMPLES = 2000
 # Known by name, since stored runs carry no mark of it.
 SHARES = ("accuracy", "pass_at_k", "unfinished", "unreadable")
 SHARE_CHANGES = ("accuracy_change", "correct_change")
-_CELLS_AT_ONCE = 2048
+_CELLS_AT_ONCE, _MOST_BY_MULTINOMIAL = 2048, 4096
 
 
 def resampled_means(
@@ -25,21 +25,24 @@ def resampled_means(
     seed: int = 0,
 ) -> Float[np.ndarray, "resample cell"]:
     """Each cell's mean in each resample of the prompts. One seed gives all cells the same draws."""
-    measured = ~np.isnan(values)
-    weights = np.where(measured, 1.0 if weights is None else weights, 0.0)
+    counts, centres = _draws(len(values), n_resamples, seed), _weighted_mean(values, weights)
+    # Counting the draws makes resampling one matrix product; scipy.stats.bootstrap would copy the
+    # data once per resample. Centred and scaled, the values lose nothing to float32.
     with np.errstate(invalid="ignore", divide="ignore"):
-        totals, centres = weights.sum(0), _weighted_mean(values, weights)
-        # Counting the draws makes resampling one matrix product; scipy.stats.bootstrap would copy
-        # the data once per resample. Centred and scaled, the values lose nothing to float32.
-        offsets = np.where(measured, values - centres, 0.0) * weights
-        scales = np.abs(offsets).max(0).clip(min=np.finfo(float).tiny)
-        counts = _draws(len(values), n_resamples, seed)
-        sums = counts @ (offsets / scales).astype(np.float32) * scales
-        uneven = (weights != 1).any(0)
-        sums[:, ~uneven] /= len(values)
-        shares = weights[:, uneven] / totals[uneven]
-        sums[:, uneven] /= counts @ shares.astype(np.float32) * totals[uneven]
-        return centres + np.where(np.isfinite(sums), sums, np.nan)
+        offsets, totals = values - centres, np.array(len(values))
+        if weights is not None or np.isnan(offsets).any():
+            weights = np.where(np.isnan(values), 0.0, 1.0 if weights is None else weights)
+            offsets = np.where(weights == 0, 0.0, offsets * weights)
+            totals = _counted(counts, weights)
+        means = _counted(counts, offsets) / totals
+    return centres + np.where(np.isfinite(means), means, np.nan)
+
+
+def _counted(
+    counts: Float[np.ndarray, "resample prompt"], values: Float[np.ndarray, "prompt cell"]
+) -> Float[np.ndarray, "resample cell"]:
+    scales = np.maximum(values.max(0), -values.min(0)).clip(min=np.finfo(float).tiny)
+    return counts @ np.divide(values, scales, out=np.empty(values.shape, np.float32)) * scales
 
 
 @lru_cache(maxsize=2)
@@ -48,7 +51,11 @@ def _draws(n_prompts: int, n_resamples: int, seed: int) -> Float[np.ndarray, "re
     draws, chances = np.random.default_rng(seed), np.full(n_prompts, 1 / n_prompts)
     counts = np.empty((n_resamples, n_prompts), np.float32)
     for row in counts:
-        row[:] = draws.multinomial(n_prompts, chances)
+        # The two have one distribution. The first is faster; the second gives stored runs' draws.
+        if n_prompts > _MOST_BY_MULTINOMIAL:
+            row[:] = np.bincount(draws.integers(n_prompts, size=n_prompts), minlength=n_prompts)
+        else:
+            row[:] = draws.multinomial(n_prompts, chances)
     return counts
 
 
@@ -68,7 +75,7 @@ def mean_interval(
     _check_confidence(confidence)
     values = values.transpose("prompt", ...)
     table = _as_table(values)
-    weight = np.ones_like(table)
+    weight = None
     if weights is not None:
         weight = _as_table(weights.broadcast_like(values).transpose(*values.dims))
 
@@ -77,7 +84,9 @@ def mean_interval(
     usable = np.flatnonzero(n_prompts > 1)
     for start in range(0, len(usable), _CELLS_AT_ONCE):
         cells = usable[start : start + _CELLS_AT_ONCE]
-        means = resampled_means(table[:, cells], weight[:, cells], n_resamples, seed)
+        own = slice(None) if len(cells) == table.shape[1] else cells
+        weights_of = None if weight is None else weight[:, own]
+        means = resampled_means(table[:, own], weights_of, n_resamples, seed)
         quantile = np.nanquantile if np.isnan(means).any() else np.quantile
         with warnings.catch_warnings(action="ignore", category=RuntimeWarning):
             bounds[:, cells] = quantile(means, [(1 - confidence) / 2, (1 + confidence) / 2], axis=0)
@@ -151,8 +160,10 @@ def _as_table(values: xr.DataArray) -> Float[np.ndarray, "prompt cell"]:
 
 
 def _weighted_mean(
-    values: Float[np.ndarray, "prompt cell"], weights: Float[np.ndarray, "prompt cell"]
+    values: Float[np.ndarray, "prompt cell"], weights: Float[np.ndarray, "prompt cell"] | None
 ) -> Float[np.ndarray, " cell"]:
-    weights = np.where(np.isnan(values), 0.0, weights)
+    if weights is None and not np.isnan(means := values.mean(0)).any():
+        return means
+    weights = np.where(np.isnan(values), 0.0, 1.0 if weights is None else weights)
     with np.errstate(invalid="ignore", divide="ignore"):
         return (np.where(np.isnan(values), 0.0, values) * weights).sum(0) / weights.sum(0)
