@@ -19,6 +19,6 @@ def _load(name: str) -> tuple[int, int]:
 
     before = psutil.Process().memory_info().rss
     model = load_model(name, device="cpu")
+    weights = sum(weight.nbytes for weight in model.parameters())
     # Tied matrices count once.
-    sizes = {weight.data_ptr(): weight.nbytes for weight in model.parameters()}
-    return peak_bytes() - before, sum(sizes.values())
+    return peak_bytes() - before, weights - model.W_U.nbytes * model.checkpoint.is_tied

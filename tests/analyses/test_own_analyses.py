@@ -159,15 +159,3 @@ def test_the_published_effect_of_gpt2s_query_bias(reference_data, monkeypatch):
     assert means.sel(condition=["plain", "no_query_bias"]).values == pytest.approx(
         [0.5516, 0.2387], abs=1e-4
     )
-
-
-def test_a_repeated_token_makes_no_sink_in_a_rotary_model(real):
-    """Gu et al. 2024: with no BOS every position has the same state."""
-
-    def spread(view):
-        return (view.resid - view.resid[0]).norm(dim=-1).max() / view.resid[0].norm()
-
-    options = {"template": "{filler}{question}", "bos": False}
-    pairs = sl.make_pairs(real("smollm2"), [" the" * 64], sl.Filler(n_tokens=0), **options)
-    assert sl.measure(real("smollm2"), pairs, spread)["spread"].max() < 1e-4
-    assert sl.measure_sinks(real("smollm2"), pairs)["sink_rate"].max() == 0

@@ -110,6 +110,14 @@ def test_gemmas_embedding_is_held_once_until_it_is_asked_for(tiny_of):
     assert not model.embed(TOKENS).any() and model.W_U.any()
 
 
+def test_measuring_leaves_a_tied_embedding_shared():
+    model = sl.load_model("gpt2-small", device="cpu")
+    pairs = sl.make_pairs(model, ["Why?"], sl.Filler(n_tokens=1), instruction="")
+    sl.measure_behaviour(model, pairs, controls=(), arm=False, max_new_tokens=2)
+    sl.patch_heads(model, pairs, method="attribution", layers=[11])
+    assert torch._C._is_cow_tensor(model.W_E) and torch._C._is_cow_tensor(model.W_U)
+
+
 def test_revisions_with_the_same_weights_are_named(cli, llama, tmp_path):
     folder = shutil.copytree(llama.folder, tmp_path / "model")
     for name in "ab":

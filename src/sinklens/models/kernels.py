@@ -47,6 +47,8 @@ def linear(
         and inputs.numel()
         and _wants_onednn()
         and not torch.is_grad_enabled()
+        # oneDNN asks for writable memory, which would copy a tied unembedding.
+        and not torch._C._is_cow_tensor(weight)  # type: ignore[attr-defined]
         and (weight.is_contiguous() or weight.T.is_contiguous())
         and (bias is None or bias.is_contiguous())
     ):
