@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install analyses paper test bench lock
+.PHONY: install analyses paper test test-all bench lock
 
 install: .venv/installed
 
@@ -20,12 +20,18 @@ analyses: install
 paper: install
 	$(BIN)/sinklens run analyses/paper --out results/paper $(ARGS)
 
+TESTS = -m "not slow"
+
+# Also the slowest tests, and every tensor's shape checked against its annotation.
+test-all: TESTS = --jaxtyping-packages=sinklens.analyses,sinklens.engine,sinklens.models,beartype.beartype
+test-all: test
+
 test: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
-	OMP_NUM_THREADS=1 $(BIN)/pytest -q --numprocesses 2 --dist worksteal
+	OMP_NUM_THREADS=1 $(BIN)/pytest -q --numprocesses 2 --dist worksteal $(TESTS)
 
 bench: install
 	$(BIN)/python -m benchmarks $(ONLY)

@@ -87,6 +87,7 @@ def test_every_example_runs(cli, desk, page):
     assert n_run == page.read_text().count("```") // 2
 
 
+@pytest.mark.slow
 def test_the_notebook_shows_results_figures_and_head_views_inline(tmp_path):
     notebook = nbformat.read(ROOT / "examples" / "tour.ipynb", as_version=4)
     nbclient.NotebookClient(notebook, resources={"metadata": {"path": str(tmp_path)}}).execute()

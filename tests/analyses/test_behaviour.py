@@ -53,6 +53,7 @@ def test_greedy_output_equals_transformers(tiny, batch_size, monkeypatch):
     assert result.finished.sel(prompt=0, condition="filled") == 1
 
 
+@pytest.mark.slow
 def test_smollm2s_greedy_output_equals_transformers(real):
     reference = hf.AutoModelForCausalLM.from_pretrained(REAL_MODELS["smollm2"], dtype=torch.float32)
     pairs = sl.make_pairs(real("smollm2"))[:2]

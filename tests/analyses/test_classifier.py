@@ -188,6 +188,7 @@ def test_a_head_that_writes_nothing_has_no_type(llama):
     assert head.function_type == "none" and np.isfinite(head.type_score).all()
 
 
+@pytest.mark.slow
 def test_agreement_with_the_labels_it_was_fitted_to(real):
     """Catches features that drift from the weights. benchmarks.classifier holds heads out."""
     labels = pd.read_csv(LABELS)

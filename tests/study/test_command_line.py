@@ -137,6 +137,7 @@ def test_a_compared_model_overrides_single_keys(tmp_path):
     assert (compared.filler.text, compared.filler.n_tokens) == (" ?", 16)
 
 
+@pytest.mark.slow
 def test_studies_at_once_equal_studies_in_turn(cli, llama, tmp_path, no_report):
     for name in ("first", "second"):
         study = f"model = '{llama.folder}'\nlimit = 2\nanalyses = ['attention']\nfiller = '{name}'"

@@ -42,6 +42,7 @@ def test_outputs_and_generations_equal_transformers(tiny, shape):
         ["--template", "{question}\n{choices}{filler}Answer:", "--filler-kind", "question"],
     ],
 )
+@pytest.mark.slow
 def test_every_analysis_takes_a_template(cli, llama, tmp_path, flags, no_report):
     rows = [
         {"question": each.question, "choices": ["no", "yes"], "answer": "B"} for each in QUESTIONS

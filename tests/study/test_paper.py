@@ -34,6 +34,7 @@ def local(tmp_path_factory):
     return flags
 
 
+@pytest.mark.slow
 def test_the_target_draws_every_figure(local, tmp_path):
     small = f"--prompts {DEFAULT_PROBLEMS} --limit 2 --set behaviour.max_new_tokens=3"
     arguments = " ".join([*local.values(), small, f"--out {tmp_path}"])

@@ -76,6 +76,7 @@ def test_a_stopped_run_resumes(
     assert_same_run(tmp_path, unbroken)
 
 
+@pytest.mark.slow
 def test_a_killed_run_resumes(cli, command, unbroken, written, tmp_path):
     script = (
         "import os, sys; from sinklens.cli import main; sync = os.fsync; "
@@ -143,6 +144,7 @@ def test_shards_in_their_own_folders_merge(cli, command, unbroken, tmp_path):
     assert_same_run(out, unbroken)
 
 
+@pytest.mark.slow
 def test_two_cpu_ranks_equal_one_process(command, unbroken, tmp_path):
     launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", 2, "--no-python"]
     rendezvous = [
