@@ -97,7 +97,8 @@ def test_the_lens_ranks_the_answer_as_it_would_follow_the_prompt(real):
     pairs = sl.make_pairs(model, [prompt], sl.Filler(n_tokens=1), template="{filler}{question} is")
     final, _ = cached(model, pairs[0].plain_ids)
     rank = sl.measure_lens(model, pairs, [11])["answer_rank"][0, 0].item()
-    assert rank == (final > final[model.to_single_token(" Paris")]).sum() < 20
+    spaced, bare = ((final > final[model.to_single_token(x)]).sum() for x in (" Paris", "Paris"))
+    assert rank == spaced != bare
 
 
 @pytest.mark.parametrize("family", ["gpt2", "gemma3", "olmo2"])
