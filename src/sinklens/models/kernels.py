@@ -1,8 +1,7 @@
 """Faster float32 matrix products on the CPU.
 
 torch sends them to MKL, which leaves AVX-512 unused on AMD processors. oneDNN, which torch also
-ships, uses it there and is about twice as fast. On Intel's it gains about a tenth, by
-applying the bias and the activation as it multiplies.
+ships, uses it there and is about twice as fast. On Intel's it gains nothing.
 `torch.backends.mkldnn.enabled = False` opts out.
 """
 
@@ -73,10 +72,12 @@ def _wants_onednn() -> bool:
 
 @cache
 def _gains_from_onednn() -> bool:
+    described = hasattr(torch.cpu, "get_capabilities")
     return (
         torch.backends.mkldnn.is_available()
         and hasattr(torch.ops.mkldnn, "_linear_pointwise")
         and torch.backends.cpu.get_cpu_capability() == "AVX512"
+        and not (described and "Intel" in torch.cpu.get_capabilities().get("cpu_name", ""))
     )
 
 
