@@ -7,7 +7,7 @@ what each block computed, and its tensors are dropped.
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 
 import torch
 from jaxtyping import Float
@@ -16,11 +16,18 @@ from torch import Tensor
 from sinklens.engine.ascent import VALUES, ascend, missing_point, unembed
 from sinklens.engine.prompt_runs import PromptRuns, RunMaker
 from sinklens.engine.runs import Activations, Edit, Run
-from sinklens.engine.sizing import CARRIED_BYTES, CHUNK_SIZE, carried_bytes, pass_need
+from sinklens.engine.sizing import (
+    CARRIED_BYTES,
+    CHUNK_SIZE,
+    carried_bytes,
+    pack_together,
+    pass_need,
+)
+from sinklens.engine.threads import can_overlap, for_each
 from sinklens.models.backend import PATTERN, RESID_PRE, SCORES, Backend, Model, Z
 from sinklens.models.devices import at_least_single, full_precision
 from sinklens.models.lens_backends import backend_for
-from sinklens.models.on_demand import reserve
+from sinklens.models.on_demand import fits_twice, reserve
 from sinklens.progress import steps
 from sinklens.prompts.answers import read_positions
 from sinklens.prompts.pairs import Pair
@@ -108,6 +115,8 @@ class Observer:
     reads: Collection[str] = ()
     """The points that it reads."""
     reads_output = False
+    thread_safe = False
+    """Whether two threads may show it different rows of one layer at the same time."""
 
     def read_context(self, row: int, condition: str, stretch: Stretch) -> None:
         """Called with the queries before the question, in order of position."""
@@ -138,14 +147,16 @@ def run_pass(
     cfg = model.cfg
     n_layers = cfg.n_layers if readers else 1 + max(max(e.layers, default=0) for e in observers)
     whole = backend.whole or any(conditions.values())
-    spare = reserve(model, pass_need(cfg, pairs, n_layers, len(conditions), bool(readers), whole))
+    need = pass_need(cfg, pairs, n_layers, len(conditions), bool(readers), whole)
+    spare, is_roomy = reserve(model, need), fits_twice(model, need)
     waves = list(_waves(model, pairs, len(conditions), chunk_size, spare))
     for wave in steps(waves, [sum(map(len, wave)) for wave in waves]):
         groups = [_Group(model, backend, pairs, rows, conditions, bool(readers)) for rows in wave]
         for layer in steps(range(n_layers)):
             watching = [each for each in observers if layer in each.layers]
+            overlap = is_roomy and all(each.thread_safe for each in watching)
             for group in groups:
-                group.advance(layer, watching, is_last=layer == n_layers - 1 and not readers)
+                group.advance(layer, watching, layer == n_layers - 1 and not readers, overlap)
         for group in groups if readers else ():
             for row, logits in group.logits():
                 for reader in readers:
@@ -214,7 +225,27 @@ class _Group:
                 self.order.setdefault(run, row)
         self.last_runs = {row: run for run, row in self.order.items()}
 
-    def advance(self, layer: int, observers: Sequence[Observer], is_last: bool) -> None:
+    def advance(
+        self, layer: int, observers: Sequence[Observer], is_last: bool, overlap: bool
+    ) -> None:
+        """Through one block: first the runs that rows share, then the rows, which need no order."""
+        common = list(self.order)
+        rows: dict[int, list[Run]] = defaultdict(list)
+        if can_overlap(self.backend, common):
+            common = []
+            for run, row in self.order.items():
+                is_common = any(reader != row for reader, _ in self.readers[run])
+                (common if is_common else rows[row]).append(run)
+        with_patterns = any(PATTERN in each.reads for each in observers)
+        work = partial(self._observe, layer, observers, is_last)
+        work(common)
+        for_each(work, pack_together(self.model.cfg, list(rows.values()), with_patterns), overlap)
+        for run in self.order:
+            run.past.forget()
+
+    def _observe(
+        self, layer: int, observers: Sequence[Observer], is_last: bool, runs: list[Run]
+    ) -> None:
         reads = {point for each in observers for point in each.reads}
         point = self.model.hook_dict.get(f"blocks.{layer}.{PATTERN}")
         is_hooked = self.backend.whole and point is not None and point._forward_hooks
@@ -225,7 +256,7 @@ class _Group:
         latest: dict[str, Activations] = {}
         n_compared = 0
         for _, run, read in ascend(
-            self.backend, list(self.order), [layer], reads, is_last and reads <= _UP_TO_Z
+            self.backend, runs, [layer], reads, is_last and reads <= _UP_TO_Z
         ):
             row = self.order[run]
             for reader, name in self.readers[run] if observers else ():
@@ -248,8 +279,6 @@ class _Group:
                 for prompt in self.prompts[row].values():
                     prompt.own[0].past.forget()
                 latest, n_compared = {}, 0
-        for run in self.order:
-            run.past.forget()
 
     def _compare(
         self,

@@ -15,7 +15,8 @@ from torch import Tensor
 
 from sinklens.engine.ascent import ascend, embed, missing_point, step, unembed
 from sinklens.engine.runs import Edit, Past, Run
-from sinklens.engine.sizing import CARRIED_BYTES, most_tokens
+from sinklens.engine.sizing import CARRIED_BYTES, most_tokens, pack
+from sinklens.engine.threads import can_overlap, for_each
 from sinklens.models.backend import PATTERN, RESID_POST, RESID_PRE, SCORES, Backend, Z
 from sinklens.models.memory import residual_bytes
 from sinklens.progress import steps
@@ -116,16 +117,25 @@ def record(
 
 
 def run_patches(
-    backend: Backend, recorded: Recording, patches: Sequence[Patch], batch_size: int | None = None
+    backend: Backend,
+    recorded: Recording,
+    patches: Sequence[Patch],
+    batch_size: int | None = None,
+    is_roomy: bool = False,
 ) -> Iterator[tuple[list[int], Float[Tensor, "patch read vocab"]]]:
-    """Yield the logits of the patches, a few at a time, with their places in `patches`."""
+    """Yield the logits of the patches, a few at a time, with their places in `patches`.
+
+    `is_roomy` says that there is memory for two calls of a block at once.
+    """
     n_layers, n_ids = backend.cfg.n_layers, len(recorded.ids)
     for wave in _waves(backend, recorded, patches, batch_size):
         runs = [_patched_run(backend, recorded, [patches[at] for at in own]) for own in wave]
-        for _ in ascend(backend, runs, range(n_layers - (not backend.whole))):
-            pass
+        overlap = is_roomy and can_overlap(backend, runs)
+        for layer in range(n_layers - (not backend.whole)):
+            calls = pack(backend, [run for run in runs if run.first_layer <= layer], False)
+            for_each(partial(step, backend, layer), calls, overlap)
         if not backend.whole:
-            runs = _last_block(backend, runs, n_ids + min(recorded.read))
+            for_each(partial(_last_block, backend, n_ids + min(recorded.read)), runs, overlap)
         yield from zip(wave, unembed(backend, runs, [recorded.read] * len(runs)), strict=True)
 
 
@@ -188,18 +198,15 @@ def _patched_run(backend: Backend, recorded: Recording, patches: Sequence[Patch]
     return Run(residual, past, first, edits, first_layer=layer)
 
 
-def _last_block(backend: Backend, runs: Sequence[Run], first_read: int) -> list[Run]:
+def _last_block(backend: Backend, first_read: int, run: Run) -> None:
     """In the last block, the positions that are not read matter only as keys and values."""
-    last, ends = [backend.cfg.n_layers - 1], []
-    for run in runs:
-        n_unread, run.past.kept = first_read - run.start, True
-        if n_unread:
-            unread = replace(run, residual=run.residual[:, :n_unread])
-            step(backend, last[0], [unread], attention_only=True)
-        ends.append(replace(run, residual=run.residual[:, n_unread:].clone(), start=first_read))
-        step(backend, last[0], ends[-1:])
-        run.past.forget()
-    return ends
+    last, n_unread, run.past.kept = backend.cfg.n_layers - 1, first_read - run.start, True
+    if n_unread:
+        unread = replace(run, residual=run.residual[:, :n_unread])
+        step(backend, last, [unread], attention_only=True)
+    run.residual, run.start = run.residual[:, n_unread:].clone(), first_read
+    step(backend, last, [run])
+    run.past.forget()
 
 
 @torch.enable_grad()

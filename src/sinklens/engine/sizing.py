@@ -1,7 +1,8 @@
 """How much goes through a block at once, and the memory that each kind of job then needs."""
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
+from itertools import accumulate
 from typing import Any
 
 from sinklens.engine.runs import Run
@@ -33,25 +34,26 @@ def most_tokens(cfg: Any, n_keys: int = 1) -> int:
     return max(factor * min(_TOKENS, _PATTERN_ENTRIES // (cfg.n_heads * n_keys)), _FEWEST_TOKENS)
 
 
-def pack(backend: Backend, runs: Sequence[Run], with_patterns: bool) -> Iterator[list[Run]]:
+def pack(backend: Backend, runs: Sequence[Run], with_patterns: bool) -> list[list[Run]]:
     """The runs in order, in groups of about equal size that each fill one call of a block."""
     if not backend.packs:
-        yield from ([run] for run in runs)
-        return
+        return [[run] for run in runs]
+    return pack_together(backend.cfg, [[run] for run in runs], with_patterns)
+
+
+def pack_together(cfg: Any, bundles: Sequence[list[Run]], with_patterns: bool) -> list[list[Run]]:
+    """As `pack`, with no bundle divided. There is one group, or an even number for two threads."""
     loads = [
-        run.n_tokens / most_tokens(backend.cfg, run.stop if with_patterns else 1) for run in runs
+        sum(run.n_tokens / most_tokens(cfg, run.stop if with_patterns else 1) for run in bundle)
+        for bundle in bundles
     ]
-    share = sum(loads) / max(round(sum(loads) + 0.3), 1)
-    together: list[Run] = []
-    load = 0.0
-    for run, own in zip(runs, loads, strict=True):
-        if together and load + own / 2 > share:
-            yield together
-            together, load = [], max(load - share, -0.25)
-        together.append(run)
-        load += own
-    if together:
-        yield together
+    n_calls = max(round(sum(loads) + 0.3), 1)
+    n_calls += n_calls % 2 * (n_calls > 1)
+    groups: list[list[Run]] = [[] for _ in range(n_calls)]
+    per_load = n_calls / (sum(loads) or 1)
+    for bundle, load, end in zip(bundles, loads, accumulate(loads), strict=True):
+        groups[int((end - load / 2) * per_load)] += bundle
+    return [group for group in groups if group]
 
 
 def longest(pairs: Sequence[Pair]) -> int:

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
+from threading import Lock
 from typing import Any
 
 import torch
@@ -18,6 +19,8 @@ from sinklens.models.memory import Budget, Need
 from sinklens.models.wrapped.model import TransformersModel, layers_of, twin
 
 _SMALL_PARTS = ("pos_embed", "ln_final")
+# Two threads may ask for one block. A lock in the store would keep a model from being copied.
+_READING = Lock()
 
 
 def parts_of(model: Any) -> list[str]:
@@ -81,12 +84,13 @@ class WeightStore:
         self.release()
 
     def hold(self, part: str) -> nn.Module:
-        self._check_unedited(part)
-        if part not in self.held:
-            if self.streaming and part not in _SMALL_PARTS:
-                self.release()
-            self._assign(part, self.checkpoint.read_part(part))
-            self.held.add(part)
+        with _READING:
+            self._check_unedited(part)
+            if part not in self.held:
+                if self.streaming and part not in _SMALL_PARTS:
+                    self.release()
+                self._assign(part, self.checkpoint.read_part(part))
+                self.held.add(part)
         return self.model.get_submodule(part)
 
     def release(self, keep: set[str] | None = None) -> None:
@@ -140,6 +144,12 @@ def reserve(model: Any, need: Need) -> int | None:
         return None
     store.reserve(need)
     return store.spare if store.streaming else None
+
+
+def fits_twice(model: Any, need: Need) -> bool:
+    """Whether the budget, if there is one, holds the job's weights and two calls' temporaries."""
+    store = store_of(model)
+    return store is None or store.budget.spare(need.resident) >= need.working
 
 
 @contextmanager

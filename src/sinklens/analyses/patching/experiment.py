@@ -27,7 +27,7 @@ from sinklens.errors import SinklensError, SinklensWarning
 from sinklens.models.backend import Model, patternless, require
 from sinklens.models.devices import full_precision
 from sinklens.models.lens_backends import backend_for
-from sinklens.models.on_demand import reserve
+from sinklens.models.on_demand import fits_twice, reserve
 from sinklens.progress import showing, steps
 from sinklens.prompts.answers import read_positions
 from sinklens.prompts.pairs import Pair, check_aligned, check_answer_fits
@@ -95,6 +95,7 @@ class Experiment:
                 check_answer_fits(model.cfg, pair)
         self.prompts = prompt_labels(self.pairs)
         self.extras = ["answer_logprob"] * self.answers + ["metric"] * (metric is not None)
+        self.is_roomy = False
         self.barely_different: set[int] = set()
         self.rounding: dict[int, float] = {}
         self.mostly_rounding: set[int] = set()
@@ -149,6 +150,7 @@ class Experiment:
         longest = max(len(pair.filled_ids) for pair in self.pairs)
         need = patching_need(self.model.cfg, longest, source_points, gradients, self.batch_size)
         reserve(self.model, need)
+        self.is_roomy = fits_twice(self.model, need)
         for row, pair in steps(enumerate(self.pairs)):
             answer = pair.answer if self.answers else None
             tail, read = list(answer.inputs if answer else ()), read_positions(answer)
@@ -179,7 +181,7 @@ class Experiment:
             lambda: torch.empty(len(patches), dtype=torch.double)
         )
         for indices, logits in run_patches(
-            self.backend, runs.destination, patches, self.batch_size
+            self.backend, runs.destination, patches, self.batch_size, self.is_roomy
         ):
             measured = runs.scorer.measured(logits, exact=True)
             for name, batch in measured.items():

@@ -19,6 +19,7 @@ _AT_EVERY_TOKEN = {
 
 class Survey(Measurement):
     reads = (PATTERN, RESID_POST)
+    thread_safe = True
 
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
