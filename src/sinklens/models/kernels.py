@@ -1,8 +1,8 @@
 """Faster float32 matrix products on the CPU.
 
 torch sends them to MKL, which leaves AVX-512 unused on AMD processors. oneDNN, which torch also
-ships, uses it there and is about twice as fast. On Intel's it gains nothing.
-`torch.backends.mkldnn.enabled = False` opts out.
+ships, uses it there and is about twice as fast. On Intel's it gains only where it also applies
+GPT-2's GELU, which torch computes slowly. `torch.backends.mkldnn.enabled = False` opts out.
 """
 
 from collections.abc import Callable
@@ -44,7 +44,7 @@ def linear(
         and weight.numel() >= _MIN_WEIGHTS
         and inputs.ndim >= 2
         and inputs.numel()
-        and _wants_onednn()
+        and _wants_onednn(algorithm == "tanh")
         and not torch.is_grad_enabled()
         # oneDNN asks for writable memory, which would copy a tied unembedding.
         and not torch._C._is_cow_tensor(weight)  # type: ignore[attr-defined]
@@ -66,18 +66,18 @@ def fast_kernels() -> AbstractContextManager[Any]:
     return _Redirection() if _wants_onednn() else nullcontext()
 
 
-def _wants_onednn() -> bool:
-    return bool(torch.backends.mkldnn.enabled) and _gains_from_onednn()
+def _wants_onednn(with_tanh: bool = False) -> bool:
+    return bool(torch.backends.mkldnn.enabled) and _gains_from_onednn(with_tanh)
 
 
 @cache
-def _gains_from_onednn() -> bool:
-    described = hasattr(torch.cpu, "get_capabilities")
+def _gains_from_onednn(with_tanh: bool) -> bool:
+    described: Any = getattr(torch.cpu, "get_capabilities", dict)()
     return (
         torch.backends.mkldnn.is_available()
         and hasattr(torch.ops.mkldnn, "_linear_pointwise")
         and torch.backends.cpu.get_cpu_capability() == "AVX512"
-        and not (described and "Intel" in torch.cpu.get_capabilities().get("cpu_name", ""))
+        and (with_tanh or "Intel" not in described.get("cpu_name", ""))
     )
 
 
