@@ -89,7 +89,7 @@ def test_dtype_can_be_chosen_and_pythia_warns(tiny_of):
 
 def test_fast_kernels_give_the_same_products(monkeypatch):
     has_onednn = torch.backends.mkldnn.is_available()
-    monkeypatch.setattr("sinklens.models.kernels._gains_from_onednn", lambda: has_onednn)
+    monkeypatch.setattr("sinklens.models.kernels._gains_from_onednn", lambda _: has_onednn)
     inputs, weight, bias = torch.randn(2, 5, 256), torch.randn(300, 256), torch.randn(300)
     expected = inputs.double() @ weight.double().T + bias
     with torch.no_grad(), fast_kernels():
@@ -141,19 +141,24 @@ def test_hub_failures_name_their_fix(monkeypatch, error, message):
     def fail(*args, **kwargs):
         raise error
 
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", fail)
     monkeypatch.setattr("huggingface_hub.snapshot_download", fail)
     with pytest.raises(sl.SinklensError, match=message):
         sl.load_model("owner/model", revision="step3")
 
 
 def test_a_revision_is_fetched_and_recorded(monkeypatch, llama):
-    asked = {}
+    def file(repository, name, revision):
+        if not (llama.folder / name).exists():
+            raise hub_error(hub_errors.RemoteEntryNotFoundError, 404)
+        assert revision == "step3"
+        return str(llama.folder / name)
 
-    def download(name, **options):
-        asked.update(options)
+    def snapshot(repository, revision, **options):
+        assert revision == llama.folder.name, "a mirror's listing of a branch can be stale"
         return str(llama.folder)
 
-    monkeypatch.setattr("huggingface_hub.snapshot_download", download)
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", file)
+    monkeypatch.setattr("huggingface_hub.snapshot_download", snapshot)
     model = sl.load_model("owner/model", revision="step3")
-    assert asked["revision"] == "step3"
     assert sl.measure_attention(model, llama.pairs).revision == f"step3 ({llama.folder.name})"

@@ -71,7 +71,7 @@ def test_a_gated_model_is_listed_and_the_others_go_on(cli, local, tmp_path, monk
         response = httpx.Response(403, request=httpx.Request("GET", "http://hub"))
         raise GatedRepoError("no", response=response)
 
-    monkeypatch.setattr("huggingface_hub.snapshot_download", gated)
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", gated)
     flag = local["Qwen/Qwen2.5-Math-7B"]
     result = cli("run", "three-models", flag, "--limit", 1, "--out", tmp_path)
     assert result.exit_code == 3 and "partial" in result.output

@@ -12,6 +12,7 @@ from transformer_lens.loading_from_pretrained import get_official_model_name
 
 from sinklens.errors import SinklensError
 
+_CONFIGS = ("config.json", "adapter_config.json")
 _SMALL_FILES = ["*.json", "*.jinja", "merges.txt", "tokenizer.model"]
 
 
@@ -39,10 +40,10 @@ class Source:
             return cls(name, folder, None)
         with _explained(name, revision), _without_progress_bars():
             repository = name if _cached(name, revision) else _hub_id(name)
-            wanted = _SMALL_FILES + ["*.py"] * with_code
+            wanted, commit = _SMALL_FILES + ["*.py"] * with_code, _commit(repository, revision)
             try:
                 snapshot = hub.snapshot_download(
-                    repository, revision=revision, allow_patterns=wanted, ignore_patterns=["*/*"]
+                    repository, revision=commit, allow_patterns=wanted, ignore_patterns=["*/*"]
                 )
             except hub_errors.LocalEntryNotFoundError:
                 # Offline. transformers fetches only what it needs, which is no whole snapshot.
@@ -85,10 +86,17 @@ def _hub_id(name: str) -> str:
     return f"{owner}/{name}" if owner and "/" not in name else name
 
 
+def _commit(repository: str, revision: str | None) -> str | None:
+    """The commit that serves its config. A mirror's listing can name one that it does not hold."""
+    for name in _CONFIGS:
+        with suppress(hub_errors.EntryNotFoundError):
+            return Path(hub.hf_hub_download(repository, name, revision=revision)).parent.name
+    return revision
+
+
 def _cached(repository: str, revision: str | None) -> str:
     """The folder of its files in the hub's cache, or nothing."""
-    names = ("config.json", "adapter_config.json")
-    paths = (hub.try_to_load_from_cache(repository, name, revision=revision) for name in names)
+    paths = (hub.try_to_load_from_cache(repository, name, revision=revision) for name in _CONFIGS)
     return next((str(Path(path).parent) for path in paths if isinstance(path, str)), "")
 
 
