@@ -6,6 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import sinklens as sl
+from sinklens.prompts.fillers import filler_named
 from sinklens.prompts.templates import DEFAULT_INSTRUCTION, PLACES
 from tests.tiny import CHAT_TEMPLATE, tokenizer_of
 
@@ -117,3 +118,12 @@ def test_bad_input_names_its_cause(arguments, message):
     with pytest.raises(sl.SinklensError, match=message):
         # Unwrapped, so that the type checks of the test run do not answer first.
         inspect.unwrap(sl.make_pairs)(MODELS[1], **arguments)
+
+
+def test_a_text_close_to_a_kinds_name_is_pointed_out(recwarn):
+    assert filler_named("prose", 1) == sl.Filler(kind="prose", seed=1)
+    assert filler_named(" the", 1, ["mean"]) == sl.Filler(" the")
+    assert not recwarn.list
+    for text, meant in (("Proze", "prose"), ("zeros", "zero")):
+        with pytest.warns(sl.SinklensWarning, match=f"text to repeat. Did you mean '{meant}'"):
+            assert filler_named(text, 1, ["zero"]) == sl.Filler(text)

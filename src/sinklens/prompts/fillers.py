@@ -4,12 +4,13 @@ import json
 import random
 from collections.abc import Iterable
 from dataclasses import dataclass
+from difflib import get_close_matches
 from importlib.resources import files
 from itertools import cycle, islice
 from numbers import Integral
 from typing import Any
 
-from sinklens.errors import SinklensError, check_choice
+from sinklens.errors import SinklensError, check_choice, warn
 from sinklens.prompts.tokens import encode_text, ordinary_ids
 
 DEFAULT_TEXT, DEFAULT_LENGTH = " /", 55
@@ -110,9 +111,13 @@ class Filler:
         return self.name if isinstance(length, str) else f"{length} tokens of {self.name}"
 
 
-def filler_named(name: str, seed: int) -> Filler:
+def filler_named(name: str, seed: int, other_names: Iterable[str] = ()) -> Filler:
     """As a study file writes one: a kind, such as "prose", or a text to repeat."""
-    return Filler(kind=name, seed=seed) if name in KINDS[1:] else Filler(name)
+    if name in KINDS[1:]:
+        return Filler(kind=name, seed=seed)
+    if meant := get_close_matches(name.lower(), [*KINDS[1:], *other_names], 1, cutoff=0.75):
+        warn(f"{name!r} is taken as a text to repeat. Did you mean {meant[0]!r}?")
+    return Filler(name)
 
 
 def other_than(filler: Filler, tokenizer: Any) -> Filler:

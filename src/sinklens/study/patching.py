@@ -91,7 +91,9 @@ def _donor(study: Study, pairs: list[Pair]) -> Filler | str | list[Pair]:
         return other_than(study.filler.make(), pairs[0].tokenizer)
     if donor == TRANSPLANT:
         return neighbours(pairs)
-    return donor if donor in ABLATIONS else filler_named(donor, study.filler.seed + 1)
+    if donor in ABLATIONS:
+        return donor
+    return filler_named(donor, study.filler.seed + 1, [*ABLATIONS, TRANSPLANT])
 
 
 def _heads(
