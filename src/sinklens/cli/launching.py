@@ -39,8 +39,8 @@ def show_tokens(study: Study, indices: list[int], as_ids: bool) -> None:
     if not all(0 <= index < len(prompts) for index in indices):
         raise SinklensError(f"--index counts the prompts from 0 to {len(prompts) - 1}.")
     from sinklens.analyses.base.conditions import as_controls, with_fillers
-    from sinklens.study.plan import checkpoint_of
     from sinklens.study.shared_pass import choose
+    from sinklens.study.tasks import checkpoint_of
 
     checkpoint = checkpoint_of(study.model_copy(update={"device": "cpu"}))
     controls = as_controls(choose(study).controls)

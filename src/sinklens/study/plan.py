@@ -25,7 +25,7 @@ from sinklens.study.reporting import check_heads
 from sinklens.study.settings import Study
 from sinklens.study.shared_pass import choose
 from sinklens.study.task import Task
-from sinklens.study.tasks import plan_tasks
+from sinklens.study.tasks import checkpoint_of, plan_tasks
 
 
 @dataclass(frozen=True)
@@ -81,11 +81,6 @@ class Plan:
 
 def only_asks_a_server(study: Study) -> bool:
     return bool(study.behaviour.server) and study.analyses == ("behaviour",)
-
-
-def checkpoint_of(study: Study) -> Checkpoint:
-    options = study.model_dump(include={"dtype", "device", "revision", "backend"})
-    return Checkpoint(study.model, trust_remote_code=study.trust_remote_code, **options)
 
 
 def make_plan(study: Study, prompts: list[Prompt], may_download: bool = True) -> Plan:

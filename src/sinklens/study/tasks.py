@@ -43,6 +43,11 @@ from sinklens.study.shared_pass import Choices, pass_tasks
 from sinklens.study.task import Results, Task
 
 
+def checkpoint_of(study: Study) -> Checkpoint:
+    options = study.model_dump(include={"dtype", "device", "revision", "backend"})
+    return Checkpoint(study.model, trust_remote_code=study.trust_remote_code, **options)
+
+
 def plan_tasks(
     study: Study,
     chosen: Choices,
@@ -198,10 +203,9 @@ def _sweep_task(study: Study, checkpoint: Checkpoint, budget: Budget, pairs: lis
 
 def _revision(study: Study, name: str) -> Checkpoint:
     """A local model's revisions are folders within its own."""
-    options = study.model_dump(include={"dtype", "device", "backend", "trust_remote_code"})
-    if (folder := Path(study.model).expanduser()).is_dir():
-        return Checkpoint(folder / name, **options)
-    return Checkpoint(study.model, revision=name, **options)
+    folder = Path(study.model).expanduser()
+    own = {"model": str(folder / name), "revision": None} if folder.is_dir() else {"revision": name}
+    return checkpoint_of(study.model_copy(update=own))
 
 
 def _sweep(
