@@ -9,7 +9,7 @@ from huggingface_hub import errors as hub_errors
 
 import sinklens as sl
 from sinklens.models.families import FAMILIES
-from sinklens.models.kernels import fast_kernels
+from sinklens.models.kernels import ACTIVATIONS, fast_kernels
 from tests.conftest import REAL_MODELS
 from tests.oracles import assert_pass_equals_transformers, hooked_run, transformers_run
 from tests.tiny import WINDOW, save_tiny
@@ -97,6 +97,14 @@ def test_fast_kernels_give_the_same_products(monkeypatch):
         addmm = torch.addmm(bias, inputs[0], weight.T.contiguous())
     torch.testing.assert_close(linear.double(), expected, atol=1e-4, rtol=0)
     torch.testing.assert_close(addmm.double(), expected[0], atol=1e-4, rtol=0)
+
+
+def test_the_tanh_gelu_is_torchs_own_over_the_whole_range():
+    far = torch.logspace(-30, 30, 61)
+    inputs = torch.cat([torch.linspace(-15, 15, 3001), far, -far])
+    expected = torch.nn.functional.gelu(inputs.double(), approximate="tanh")
+    found = ACTIVATIONS["gelu_pytorch_tanh"][0](inputs)
+    torch.testing.assert_close(found.double(), expected, atol=1e-7, rtol=1e-6)
 
 
 @pytest.mark.parametrize(

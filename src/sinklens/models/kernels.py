@@ -5,9 +5,10 @@ ships, uses it there and is about twice as fast. On Intel's it gains only where 
 GPT-2's GELU, which torch computes slowly. `torch.backends.mkldnn.enabled = False` opts out.
 """
 
+import math
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from functools import cache, partial
+from functools import cache
 from typing import Any
 
 import torch
@@ -18,9 +19,20 @@ from torch.overrides import TorchFunctionMode
 
 # Below this many weights, preparing a kernel costs more than it saves.
 _MIN_WEIGHTS = 2**15
+_GELU_SLOPE = torch.tensor(2 * math.sqrt(2 / math.pi), dtype=torch.float32, device="cpu")
+
+
+def _tanh_gelu(x: Float[Tensor, "*shape"]) -> Float[Tensor, "*shape"]:
+    """By (1 + tanh u) / 2 = sigmoid 2u, since torch's tanh is slow on a CPU."""
+    if not x.is_cpu or x.dtype != torch.float32 or x.requires_grad:
+        return F.gelu(x, approximate="tanh")
+    slope = torch.addcmul(_GELU_SLOPE, x, x, value=0.044715 * _GELU_SLOPE.item())
+    return slope.mul_(x).sigmoid_().mul_(x)
+
+
 ACTIVATIONS: dict[str, tuple[Callable[[Tensor], Tensor], str, str]] = {
     "gelu": (F.gelu, "gelu", "none"),
-    "gelu_pytorch_tanh": (partial(F.gelu, approximate="tanh"), "gelu", "tanh"),
+    "gelu_pytorch_tanh": (_tanh_gelu, "gelu", "tanh"),
     "silu": (F.silu, "swish", ""),
 }
 """Those that oneDNN applies as it multiplies, by TransformerLens's name, with oneDNN's own."""
