@@ -120,7 +120,6 @@ def _without_the_impossible(study: Study, cfg: Any, prompts: list[Prompt]) -> St
         return not why
 
     obstacles = {name: lacking(cfg, name) for name in (*study.analyses, *study.controls)}
-    obstacles["trace"] = lacking(cfg, "mlp") or lacking(cfg, "mlp outputs") or lacking(cfg, "sinks")
     if study.prompts and not study.names("choices") and not all(each.choices for each in prompts):
         obstacles["choices"] = "not every prompt has choices"
     update: dict[str, Any] = {

@@ -46,9 +46,9 @@ def describe(plan: Plan, out: Path, share: Share, overwrite: bool) -> Iterator[s
     longest = max(len(pair.filled_ids) for pair in plan.pairs)
     yield f"{plan.study.model} on {cfg.device}, in {plan.study.dtype}, into {out}"
     yield f"Prompts: {len(plan.pairs):,}, of up to {longest:,} tokens with the filler."
-    if (stored := stored_manifest(out, mend=False)) and next_manifest(
-        plan, out, stored, share, overwrite
-    )[1]:
+    stored = stored_manifest(out, mend=False)
+    _, replaces = next_manifest(plan, out, stored, share, overwrite)
+    if stored and replaces:
         yield f"The stored run would be deleted: {', '.join(stored['expected_results'])}."
     for task in plan.tasks:
         for name in task.results:

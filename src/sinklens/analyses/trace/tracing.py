@@ -82,8 +82,7 @@ def trace_sinks(
 
 
 def trace_need(cfg: Any, pairs: Iterable[Pair], n_neurons: int) -> Need:
-    for part in ("mlp", "mlp outputs", "sinks"):
-        require(cfg, part, "Tracing sinks")
+    require(cfg, "trace", "Tracing sinks")
     if not is_index(n_neurons, cfg.d_mlp // 2 + 1) or not n_neurons:
         raise SinklensError(f"n_neurons must be from 1 to {cfg.d_mlp // 2}; got {n_neurons!r}.")
     # Both runs keep their neurons, which are several times as wide as the residual.

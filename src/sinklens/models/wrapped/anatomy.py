@@ -233,7 +233,9 @@ def _lacks(model: TransformersModel) -> dict[str, str]:
         ("census", bool(model.cfg.patternless), "some of its layers have no heads"),
         ("census", not layers[0].mlp, "it has no plain first MLP to read tokens through"),
     ]
-    return {what: why for what, applies, why in reasons if applies}
+    lacks = {what: why for what, applies, why in reasons if applies}
+    untraced = lacks.get("mlp") or lacks.get("mlp outputs") or lacks.get("sinks")
+    return lacks | {"trace": untraced} if untraced else lacks
 
 
 _NO_SUM = "its layers are no plain sum of attention's output and an MLP's"
