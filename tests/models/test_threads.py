@@ -43,8 +43,11 @@ def threads_seen(monkeypatch):
         sl.measure_mlp,
         sl.measure_lens,
         sl.patch_heads,
+        sl.trace_sinks,
+        lambda model, pairs: sl.measure_sweep(model, [p.prompt for p in pairs], lengths=[3, 7]),
     ],
 )
+@pytest.mark.filterwarnings("ignore:The filler makes no new sinks")
 def test_two_threads_give_the_numbers_of_one(llama, measure, threads_seen):
     pairs = sl.make_pairs(llama.model, filler=sl.Filler(" /", 7))[:8]
     together = measure(llama.model, pairs)
@@ -53,6 +56,15 @@ def test_two_threads_give_the_numbers_of_one(llama, measure, threads_seen):
     alone = measure(llama.model, pairs)
     torch.set_num_threads(2)
     xr.testing.assert_allclose(together, alone, rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.parametrize("measure", [sl.measure_mlp, sl.patch_heads])
+def test_layers_that_are_read_by_hooks_take_one_call_at_a_time(llama, measure, threads_seen):
+    model = sl.load_model(llama.folder, device="cpu", backend="transformers")
+    pairs = sl.make_pairs(model, filler=sl.Filler(" /", 7))[:4]
+    found = measure(model, pairs)
+    assert threads_seen == {threading.get_ident()}
+    xr.testing.assert_allclose(found, measure(llama.model, pairs), rtol=1e-2, atol=1e-2)
 
 
 def test_a_users_code_stays_in_their_thread_and_in_order(llama, threads_seen):

@@ -22,7 +22,7 @@ _WIDEST, _LONGEST = 2048, 1024
 def can_overlap(backend: Backend, runs: Sequence[Run]) -> bool:
     """Whether these runs gain from overlapping calls, and no code of the user's is in them."""
     return (
-        backend.packs
+        backend.thread_safe
         and str(backend.cfg.device) == "cpu"
         and not torch.is_autocast_enabled("cpu")
         and backend.cfg.d_model <= _WIDEST

@@ -66,6 +66,8 @@ class Backend(Protocol):
     """Whether the tokens of several runs can go through a block side by side in one row."""
     whole: bool
     """Whether each prompt must run whole and alone, because a user's code may index positions."""
+    thread_safe: bool
+    """Whether two calls of a block can run at once. Hooks on shared modules would cross them."""
 
     def embed(
         self, tokens: Int[Tensor, "batch pos"], positions: Int[Tensor, "batch pos"], tap: Tap

@@ -97,7 +97,7 @@ def backend_for(model: Model, points: Collection[str] = ()) -> Backend:
 
 
 class ModuleBackend:
-    packs = False
+    packs, thread_safe = False, False
 
     def __init__(self, model: HookedTransformer, whole: bool) -> None:
         self.model, self.cfg, self.whole = model, model.cfg, whole
@@ -151,7 +151,7 @@ def _tapped(module: nn.Module, tap: Tap) -> Iterator[None]:
 
 
 class FusedBackend:
-    packs, whole = True, False
+    packs, whole, thread_safe = True, False, True
 
     def __init__(self, model: HookedTransformer) -> None:
         self.model, self.cfg = model, model.cfg

@@ -30,6 +30,8 @@ class _PastTheLayers(BaseException):
 
 
 class TransformersBackend:
+    thread_safe = False
+
     def __init__(self, model: TransformersModel, whole: bool, with_hooks: bool = True) -> None:
         self.model, self.cfg, self.whole = model, model.cfg, whole
         self.packs = not whole and not model.cfg.uncached
