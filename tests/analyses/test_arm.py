@@ -21,6 +21,21 @@ def test_the_smallest_share_gets_random_sizes_of_its_own_sign(c, bounded):
         assert scaled.max() <= 1 and scaled.mean() == pytest.approx(0.5, abs=0.1)
 
 
+@pytest.mark.parametrize("approximate", ["none", "tanh"])
+def test_a_gelus_tail_stays_negative_where_it_rounds_to_zero(approximate):
+    inputs = 3 * torch.randn(20, 200, generator=torch.Generator().manual_seed(0))
+    x = torch.nn.functional.gelu(inputs, approximate=approximate).double().numpy()
+    assert (x == 0).sum() > 50
+    result = sl.Arm(c=50.0).redistribute(x, 0)
+    assert (np.sign(result) == inputs.sign().numpy()).all()
+
+
+def test_a_relus_zeros_become_positive():
+    x = np.random.default_rng(0).normal(size=(20, 200)).clip(min=0)
+    result = sl.Arm().redistribute(x, 0)
+    assert (result != x).mean() >= 0.02 and result.min() == 0
+
+
 @torch.no_grad()
 def test_arm_acts_on_the_gate_and_leaves_nothing_behind(tiny):
     model, tokens = tiny.model, torch.tensor([tiny.pairs[0].plain_ids])

@@ -81,6 +81,9 @@ def _corrections(name: str, variables: list, pairs: list[Pair], plan: Plan) -> l
         "scored other tokens of the gold answers than their true ones": scores_answers
         and not all(map(_has_old_answer, pairs)),
         "left out the norm after Gemma's first MLP": name in ("census", "relations") and is_gemma,
+        "let rounding choose the sign of some of ARM's activations": name in ("mlp", "outputs")
+        and study.arm.enabled
+        and "gelu" in getattr(plan.checkpoint.cfg, "act_fn", ""),
         "had the prose filler itself as its prose control": study.filler.kind == "prose"
         and "prose" in study.controls
         and name in ("attention", "displacement", "sinks", "mlp", "outputs"),

@@ -58,7 +58,9 @@ class Arm:
         smallest = np.argpartition(sizes, count - 1, axis=None)[:count]
         # A draw for every entry, so that rounding in the choice of one does not shift the others.
         draws = np.random.default_rng([self.seed, position]).random(x.shape)
-        limits = np.where(x >= 0, max(np.percentile(x, self.q), 0), x.min())
+        # A GELU's negative tail rounds to 0, from a point that depends on the processor's kernel.
+        is_negative = (x <= 0) & (x.min() < 0)
+        limits = np.where(is_negative, x.min(), max(np.percentile(x, self.q), 0))
         result = x.copy()
         result.flat[smallest] = (draws * limits).flat[smallest]
         return result
