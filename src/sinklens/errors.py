@@ -1,8 +1,11 @@
 """What sinklens raises and warns when the cause lies in what it was given."""
 
+import sysconfig
+import traceback
 import warnings
 from collections.abc import Collection
 from difflib import get_close_matches
+from pathlib import Path
 
 
 class SinklensError(ValueError):
@@ -15,6 +18,15 @@ class SinklensWarning(UserWarning):
 
 def warn(message: str) -> None:
     warnings.warn(message, SinklensWarning, stacklevel=3)
+
+
+def explained(error: Exception) -> str:
+    """What a user's function raised, with the last line that ran outside any library."""
+    libraries = ("<", str(Path(__file__).parent), *map(sysconfig.get_path, ("stdlib", "purelib")))
+    frames = traceback.extract_tb(error.__traceback__)
+    own = [each for each in frames if not each.filename.startswith(libraries)]
+    place = f" ({Path(own[-1].filename).name}, line {own[-1].lineno})" if own else ""
+    return f"{type(error).__name__}: {error}{place}"
 
 
 def unknown(what: str, name: object, known: Collection[str]) -> SinklensError:

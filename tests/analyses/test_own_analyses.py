@@ -1,5 +1,6 @@
 """A researcher's own analyses and conditions, against whole hooked passes of the model."""
 
+import copy
 import runpy
 import sys
 from pathlib import Path
@@ -119,6 +120,11 @@ def test_a_function_cannot_spoil_the_pass_and_works_on_a_streamed_model(llama):
         (lambda view: view.z[0, :, 0] if view.layer else 0, "the same shape every time"),
         (lambda view: view["mlp.hook_pos"], "Did you mean 'mlp.hook_post'"),
         (lambda view: view["attn.hook_result"], "use_attn_result"),
+        (lambda view: view["blocks.1.hook_mlp_out"], "only its own block's hooks"),
+        (lambda view: view.z[500], r"IndexError.*\(test_own_analyses.py, line \d+\)"),
+        (lambda view: view.resid[view.filler].sum(), "slices of the keys"),
+        (lambda view: view.z[..., view.plain.question, :, :].sum(), "slices of the keys"),
+        (lambda view: view.pattern[:, view.question, view.filler].sum(), "slices of the keys"),
     ],
 )
 def test_a_faulty_function_is_named(llama, body, message):
@@ -127,6 +133,29 @@ def test_a_faulty_function_is_named(llama, body, message):
 
     with pytest.raises(sl.SinklensError, match=message):
         sl.measure(llama.model, llama.pairs, mine)
+
+
+def test_a_views_tensors_are_copied_and_saved_as_plain_ones(llama, tmp_path):
+    def kept(view):
+        torch.save(view.resid, tmp_path / "resid.pt")
+        copies = torch.load(tmp_path / "resid.pt"), copy.deepcopy(view.resid)
+        return all(type(each) is torch.Tensor and each.equal(view.resid) for each in copies)
+
+    assert (sl.measure(llama.model, llama.pairs, kept, layers=0)["kept"] == 1).all()
+
+
+@pytest.mark.filterwarnings("error")
+def test_nan_is_warned_of_unless_there_is_no_filler(llama):
+    def on_filler(view):
+        return view.pattern[..., view.filler].mean()
+
+    def misplaced(view):
+        return view.resid.norm(dim=-1)[view.question.stop :].mean()
+
+    found = sl.measure(llama.model, llama.pairs, on_filler)["on_filler"]
+    assert found.isnull().all(["prompt", "layer"]).values.tolist() == [True, False]
+    with pytest.warns(sl.SinklensWarning, match="NaN for misplaced"):
+        sl.measure(llama.model, llama.pairs, misplaced)
 
 
 @pytest.mark.parametrize(

@@ -90,4 +90,5 @@ def differences(stored: Mapping[str, Any], given: Mapping[str, Any], at: str = "
         if isinstance(before, Mapping) and isinstance(now, Mapping):
             yield from differences(before, now, f"{at}{key}.")
         elif before != now:
-            yield f"{at}{key} was {json.dumps(before)} and is now {json.dumps(now)}"
+            name = key if " " in key else at + key
+            yield f"{name} was {json.dumps(before)} and is now {json.dumps(now)}"

@@ -9,7 +9,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from sinklens.engine.runs import Edit
-from sinklens.errors import SinklensError, check_choice
+from sinklens.errors import SinklensError, check_choice, explained
 from sinklens.models.backend import Model
 from sinklens.prompts.fillers import Filler
 from sinklens.prompts.pairs import CONTROLS, Pair, check_aligned, check_fits
@@ -79,7 +79,7 @@ class Condition:
         try:
             changed = function(activation, hook=point)
         except Exception as error:
-            raise SinklensError(f"{where} raised {type(error).__name__}: {error}") from error
+            raise SinklensError(f"{where} raised {explained(error)}") from error
         if changed is not None and getattr(changed, "shape", None) != activation.shape:
             raise SinklensError(
                 f"{where} must return None or a tensor of the shape that it gets, "

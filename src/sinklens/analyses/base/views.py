@@ -13,8 +13,8 @@ from torch import Tensor
 
 from sinklens.analyses.base.measurement import Measurement, Setup
 from sinklens.engine.passes import Stretch
-from sinklens.errors import SinklensError, check_choice
-from sinklens.models.backend import ACT, PATTERN, RESID_POST, SCORES, Model, Z
+from sinklens.errors import SinklensError, check_choice, explained, warn
+from sinklens.models.backend import ACT, PATTERN, RESID_POST, SCORES, Model, Z, patternless
 from sinklens.prompts.pairs import Pair
 from sinklens.results.builder import ResultBuilder
 
@@ -26,6 +26,33 @@ class NotKept(BaseException):
 
     It is no Exception, so that a user's `except` lets it through.
     """
+
+
+class _AtTheQuestion(Tensor):
+    """Refuses a slice of the keys along its queries, where it would pick other tokens."""
+
+    # Whatever is computed from it is a plain tensor.
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    query_dim: int
+    key_slices: tuple[slice, ...]
+
+    def __getitem__(self, index: Any) -> Float[Tensor, "..."]:
+        parts = [p for p in (index if isinstance(index, tuple) else [index]) if p is not None]
+        skipped = 0
+        for dim, part in enumerate(parts):
+            skipped = self.ndim - len(parts) if part is Ellipsis else skipped
+            if dim + skipped == self.query_dim and any(part is each for each in self.key_slices):
+                raise IndexError(
+                    "view.filler and view.question are slices of the keys, but this dimension has "
+                    "the question's tokens alone. Use them on a pattern's last dimension only."
+                )
+        return super().__getitem__(index)
+
+    def __deepcopy__(self, memo: Any) -> Float[Tensor, "..."]:
+        return self.clone()
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.clone().__reduce_ex__(protocol)
 
 
 class View:
@@ -77,14 +104,19 @@ class View:
             known = [
                 name[len(prefix) :] for name in self.model.hook_dict if name.startswith(prefix)
             ]
+            if point.startswith("blocks."):
+                raise SinklensError(f"A view has only its own block's hooks, and not {point}.")
             check_choice("hook", point, [*known, ACT])
             self._reads.add(point)
             raise NotKept
         parts = [stretch[point] for stretch in self._stretches]
-        if point not in (SCORES, PATTERN):
-            return torch.cat(parts)
-        n_keys, unseen = self.question.stop, 0 if point == PATTERN else -torch.inf
-        return torch.cat([F.pad(p, (0, n_keys - p.shape[-1]), value=unseen) for p in parts], dim=1)
+        if query_dim := int(point in (SCORES, PATTERN)):
+            n_keys, unseen = self.question.stop, 0 if point == PATTERN else -torch.inf
+            parts = [F.pad(each, (0, n_keys - each.shape[-1]), value=unseen) for each in parts]
+        joined = torch.cat(parts, query_dim).as_subclass(_AtTheQuestion)
+        joined.query_dim = query_dim
+        joined.key_slices = self.filler, self.question, self.plain.filler, self.plain.question
+        return joined
 
 
 class ViewMeasurement(Measurement):
@@ -105,6 +137,7 @@ class ViewMeasurement(Measurement):
         self.stretches: dict[int, list[Mapping[str, Stretch]]] = defaultdict(list)
         self.result: ResultBuilder = self.new_result(condition=self.conditions)
         self.shapes: dict[str, tuple[int, ...]] = {}
+        self.undefined: set[str] = set()
 
     def read_question(self, row: int, runs: Mapping[str, Stretch]) -> None:
         self.stretches[row].append(runs)
@@ -119,11 +152,14 @@ class ViewMeasurement(Measurement):
                 returned = self.function(view)
             except Exception as error:
                 raise SinklensError(
-                    f"The analysis {self.name} failed {where}: {type(error).__name__}: {error}"
+                    f"The analysis {self.name} failed {where}: {explained(error)}"
                 ) from error
             values = returned if isinstance(returned, Mapping) else {self.name: returned}
             checked = {key: self._checked(key, value, where) for key, value in values.items()}
             self.record(self.result, row, layer, name, checked)
+            # A mean over no filler is rightly NaN, as is all of a layer with no heads.
+            if pair.fillers[name] and layer not in patternless(self.model.cfg):
+                self.undefined |= {key for key, own in checked.items() if np.isnan(own).any()}
 
     def _checked(self, name: str, value: Any, where: str) -> Float[np.ndarray, "..."]:
         n_heads = self.model.cfg.n_heads
@@ -152,4 +188,9 @@ class ViewMeasurement(Measurement):
         return numbers.astype(float)
 
     def dataset(self) -> xr.Dataset:
+        if self.undefined:
+            warn(
+                f"The analysis {self.name} returned NaN for {', '.join(sorted(self.undefined))} in "
+                "runs with filler. Means leave those prompts out."
+            )
         return self.result.dataset(self.setup.attrs(self.name) | {"token_scope": "question"})

@@ -9,7 +9,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from sinklens.analyses.base.logits import answer_logprob, kl_divergence, log_probabilities
-from sinklens.errors import SinklensError
+from sinklens.errors import SinklensError, explained
 from sinklens.models.devices import double
 from sinklens.prompts.answers import Answer
 
@@ -72,7 +72,7 @@ class Scorer:
         except Exception as error:
             raise SinklensError(
                 f"The metric {getattr(metric, '__name__', '')} failed on the prompt in "
-                f"{self.label}: {type(error).__name__}: {error}"
+                f"{self.label}: {explained(error)}"
             ) from error
         return _one_number(value)
 
