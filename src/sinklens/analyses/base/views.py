@@ -113,7 +113,11 @@ class View:
         if query_dim := int(point in (SCORES, PATTERN)):
             n_keys, unseen = self.question.stop, 0 if point == PATTERN else -torch.inf
             parts = [F.pad(each, (0, n_keys - each.shape[-1]), value=unseen) for each in parts]
-        joined = torch.cat(parts, query_dim).as_subclass(_AtTheQuestion)
+        whole = torch.cat(parts, query_dim)
+        # Some devices' tensors are a subclass already, which torch cannot exchange for ours.
+        if type(whole) is not Tensor:
+            return whole
+        joined = whole.as_subclass(_AtTheQuestion)
         joined.query_dim = query_dim
         joined.key_slices = self.filler, self.question, self.plain.filler, self.plain.question
         return joined
