@@ -5,6 +5,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from sinklens.errors import SinklensError
+from sinklens.results.runs import Manifest
 from sinklens.sizes import format_size
 from sinklens.study.chunks import Chunk, ChunkStore
 from sinklens.study.folder import stored_manifest
@@ -30,9 +31,12 @@ def downloads(plans: Sequence[Plan]) -> str:
 
 def work_left(plan: Plan, out: Path, share: Share, overwrite: bool) -> dict[str, Chunk]:
     """The chunks that a run would compute. Nothing is written."""
-    manifest, replaces = next_manifest(
-        plan, out, stored_manifest(out, mend=False), share, overwrite
-    )
+    stored = stored_manifest(out, mend=False)
+    manifest, replaces = next_manifest(plan, out, stored, share, overwrite)
+    return _chunks_left(manifest, replaces, out, share)
+
+
+def _chunks_left(manifest: Manifest, replaces: bool, out: Path, share: Share) -> dict[str, Chunk]:
     if replaces:
         return {name: manifest["contents"][name] for name in share.of(manifest["chunks"])}
     store = ChunkStore(out, manifest)
@@ -42,12 +46,12 @@ def work_left(plan: Plan, out: Path, share: Share, overwrite: bool) -> dict[str,
 
 def describe(plan: Plan, out: Path, share: Share, overwrite: bool) -> Iterator[str]:
     """The lines of `--dry-run`."""
-    cfg, left = plan.checkpoint.cfg, work_left(plan, out, share, overwrite).values()
+    stored = stored_manifest(out, mend=False)
+    manifest, replaces = next_manifest(plan, out, stored, share, overwrite)
+    cfg, left = plan.checkpoint.cfg, _chunks_left(manifest, replaces, out, share).values()
     longest = max(len(pair.filled_ids) for pair in plan.pairs)
     yield f"{plan.study.model} on {cfg.device}, in {plan.study.dtype}, into {out}"
     yield f"Prompts: {len(plan.pairs):,}, of up to {longest:,} tokens with the filler."
-    stored = stored_manifest(out, mend=False)
-    _, replaces = next_manifest(plan, out, stored, share, overwrite)
     if stored and replaces:
         yield f"The stored run would be deleted: {', '.join(stored['expected_results'])}."
     for task in plan.tasks:

@@ -101,11 +101,11 @@ class View:
         prefix = f"blocks.{self.layer}."
         point = point.removeprefix(prefix)
         if point not in self._reads:
+            if point.startswith("blocks."):
+                raise SinklensError(f"A view has only its own block's hooks, and not {point}.")
             known = [
                 name[len(prefix) :] for name in self.model.hook_dict if name.startswith(prefix)
             ]
-            if point.startswith("blocks."):
-                raise SinklensError(f"A view has only its own block's hooks, and not {point}.")
             check_choice("hook", point, [*known, ACT])
             self._reads.add(point)
             raise NotKept
