@@ -14,7 +14,7 @@ import xarray as xr
 import sinklens as sl
 from sinklens.models.memory import container_limits
 from sinklens.results.provenance import library_versions
-from sinklens.study.chunks import ChunkStore
+from sinklens.study.chunks import ChunkStore, digest, file_digest
 from tests.test_compatibility import DATA
 
 SHORT = ["--filler-tokens", 4, "--instruction", "Go.", "--controls", "position"]
@@ -149,6 +149,33 @@ def test_a_run_of_version_0_1_grows_or_says_why_not(run, tmp_path):
     assert "graded by rules" in run(
         *flags, "--limit", 5, model=old / "model", out="old/run", code=1
     )
+
+
+@pytest.mark.parametrize(
+    ("activation", "arm", "is_refused"),
+    [("gelu", True, True), ("gelu", False, False), ("silu", True, False)],
+)
+def test_version_0_1s_arm_on_a_gelu_is_not_mixed_with_todays(
+    run, tmp_path, activation, arm, is_refused
+):
+    """The fixture has no MLP result, so one is made now and listed in its manifest."""
+    old = shutil.copytree(DATA / "version-0.1", tmp_path / "old")
+    config = old / "model" / "config.json"
+    config.write_text(config.read_text().replace("silu", activation))
+    flags = ["--prompts", old / "questions.csv", "--analyses", "mlp", "--layers", 0]
+    flags += ["--set", f"arm.enabled={arm}"]
+    run(*flags, "--limit", 4, model=old / "model", out="new")
+    shutil.copy(tmp_path / "new" / "mlp.nc", old / "run")
+    manifest = json.loads((old / "run" / "manifest.json").read_text()) | {"results": ["mlp"]}
+    manifest["settings"]["arm"]["enabled"] = arm
+    weights = (config, old / "model" / "model.safetensors")
+    manifest["identity"]["weights"] = digest([file_digest(path) for path in weights])
+    (old / "run" / "manifest.json").write_text(json.dumps(manifest))
+    before = files(old / "run")
+
+    said = run(*flags, "--limit", 5, model=old / "model", out="old/run", code=int(is_refused))
+    assert ("let rounding choose" in said) == (files(old / "run") == before) == is_refused
+    assert sl.load_run(old / "run")["mlp"].sizes["prompt"] == (4 if is_refused else 5)
 
 
 def test_the_chunks_of_version_0_1_still_merge(cli, tmp_path):
