@@ -17,7 +17,7 @@ CHAT_TEMPLATE = (
 VOCABULARY = 520  # More than the tokenizer has, as in most real checkpoints.
 WINDOW = 24
 
-_SHAPE = {
+SHAPE = {
     "vocab_size": VOCABULARY,
     "hidden_size": 32,
     "intermediate_size": 48,
@@ -28,7 +28,7 @@ _SHAPE = {
     "eos_token_id": 2,
     "pad_token_id": None,
 }
-_VISION = {
+VISION = {
     "hidden_size": 8,
     "intermediate_size": 8,
     "num_hidden_layers": 1,
@@ -56,11 +56,11 @@ OTHERS = {
 
 def config_of(family, **changes):
     if family == "gemma3-multimodal":
-        text = _SHAPE | deepcopy(FAMILIES["gemma3"].tiny) | changes
-        return hf.Gemma3Config(text_config=text, vision_config=_VISION, mm_tokens_per_image=4)
+        text = SHAPE | deepcopy(FAMILIES["gemma3"].tiny) | changes
+        return hf.Gemma3Config(text_config=text, vision_config=VISION, mm_tokens_per_image=4)
     own = FAMILIES.get(family)
     kind, settings = (own.model_types[0], own.tiny) if own else (family, OTHERS.get(family, {}))
-    return hf.AutoConfig.for_model(kind, **_SHAPE | deepcopy(settings) | changes)
+    return hf.AutoConfig.for_model(kind, **SHAPE | deepcopy(settings) | changes)
 
 
 @cache
