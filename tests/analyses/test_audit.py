@@ -1,17 +1,32 @@
 """Windows, their loss under masks and edits, and the audit, against plain transformers."""
 
+import json
 import re
 from contextlib import ExitStack
+from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
 import xarray as xr
+from huggingface_hub import hf_hub_download
 
 import sinklens as sl
+from sinklens.analyses.audit.ablations import ablate
+from sinklens.analyses.audit.analysis import AUDIT
+from sinklens.analyses.audit.survey import survey_sinks
 from sinklens.engine import layers, sizing
+from sinklens.results.sink_audit import (
+    has_sink,
+    main_sink,
+    massive_layer,
+    peaks_by_layer,
+    sink_shares,
+)
 from tests.oracles import masked_logits, transformers_run
+from tests.tiny import save_tiny, tokenizer_of
 
 N_TOKENS = 64
 QUERY, KEY = torch.arange(N_TOKENS)[:, None], torch.arange(N_TOKENS)
@@ -113,38 +128,60 @@ def test_the_sink_rate_is_of_the_same_tokens_in_every_condition(llama):
         np.testing.assert_allclose(scores.sel(prompt=pair.index), expected, atol=1e-5)
 
 
+@pytest.fixture(scope="module")
+def with_sink(tmp_path_factory):
+    """A tiny Llama whose first layer's queries all seek a key that only the BOS has."""
+    folder = tmp_path_factory.mktemp("with_sink")
+    reference = save_tiny("llama", folder)
+    embedding, attention = reference.model.embed_tokens.weight, reference.model.layers[0].self_attn
+    slowest = attention.head_dim // 2 - 1
+    with torch.no_grad():
+        embedding[:, 0], embedding[:, 1], embedding[0, 1] = 1, 0, 3
+        attention.q_proj.weight[slowest :: attention.head_dim, 0] = 1
+        attention.k_proj.weight[slowest :: attention.head_dim, 1] = 2
+    reference.save_pretrained(folder)
+    tokenizer = tokenizer_of("llama")
+    tokenizer.add_bos_token = True
+    tokenizer.save_pretrained(folder)
+    return SimpleNamespace(folder=folder, reference=reference, model=sl.load_model(folder))
+
+
 @pytest.fixture
-def audit(cli, llama):
-    def run(out, *flags):
-        words = ["--model", llama.folder, "--window-tokens", N_TOKENS, "--no-bos", "--out", out]
+def audit(cli, with_sink):
+    def run(out, *flags, model=with_sink.folder):
+        words = ["--model", model, "--window-tokens", N_TOKENS, "--out", out]
         result = cli("run", "audit", *words, *flags)
         assert result.exit_code == 0, result.output
-        return result.output
+        return " ".join(result.output.split())
 
     return run
 
 
-def test_the_audit_equals_transformers_and_answers_four_questions(audit, llama, tmp_path):
+def test_the_audit_equals_transformers_and_answers_four_questions(audit, with_sink, tmp_path):
     said = audit(tmp_path, "--limit", 3)
     run, page = sl.load_run(tmp_path), visible_text(tmp_path / "report.html")
     for question in ("Where are", "What makes", "What breaks", "What must be kept"):
         assert question in said and question in page
     assert "fille" not in (said + page).lower()
 
-    window = sl.make_windows(llama.model, n_tokens=N_TOKENS, bos=False)[1]
+    window = sl.make_windows(with_sink.model, n_tokens=N_TOKENS)[1]
     survey, loss = run["audit"].sel(prompt=1), run["sink_ablations"]["loss"].sel(prompt=1)
-    patterns = transformers_run(llama.reference, window.plain_ids).patterns
+    patterns = transformers_run(with_sink.reference, window.plain_ids).patterns
     scores = (patterns.tril(-1).sum(-2) / (N_TOKENS - 1 - KEY))[..., :-32]
     np.testing.assert_allclose(survey["sink_score"], scores.amax(-1), atol=1e-5)
 
+    gu_rate = (patterns[..., 0].mean(-1) > 0.3).float().mean(-1)
+    assert gu_rate[0] == 1 and "The windows start with the BOS" in said
+    np.testing.assert_allclose(survey["gu_sink_rate"], gu_rate)
+
     sink = int(run["audit"]["token_sink_rate"].mean("prompt").argmax("token"))
-    blocks = llama.reference.model.layers
+    blocks = with_sink.reference.model.layers
     with ExitStack() as stack:
         for block in blocks:
             hook = block.self_attn.v_proj.register_forward_hook
             stack.enter_context(hook(lambda _, __, v: v.index_fill(1, torch.tensor([sink]), 0)))
         assert loss.sel(condition="values_zero") == pytest.approx(
-            loss_of(llama.reference, window), abs=1e-4
+            loss_of(with_sink.reference, window), abs=1e-4
         )
 
     def without_peak(_, __, output):
@@ -153,8 +190,86 @@ def test_the_audit_equals_transformers_and_answers_four_questions(audit, llama, 
     peaks = run["audit"]["peak_activation"].mean("prompt").values[:-1]
     with blocks[int(np.argmax(peaks >= peaks.max() / 2))].register_forward_hook(without_peak):
         assert loss.sel(condition="activation_zero") == pytest.approx(
-            loss_of(llama.reference, window), abs=1e-4
+            loss_of(with_sink.reference, window), abs=1e-4
         )
+
+
+def test_a_model_with_no_sink_gets_no_mechanism_and_no_advice(audit, llama, tmp_path):
+    said = audit(tmp_path, "--limit", 2, model=llama.folder)
+    page = visible_text(tmp_path / "report.html")
+    assert set(sl.load_run(tmp_path)) == {"audit"}
+    for text in (said, page):
+        assert "This model has no sink" in text
+        assert not re.search("What makes|What breaks|What must be kept|neuron", text)
+
+
+@pytest.fixture(scope="module")
+def surveyed(with_sink):
+    windows = sl.make_windows(with_sink.model, n_tokens=N_TOKENS, limit=3)
+    return windows, AUDIT.describe(survey_sinks(with_sink.model, windows, 0))
+
+
+@pytest.mark.parametrize(("share", "expected"), [(0.02, False), (0.1, True)])
+def test_a_sink_takes_a_tenth_of_the_heads(surveyed, share, expected):
+    survey = surveyed[1].copy(deep=True)
+    survey["token_sink_rate"] = survey["token_sink_rate"].astype(float).clip(max=share)
+    assert has_sink(survey) is expected
+
+
+def test_a_peak_is_set_to_the_mean_of_the_other_windows_that_have_one(with_sink, surveyed):
+    windows, survey = surveyed[0], surveyed[1].copy(deep=True)
+    layer = massive_layer(survey)
+    top = {"layer": layer, "rank": 0}
+    survey["largest_position"].loc[top] = 5
+    survey["largest_value"].loc[top] = [-2.67, 2.86, 4]
+    survey["largest_dimension"].loc[top] = [3, 7, 9]
+    alone = ablate(with_sink.model, windows, survey, 32, [4])
+    assert "activation_mean" not in alone["condition"]
+    assert alone.attrs["why_no_mean"].startswith("No two windows")
+
+    survey["largest_dimension"].loc[top] = [3, 3, 9]
+    loss = ablate(with_sink.model, windows, survey, 32, [4])["loss"].sel(
+        condition="activation_mean"
+    )
+
+    def from_the_second_window(_, __, output):
+        output[0, 5, 3] = 2.86
+
+    with with_sink.reference.model.layers[layer].register_forward_hook(from_the_second_window):
+        assert loss[0] == pytest.approx(loss_of(with_sink.reference, windows[0]), abs=1e-4)
+    assert np.isnan(loss[2])
+
+
+def test_the_last_block_counts_where_it_alone_has_a_massive_activation(surveyed, tmp_path):
+    survey = surveyed[1].copy(deep=True)
+    survey["peak_activation"][:, -1], survey["n_massive"][:, -1] = 5000, 1
+    text = visible_text(sl.write_report(tmp_path / "report.html", survey))
+    assert "largest activation is 5,000 (massive)" in text and massive_layer(survey) == 2
+    survey["peak_activation"][:, 1], survey["n_massive"][:, 1] = 2000, 1
+    assert float(peaks_by_layer(survey).max()) == 2000
+
+
+def test_in_bfloat16_a_condition_that_changes_nothing_costs_nothing():
+    model = sl.load_model("openai-community/gpt2", dtype="bfloat16")
+    windows = sl.make_windows(model, n_tokens=48, limit=1)
+    loss = ablate(model, windows, survey_sinks(model, windows, 0), 48, [1])["loss"]
+    assert loss.sel(condition="window_first_0") == loss.sel(condition="plain")
+
+
+def test_smollm2_keeps_its_sink_under_a_sliding_window(tmp_path):
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    folder = tmp_path / "mistral"
+    folder.mkdir()
+    for file in ("model.safetensors", "tokenizer.json", "tokenizer_config.json"):
+        (folder / file).symlink_to(hf_hub_download(name, file))
+    config = json.loads(Path(hf_hub_download(name, "config.json")).read_text())
+    config |= {"model_type": "mistral", "architectures": ["MistralForCausalLM"]}
+    (folder / "config.json").write_text(json.dumps(config | {"sliding_window": 64}))
+    model = sl.load_model(folder)
+    survey = AUDIT.describe(survey_sinks(model, sl.make_windows(model, limit=1), 0))
+    assert main_sink(survey) == 0 and sink_shares(survey)[0] > 0.7
+    text = visible_text(sl.write_report(tmp_path / "report.html", survey))
+    assert "Attention slides over 64 keys in 30 of 30 layers. Once the first token is out" in text
 
 
 def test_a_grown_and_streamed_audit_equals_a_whole_one(audit, cli, tmp_path):

@@ -26,9 +26,12 @@ def test_sink_statistics_equal_their_definitions(tiny):
         carried = torch.einsum("hqk,khd,hdm->hqkm", pattern, values, model.W_O[layer].detach())
         shares = carried.norm(dim=-1) / carried.norm(dim=-1).sum(-1, keepdim=True)
         norms = values.norm(dim=-1)
+        # In a sliding layer, only the first few of these queries can see the first token.
+        on_first = pattern[:, stop : stop + 64, 0]
+        score = on_first.sum(-1) / (on_first > 0).sum(-1).clamp(min=1)
         expected = {
-            "sink_score": pattern[:, stop : stop + 64, 0].mean(-1),
-            "sink_rate": (pattern[:, stop : stop + 64, 0].mean(-1) > 0.3).float().mean(),
+            "sink_score": score,
+            "sink_rate": (score > 0.3).float().mean(),
             "peak_activation": sizes.max(),
             "peak_position": sizes.amax(1).argmax(),
             "peak_dimension": sizes.amax(0).argmax(),

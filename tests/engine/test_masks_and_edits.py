@@ -238,10 +238,10 @@ def test_edits_of_positions_are_those_of_hooks_on_transformers(setup, position, 
 @pytest.mark.parametrize(
     ("mask", "unseen"),
     [
-        (KeyMask((HiddenKeys(range(4, 9)),)), range(4, 9)),
-        (KeyMask((HiddenKeys(range(4, 9), range(9, 99)),)), range(4, 9)),
+        (KeyMask((HiddenKeys(range(4, 9)),), skips_tokens=True), range(4, 9)),
+        (KeyMask((HiddenKeys(range(4, 9), range(9, 99)),), skips_tokens=True), range(4, 9)),
         # Through three layers, a window of 3 reaches 6 tokens back.
-        (KeyMask(window=3, n_first=2), range(2, 13)),
+        (KeyMask(window=3, n_first=2, skips_tokens=True), range(2, 13)),
     ],
 )
 @torch.no_grad()

@@ -64,6 +64,7 @@ LOSS = Analysis(
             units="nats",
         )
     ],
+    method_version=2,
     ignores={"layers", "arm"},
     needs_same_prefix=False,
     measurement=Loss,

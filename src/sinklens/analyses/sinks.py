@@ -15,12 +15,18 @@ from sinklens.analyses.base.declaration import Analysis
 from sinklens.analyses.base.inputs import Layers, prompt_labels, warn_if_processed
 from sinklens.analyses.base.measurement import TEXT_VARIABLES, Measurement, Setup, put_texts
 from sinklens.analyses.base.measuring import measure_alone
+from sinklens.analyses.base.sink_rules import (
+    SINK_SCORE,
+    ReceivedAttention,
+    largest_entries,
+    share_with_sink,
+)
 from sinklens.engine.layers import VALUES
 from sinklens.engine.passes import QueryBlock
 from sinklens.models.backend import PATTERN, RESID_POST
 from sinklens.models.config import patternless
 from sinklens.models.devices import at_least_single
-from sinklens.models.model import Model, output_weights
+from sinklens.models.model import Model, output_weights, window_of
 from sinklens.models.parts import Part
 from sinklens.prompts.pairs import Pair
 from sinklens.prompts.tokens import token_texts
@@ -31,8 +37,7 @@ NORM_RATIO = 4
 # So that a token on either side of the threshold is not taken for a change.
 _LEAST_GROWTH = 2
 _SLOTS = 8
-SINK_SCORE, SINK_TOKENS = 0.3, 64
-MASSIVE_SIZE, MASSIVE_RATIO = 100, 1000
+SINK_TOKENS = 64
 
 _LAYER, _HEAD = "prompt condition layer", "prompt condition layer head"
 _SLOT = "prompt condition slot"
@@ -99,7 +104,8 @@ class Sinks(Measurement):
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
         warn_if_processed(self.model, "its values and its residual stream")
-        self.outputs: dict[tuple[int, str], list[np.ndarray]] = defaultdict(list)
+        self.outputs: dict[tuple[int, str], list[Tensor]] = defaultdict(list)
+        self.on_first_token: dict[tuple[int, str], ReceivedAttention] = {}
         self.values: dict[tuple[int, str], Tensor] = {}
         self.roots: dict[int, Tensor] = {}
         self.totals: dict[tuple[int, str], dict[str, Any]] = defaultdict(dict)
@@ -107,17 +113,19 @@ class Sinks(Measurement):
         self.new_sinks = _NewSinks(self.model, self.pairs, self.conditions, self.result)
 
     def read_context(self, row: int, condition: str, block: QueryBlock) -> None:
-        # NumPy is many times faster than torch at medians on a CPU.
-        self.outputs[row, condition].append(block[RESID_POST].cpu().numpy())
+        self.outputs[row, condition].append(block[RESID_POST])
 
     def read_question(self, row: int, runs: Mapping[str, QueryBlock]) -> None:
         for condition in self.conditions:
             run = runs[condition]
             self.read_context(row, condition, run)
-            # These are the same tokens in every condition, however long its filler is.
-            if (n_counted := run.filler.stop + SINK_TOKENS - run.queries.start) > 0:
-                opening = run.pattern[:, :n_counted, 0].cpu().numpy()
-                self._add(row, condition, "sink_score", opening.sum(-1))
+            if (row, condition) not in self.on_first_token:
+                # These are the same tokens in every condition, however long its filler is.
+                n_counted = min(len(self.pairs[row].question), SINK_TOKENS)
+                queries = range(run.filler.stop, run.filler.stop + n_counted)
+                window = window_of(self.model, run.layer)
+                self.on_first_token[row, condition] = ReceivedAttention(1, queries, window)
+            self.on_first_token[row, condition].add(run)
             self.values[row, condition] = values = run[VALUES]
             norms = self._output_norms(run.layer, values).unsqueeze(-1)
             # Each key's share of |A v W_O|, summed over the queries.
@@ -153,12 +161,12 @@ class Sinks(Measurement):
     def finish_layer(self, row: int, layer: int) -> None:
         pair, n_heads = self.pairs[row], self.model.cfg.n_heads
         for condition in self.conditions:
-            output = np.concatenate(self.outputs.pop((row, condition)))
+            output = torch.cat(self.outputs.pop((row, condition)))
             self.new_sinks.finish_layer(row, layer, condition, output[-len(pair.question) :])
             totals = self.totals.pop((row, condition))
-            score = totals.pop("sink_score") / min(len(pair.question), SINK_TOKENS)
+            score = self.on_first_token.pop((row, condition)).scores()[:, 0]
             values = {name: total / len(pair.question) for name, total in totals.items()}
-            values |= {"sink_score": score, "sink_rate": np.heaviside(score - SINK_SCORE, 0).mean()}
+            values |= {"sink_score": score, "sink_rate": share_with_sink(score)}
             norms = (
                 torch.linalg.vector_norm(self.values.pop((row, condition)), dim=-1).cpu().numpy()
             )
@@ -188,7 +196,7 @@ SINKS = Analysis(
     question=Question.SINKS,
     topic="Sinks",
     variables=_VARIABLES,
-    method_version=2,
+    method_version=3,
     ignores={"arm"},
     requires={Part.OUTPUT_WEIGHTS},
     measurement=Sinks,
@@ -209,19 +217,14 @@ def _median(values: Float[np.ndarray, " size"]) -> Any:
     return (ordered[(len(values) - 1) // 2] + ordered[len(values) // 2]) / 2
 
 
-def _massive(output: Float[np.ndarray, "pos d_model"]) -> dict[str, object]:
-    """Takes `output` as scratch."""
-    sizes = np.abs(output, out=output)
-    position, dimension = divmod(int(sizes.argmax()), sizes.shape[1])
-    peak, sizes = sizes[position, dimension], sizes.ravel()
-    sizes.partition(middle := sizes.size // 2)
-    median = sizes[middle]
+def _massive(output: Float[Tensor, "pos d_model"]) -> dict[str, object]:
+    largest = largest_entries(output, 1)
     return {
-        "peak_activation": peak,
-        "peak_dimension": dimension,
-        "peak_position": position,
-        "median_activation": median,
-        "n_massive": np.count_nonzero(sizes[middle:] > max(MASSIVE_SIZE, MASSIVE_RATIO * median)),
+        "peak_activation": abs(largest.values[0]),
+        "peak_dimension": largest.dimensions[0],
+        "peak_position": largest.positions[0],
+        "median_activation": largest.median,
+        "n_massive": largest.n_massive,
     }
 
 
@@ -259,9 +262,9 @@ class _NewSinks:
         total[: from_later.shape[1]] += from_later.sum(0).cpu().numpy() / len(rows.pattern)
 
     def finish_layer(
-        self, row: int, layer: int, condition: str, question: Float[np.ndarray, "query d_model"]
+        self, row: int, layer: int, condition: str, question: Float[Tensor, "query d_model"]
     ) -> None:
-        norms = np.sqrt(np.vecdot(question, question))
+        norms = torch.linalg.vector_norm(question, dim=-1).cpu().numpy()
         n_later = np.arange(len(norms))[::-1].clip(min=1)
         attention = self.received.pop((row, condition)) / n_later
         self.history[row, condition][layer] = np.stack([norms, norms / _median(norms), attention])

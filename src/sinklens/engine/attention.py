@@ -46,7 +46,9 @@ def attend(
     # The heads that share a KV head are stacked as its queries, so that no key is repeated.
     query = query.reshape(batch, n_kv_heads, heads_per_kv_head * n_queries, -1)
     mask = _additive_mask(run, query, n_queries, n_keys, window)
-    if hook is None and not soft_cap and sinks is None:
+    # In half precision the two ways differ by more than many effects, so all runs take the same.
+    can_fuse = not soft_cap and sinks is None and query.dtype.itemsize >= 4
+    if hook is None and can_fuse:
         if mask.ndim == 2:
             mask = mask.repeat(heads_per_kv_head, 1)
         z = F.scaled_dot_product_attention(query, keys, values, mask, scale=scale)
@@ -62,6 +64,9 @@ def attend(
         pattern = scores.softmax(-1)
     else:
         sink_scores = sinks.view(-1, 1, 1).expand(batch, -1, n_queries, 1).to(scores.dtype)
+        if run.mask and run.mask.learned_sinks_until < n_keys:
+            queries = torch.arange(n_keys - n_queries, n_keys, device=scores.device)[:, None]
+            sink_scores = sink_scores.where(queries < run.mask.learned_sinks_until, -torch.inf)
         pattern = torch.cat([scores, sink_scores], -1).softmax(-1)[..., :-1].contiguous()
     if any(edit.hook_name == SCORES for edit in run.edits):
         # As in TransformerLens, a query whose every key is masked attends to nothing.

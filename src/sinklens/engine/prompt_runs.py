@@ -70,7 +70,7 @@ def common_start(
 
 def check_can_mask(backend: Backend, mask: KeyMask | None) -> None:
     """Refuse a mask for a model in which hidden tokens would still reach later ones."""
-    if mask is not None:
+    if mask is not None and mask.skips_tokens:
         require(backend, [Part.KEY_MASKS], "Hiding keys from attention")
 
 

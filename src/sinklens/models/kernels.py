@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 import torch.nn.functional as F
-from jaxtyping import Float
+from jaxtyping import Float, Int
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
@@ -90,3 +90,18 @@ def sorted_rows(values: Float[Tensor, "row entry"]) -> Float[Tensor, "row entry"
     if values.is_cpu:
         return torch.from_numpy(np.sort(values.numpy()))
     return values.sort().values
+
+
+def largest_and_median(
+    values: Float[Tensor, " entry"], n_largest: int
+) -> tuple[Int[Tensor, " rank"], float]:
+    """Return the indices of the largest values, largest first, and the upper median of all."""
+    middle = len(values) // 2
+    if not values.is_cpu:
+        return values.topk(n_largest).indices, float(values.kthvalue(middle + 1).values)
+    # NumPy is many times faster than torch at both on a CPU.
+    array = values.numpy()
+    largest = array.argmax()[None] if n_largest == 1 else array.argpartition(-n_largest)
+    largest = largest[-n_largest:]
+    in_order = largest[np.argsort(-array[largest])]
+    return torch.from_numpy(in_order), float(np.partition(array, middle)[middle])

@@ -21,11 +21,16 @@ class KeyMask:
         hidden: Blocks of keys, each with the queries that may not see it.
         window: If given, a query sees only this many of its last keys, itself included.
         n_first: How many of the sequence's first keys stay visible outside that window.
+        learned_sinks_until: The queries from this position on do not see the heads' learned sinks.
+        skips_tokens: Whether a hybrid's recurrent layers skip the hidden tokens too. Otherwise
+            only attention loses them, as when they leave a KV cache.
     """
 
     hidden: tuple[HiddenKeys, ...] = ()
     window: int | None = None
     n_first: int = 0
+    learned_sinks_until: int = maxsize
+    skips_tokens: bool = False
 
     @property
     def first_query(self) -> int:
@@ -37,7 +42,7 @@ class KeyMask:
         ]
         if self.window is not None:
             starts.append(self.window + self.n_first)
-        return min(starts, default=maxsize)
+        return min([*starts, self.learned_sinks_until])
 
     def hides(self, queries: Any, keys: Any) -> Any:
         """Return whether each query may not see each key.
@@ -55,7 +60,7 @@ class KeyMask:
 
 def hiding_from_later(keys: range) -> KeyMask:
     """Return the mask under which the tokens after these keys do not see them."""
-    return KeyMask((HiddenKeys(keys, range(keys.stop, maxsize)),))
+    return KeyMask((HiddenKeys(keys, range(keys.stop, maxsize)),), skips_tokens=True)
 
 
 def _within(positions: Any, span: range) -> Any:

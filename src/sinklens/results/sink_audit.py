@@ -10,17 +10,44 @@ FORMED_AFTER = 32
 """Under "hidden_late", this many of the first queries still see the sink."""
 MOST = 0.75
 """The share of a window's added loss whose recovery counts as most of it."""
+LEARNED = -1
+"""This stands for the heads' learned sinks, where a sink's position is wanted."""
+LEAST_SHARE = 0.1
+"""A model has a sink if one position, or the learned sinks, are that for this share of heads."""
+
+
+def sink_shares(survey: xr.Dataset) -> dict[int, float]:
+    """Map each position, and `LEARNED`, to the share of heads whose sink it is."""
+    shares = dict(enumerate(survey["token_sink_rate"].mean("prompt").values.tolist()))
+    return shares | {LEARNED: share_above_threshold(survey, "learned_sink_score")}
+
+
+def share_above_threshold(survey: xr.Dataset, variable: str) -> float:
+    """Return the share of the heads that have this score for which it is a sink's."""
+    scores = survey[variable]
+    return int((scores > survey.attrs["sink_threshold"]).sum()) / max(int(scores.count()), 1)
 
 
 def main_sink(survey: xr.Dataset) -> int:
-    """Return the position that is a sink for most heads, or 0 if none is for any."""
-    return int(survey["token_sink_rate"].mean("prompt").values.argmax())
+    """Return the position that is a sink for most heads, or `LEARNED` if those serve more."""
+    shares = sink_shares(survey)
+    return max(shares, key=shares.__getitem__)
+
+
+def has_sink(survey: xr.Dataset) -> bool:
+    return max(sink_shares(survey).values()) >= LEAST_SHARE
 
 
 def peaks_by_layer(survey: xr.Dataset) -> xr.DataArray:
-    """Return each block's mean peak, but for the last block's, which is large at many tokens."""
-    peaks = survey["peak_activation"].mean("prompt")
-    return peaks.isel(layer=slice(None, max(peaks.sizes["layer"] - 1, 1)))
+    """Return the mean peak of each block that counts.
+
+    The last block's output is large at many tokens, for the unembedding. So it counts only where
+    it alone has a massive activation.
+    """
+    peaks, is_massive = survey["peak_activation"].mean("prompt"), survey["n_massive"].any("prompt")
+    if peaks.sizes["layer"] == 1 or (is_massive[-1] and not is_massive[:-1].any()):
+        return peaks.isel(layer=[-1])
+    return peaks.isel(layer=slice(None, -1))
 
 
 def massive_layer(survey: xr.Dataset) -> int:

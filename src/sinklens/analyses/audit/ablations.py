@@ -8,20 +8,22 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
+import pandas as pd
 import xarray as xr
 
-from sinklens.analyses.audit.survey import LayerSinks, SinkCounts, SinkObserver, is_massive
+from sinklens.analyses.audit.survey import LayerSinks, SinkCounts, SinkObserver
 from sinklens.analyses.base.conditions import Condition
 from sinklens.analyses.base.declaration import ResultSpec
-from sinklens.analyses.base.key_conditions import hide_keys, keep_window
+from sinklens.analyses.base.key_conditions import hide_keys, hide_learned_sinks, keep_window
 from sinklens.analyses.base.measurement import Setup
+from sinklens.analyses.base.sink_rules import is_massive
 from sinklens.analyses.loss import Loss
 from sinklens.engine.edits import set_block_output, zero_values
 from sinklens.engine.passes import run_pass
 from sinklens.engine.runs import Edit
 from sinklens.models.model import Model
 from sinklens.prompts.pairs import Pair
-from sinklens.results.sink_audit import CONTROL, FORMED_AFTER, main_sink, massive_layer
+from sinklens.results.sink_audit import CONTROL, FORMED_AFTER, LEARNED, main_sink, massive_layer
 from sinklens.results.variables import Question, Variable
 
 # The control token is an early one, so that about as many queries lose it as lose the sink.
@@ -38,6 +40,7 @@ SINK_ABLATIONS = ResultSpec(
         Variable("other_sink_position", _RUN, "that token's position", -1),
         Variable("later_peak", _RUN, "the largest entry after the massive activation's block"),
     ],
+    method_version=2,
     ignores={"layers", "controls", "arm"},
 )
 
@@ -59,20 +62,21 @@ def ablate(
     sink, layer = main_sink(survey), massive_layer(survey)
     rates = survey["token_sink_rate"].mean("prompt")
     ordinary = min(set(_CONTROL_POSITIONS) - {sink}, key=lambda at: (float(rates[at]), at))
-    layers = range(model.cfg.n_layers)
-    of_sink: list[Condition] = []
-    for position, ending in ((sink, ""), (ordinary, CONTROL)):
-        of_sink += [
-            hide_keys([position], f"hidden{ending}"),
-            hide_keys([position], f"hidden_late{ending}", after=FORMED_AFTER),
-            _EditCondition(f"values_zero{ending}", made=zero_values(layers, [position])),
-        ]
-    of_sink += _of_activations(survey.sel(layer=layer), windows)
+    of_sink = _of_key(model, sink, "") + _of_key(model, ordinary, CONTROL)
+    if sink == LEARNED:
+        # A learned sink has no values, so they need no control.
+        of_sink = [condition for condition in of_sink if condition.name != f"values_zero{CONTROL}"]
+    entries = _changed_entries(survey.sel(layer=layer))
+    why_no_mean = _why_no_mean(entries)
+    for target in ("zero",) if why_no_mean else ("zero", "mean"):
+        of_sink += _of_activations(entries, layer, windows, target)
     in_windows = [
         keep_window(window, n_first, f"window_first_{n_first}") for n_first in (0, *first)
     ]
     # As many keys as the widest of those has, all of them recent.
     in_windows.append(keep_window(window + max(first), name=f"window{CONTROL}"))
+    if in_windows[0].changes_nothing(model):
+        in_windows = []
 
     setup = Setup(model, windows, None, [*of_sink, *in_windows])
     loss = Loss(setup)
@@ -87,46 +91,96 @@ def ablate(
     run_pass(model, setup.pairs, setup.edits, [loss])
 
     result.put("loss", loss.dataset()["loss"].values)
-    for (row, condition), counts in again.counts.items():
-        cell, shares = {"prompt": setup.prompts[row], "condition": condition}, counts.shares
-        result.put("sink_rate", shares[sink], **cell)
-        shares[sink] = -1
+    if not why_no_mean:
+        # Nothing was changed in these windows, so they would only water the effect down.
+        with_mean = set(entries.dropna(subset="largest_mean")["prompt"])
+        for prompt in set(setup.prompts) - with_mean:
+            for ending in ("", CONTROL):
+                result.put("loss", np.nan, prompt=prompt, condition=f"activation_mean{ending}")
+    for (row, name), counts in again.counts.items():
+        cell, shares = {"prompt": setup.prompts[row], "condition": name}, counts.token_shares
+        if sink == LEARNED:
+            result.put("sink_rate", counts.learned_share, **cell)
+        else:
+            result.put("sink_rate", shares[sink], **cell)
+            shares[sink] = -1
         result.put("other_sink_rate", shares.max(), **cell)
         result.put("other_sink_position", shares.argmax(), **cell)
-        result.put("later_peak", again.peaks.get((row, condition), np.nan), **cell)
+        result.put("later_peak", again.peaks.get((row, name), np.nan), **cell)
     attrs = {key: value for key, value in setup.attrs().items() if key != "own_conditions"}
-    attrs |= {"control_position": ordinary, "sliding_window": window}
+    attrs |= {"control_position": ordinary, "sliding_window": window, "why_no_mean": why_no_mean}
     return SINK_ABLATIONS.describe(result.dataset(attrs))
 
 
-def _of_activations(at_layer: xr.Dataset, windows: Sequence[Pair]) -> list[Condition]:
-    """Return the conditions that set each window's massive entries to zero, and to their mean."""
-    entries = at_layer[[name for name, x in at_layer.items() if "rank" in x.dims]]
-    table = entries.to_dataframe(["prompt", "rank"]).reset_index()
+def _of_key(model: Model, position: int, ending: str) -> list[Condition]:
+    """Return the conditions that hide a key or the learned sinks, and that zero a key's values."""
+    if position == LEARNED:
+        return [hide_learned_sinks("hidden"), hide_learned_sinks("hidden_late", FORMED_AFTER)]
+    no_values = zero_values(range(model.cfg.n_layers), [position])
+    return [
+        hide_keys([position], f"hidden{ending}"),
+        hide_keys([position], f"hidden_late{ending}", after=FORMED_AFTER),
+        _EditCondition(f"values_zero{ending}", made=no_values),
+    ]
+
+
+def _changed_entries(at_layer: xr.Dataset) -> pd.DataFrame:
+    """List each window's massive entries and their controls, with what other windows have there.
+
+    `largest_mean` and `ordinary_mean` are means over the other windows' entries in the same
+    dimension, and NaN where there are none.
+    """
+    ranked = at_layer[[name for name, values in at_layer.items() if "rank" in values.dims]]
+    table = ranked.to_dataframe(["prompt", "rank"]).reset_index()
     medians = at_layer["median_activation"].to_series()
     is_chosen = [
         # Where nothing is massive, the largest entry stands in.
         row.rank == 0 or bool(is_massive(np.array([row.largest_value]), medians[row.prompt])[0])
         for row in table.itertuples()
     ]
-    table = table[is_chosen]
+    table = table[is_chosen].copy()
+    # The first token's activations are of another size than any later sink's.
+    table["is_first"] = table["largest_position"] == 0
+    for kind in ("largest", "ordinary"):
+        values, alike = table[f"{kind}_value"].astype(float), ["is_first", f"{kind}_dimension"]
+        in_all = values.groupby([table[column] for column in alike])
+        in_own = values.groupby([table[column] for column in (*alike, "prompt")])
+        n_others = in_all.transform("size") - in_own.transform("size")
+        total = in_all.transform("sum") - in_own.transform("sum")
+        table[f"{kind}_mean"] = total / n_others.where(n_others > 0)
+    return table
+
+
+def _why_no_mean(entries: pd.DataFrame) -> str:
+    """Say why setting the entries to their mean would tell nothing, or return an empty text."""
+    with_mean = entries.dropna(subset="largest_mean")
+    if with_mean.empty:
+        return "No two windows have their peak in one dimension, so it has no mean to be set to."
+    if np.allclose(with_mean["largest_mean"], with_mean["largest_value"], rtol=1e-3):
+        return (
+            "The peak is the same in every window that has it, as a BOS's is, so setting it to its "
+            "mean would change nothing."
+        )
+    return ""
+
+
+def _of_activations(
+    entries: pd.DataFrame, layer: int, windows: Sequence[Pair], target: str
+) -> list[Condition]:
+    """Return the condition that sets the entries to "zero" or to their "mean", and its control."""
     conditions: list[Condition] = []
     for kind, ending in (("largest", ""), ("ordinary", CONTROL)):
-        value, dimension = f"{kind}_value", f"{kind}_dimension"
-        # The first token's activations are of another size than any later sink's.
-        means = table.groupby([table["largest_position"] == 0, dimension])[value].transform("mean")
-        if kind == "largest":
-            # A BOS has the same activations in every window, so its mean would change nothing.
-            mean_differs = not np.allclose(means, table[value], rtol=1e-3)
-        targets = {"zero": 0 * means, "mean": means} if mean_differs else {"zero": 0 * means}
-        for name, target in targets.items():
-            edits = []
-            for window in windows:
-                own = table["prompt"] == window.index
-                places = zip(table["largest_position"][own], table[dimension][own], strict=True)
-                values = dict(zip(places, target[own].tolist(), strict=True))
-                edits += set_block_output(int(at_layer["layer"]), values, window.index)
-            conditions.append(_EditCondition(f"activation_{name}{ending}", made=edits))
+        table = entries.assign(target=0.0)
+        if target == "mean":
+            table["target"] = table[f"{kind}_mean"]
+            table = table.dropna(subset=["largest_mean", "target"])
+        edits = []
+        for window in windows:
+            own = table[table["prompt"] == window.index]
+            places = zip(own["largest_position"], own[f"{kind}_dimension"], strict=True)
+            values = dict(zip(places, own["target"].tolist(), strict=True))
+            edits += set_block_output(layer, values, window.index)
+        conditions.append(_EditCondition(f"activation_{target}{ending}", made=edits))
     return conditions
 
 
@@ -140,8 +194,8 @@ class _SinksAgain(SinkObserver):
         self.peaks: dict[tuple[int, str], float] = {}
 
     def read_layer(self, row: int, layer: int, condition: str, sinks: LayerSinks) -> None:
-        self.counts.setdefault((row, condition), SinkCounts()).add(sinks.scores)
+        self.counts.setdefault((row, condition), SinkCounts(self.n_scored)).add(sinks)
         # The last block's output is large at many tokens, for the unembedding.
         if self.edited_layer < layer < self.model.cfg.n_layers - 1:
-            peak = float(np.abs(sinks.output).max())
+            peak = float(sinks.output.abs().max())
             self.peaks[row, condition] = max(self.peaks.get((row, condition), 0), peak)

@@ -1,26 +1,30 @@
 """The audit as a study runs it: a survey of the sinks, their neurons, and then the ablations."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 
 import xarray as xr
 from pydantic import Field, NonNegativeInt, PositiveInt
 
 from sinklens.analyses.audit.ablations import SINK_ABLATIONS, ablate
-from sinklens.analyses.audit.survey import FEWEST_QUERIES, SURVEY_VARIABLES, Survey
+from sinklens.analyses.audit.survey import (
+    FEWEST_QUERIES,
+    SURVEY_VARIABLES,
+    survey_sinks,
+    with_tokens,
+)
 from sinklens.analyses.base.declaration import Analysis, ResultSpec
 from sinklens.analyses.base.inputs import warn_if_processed
 from sinklens.analyses.base.measurement import Setup
 from sinklens.analyses.base.settings import AnalysisSettings, Unkeyed
 from sinklens.analyses.base.tasks import Job, Results, Task
 from sinklens.analyses.trace.analysis import N_NEURONS, TRACE, trace_need, traced
-from sinklens.engine.passes import run_pass
 from sinklens.engine.sizing import pass_need
 from sinklens.errors import DoesNotFit, Undefined
 from sinklens.models.model import Model
-from sinklens.models.parts import Part, missing_part
-from sinklens.prompts.pairs import Pair, fingerprint
+from sinklens.models.parts import missing_part
+from sinklens.prompts.pairs import Pair
 from sinklens.prompts.windows import are_windows, make_windows
+from sinklens.results.sink_audit import LEARNED, has_sink, main_sink
 from sinklens.results.variables import Question
 
 _N_CONDITIONS, _N_WATCHED = 17, 6
@@ -62,22 +66,25 @@ def _plan(job: Job) -> list[Task]:
 
     def survey(model: Model, chunk: list[Pair]) -> xr.Dataset:
         warn_if_processed(model, "its values and its residual stream")
-        observer = Survey(Setup(model, chunk), settings.seed)
-        run_pass(model, chunk, {}, [observer])
-        return AUDIT.describe(observer.dataset()).assign_attrs(attrs)
+        return AUDIT.describe(survey_sinks(model, chunk, settings.seed)).assign_attrs(attrs)
 
-    start = replace(windows[0], question=windows[0].question[: _N_TRACED_TOKENS - 1])
-    start = replace(start, decoded=fingerprint(start.tokenizer, start.question))
+    start = with_tokens(windows[0], windows[0].plain_ids[:_N_TRACED_TOKENS])
     n_neurons = min(N_NEURONS, cfg.d_mlp // 2)
 
-    def neurons(model: Model, _: list[Pair]) -> xr.Dataset:
+    def neurons(model: Model, _: list[Pair], __: Sequence[str], surveyed: Results) -> Results:
+        sink = _sink_to_explain(surveyed["audit"])
+        if sink == LEARNED:
+            raise Undefined("A learned sink is a weight of its head, which no neuron makes.")
+        if sink != 0:
+            raise Undefined("Only a sink at the first token is traced to neurons.")
         if reason := missing_part(model, TRACE.requires):
             raise Undefined(f"The sink cannot be traced to neurons: {reason}.")
         trace = traced(Setup(model, [start]), n_neurons, settings.seed)
         of_first_token = [name for name, x in trace.items() if set(x.dims) <= {"rank"}]
-        return SINK_NEURONS.describe(trace[of_first_token]).assign_attrs(attrs)
+        return {SINK_NEURONS.name: SINK_NEURONS.describe(trace[of_first_token]).assign_attrs(attrs)}
 
     def ablations(model: Model, chunk: list[Pair], _: Sequence[str], surveyed: Results) -> Results:
+        _sink_to_explain(surveyed["audit"])
         result = ablate(model, chunk, surveyed["audit"], settings.window, first)
         return {SINK_ABLATIONS.name: result.assign_attrs(attrs)}
 
@@ -88,8 +95,13 @@ def _plan(job: Job) -> list[Task]:
     need_of_trace = trace_need(cfg, [start], n_neurons)
     return [
         surveying,
-        job.task(
-            neurons, need_of_trace, 6 * _N_TRACED_TOKENS * cfg.n_layers, result="sink_neurons"
+        Task(
+            [SINK_NEURONS.name],
+            neurons,
+            need_of_trace,
+            cost=6 * _N_TRACED_TOKENS * cfg.n_layers,
+            after=surveying,
+            n_consulted=len(windows),
         ),
         Task(
             [SINK_ABLATIONS.name],
@@ -105,6 +117,13 @@ def _plan(job: Job) -> list[Task]:
     ]
 
 
+def _sink_to_explain(survey: xr.Dataset) -> int:
+    """Return the main sink. Without one, a mechanism or an ablation would be of nothing."""
+    if not has_sink(survey):
+        raise Undefined("No position is a sink, so there is nothing to explain.")
+    return main_sink(survey)
+
+
 AUDIT = Analysis(
     name="audit",
     question=Question.SINKS,
@@ -113,7 +132,7 @@ AUDIT = Analysis(
     ignores={"layers", "controls", "arm", *_OF_ABLATIONS},
     settings=Settings,
     study_keys=("window_tokens",),
-    requires={Part.KEY_MASKS},
+    method_version=2,
     needs_alignment=False,
     plan=_plan,
     further_results=[SINK_NEURONS, SINK_ABLATIONS],

@@ -71,6 +71,10 @@ class Condition:
         """Say why it cannot be run for this model and these pairs, or return None."""
         return None
 
+    def changes_nothing(self, model: Model) -> bool:
+        """Whether this model already does to itself what the condition would do."""
+        return False
+
     def prepare(self, model: Any, pairs: Sequence[Pair]) -> list[Pair]:
         """Return the pairs, with this condition's tokens beside their others."""
         if self.filler is None:
@@ -198,7 +202,8 @@ class BlindCondition(BuiltInCondition):
             filler = range(*pair.filler_span)
             # The first token stays in sight: it is the sink, without which a model breaks down.
             question = range(max(pair.asked_when_filled.start, 1), filler.start)
-            masks = {**pair.masks, self.name: KeyMask((HiddenKeys(question, filler),))}
+            mask = KeyMask((HiddenKeys(question, filler),), skips_tokens=True)
+            masks = {**pair.masks, self.name: mask}
             blinded.append(replace(self._with_tokens(pair, pair.fillers["filled"]), masks=masks))
         return blinded
 

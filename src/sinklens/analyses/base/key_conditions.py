@@ -9,8 +9,9 @@ from typing import Any
 from sinklens.analyses.base.conditions import Condition
 from sinklens.analyses.base.inputs import as_list
 from sinklens.errors import SinklensError
-from sinklens.models.model import Model
-from sinklens.models.parts import ModelOrCheckpoint, Part, missing_part
+from sinklens.models.config import patternless
+from sinklens.models.model import Model, window_of
+from sinklens.models.parts import ModelOrCheckpoint
 from sinklens.prompts.masks import HiddenKeys, KeyMask
 from sinklens.prompts.pairs import Pair
 
@@ -20,7 +21,8 @@ def hide_keys(
 ) -> Condition:
     """Return the plain prompt as a condition in which no later query sees these keys.
 
-    A token still sees itself, and all keep their positions.
+    A token still sees itself, and all keep their positions. A hybrid's recurrent layers have no
+    keys, and are left as they are.
 
     Args:
         positions: The keys to hide, in every layer and head. They count from 0, any BOS included.
@@ -40,10 +42,18 @@ def hide_keys(
     return _MaskCondition(name or default_name, mask=mask, words=words)
 
 
+def hide_learned_sinks(name: str, after: int = 0) -> Condition:
+    """Return the plain prompt as a condition in which every learned sink's logit is -inf."""
+    mask = KeyMask(learned_sinks_until=after)
+    return _MaskCondition(name, mask=mask, words="the learned sinks hidden")
+
+
 def keep_window(n_keys: int, first: int = 0, name: str | None = None) -> Condition:
     """Return the plain prompt as a condition in which each query sees only its nearest keys.
 
-    Positions stay as they were. StreamingLLM (Xiao et al., arXiv 2309.17453) renumbers them.
+    It leaves what a KV cache of that size would hold, so a layer with a sliding window of its own
+    sees no more than before. Positions stay as they were. StreamingLLM (Xiao et al., arXiv
+    2309.17453) renumbers them.
 
     Args:
         n_keys: How many of its last keys a query sees, itself included.
@@ -75,7 +85,16 @@ class _MaskCondition(Condition):
         longest = max(len(pair.plain_ids) for pair in pairs)
         if past := [each.keys.start for each in self.mask.hidden if each.keys.start >= longest]:
             return f"position {past[0]} is past the end of every prompt"
-        return missing_part(model, [Part.KEY_MASKS])
+        return None
+
+    def changes_nothing(self, model: Model) -> bool:
+        return self._n_unchanged_layers(model) == len(_own_windows(model))
+
+    def _n_unchanged_layers(self, model: Model) -> int:
+        """Count the layers whose own sliding window is no larger than this condition's."""
+        if self.mask.window is None:
+            return 0
+        return sum(size is not None and size <= self.mask.window for size in _own_windows(model))
 
     def prepare(self, model: Any, pairs: Sequence[Pair]) -> list[Pair]:
         return [
@@ -84,4 +103,15 @@ class _MaskCondition(Condition):
         ]
 
     def describe(self, model: Model, pair: Pair) -> str:
+        if n_unchanged := self._n_unchanged_layers(model):
+            return (
+                f"{self.words}, which changes nothing in the {n_unchanged} of "
+                f"{len(_own_windows(model))} attention layers whose own window is as small"
+            )
         return self.words
+
+
+def _own_windows(model: Model) -> list[int | None]:
+    """List the sliding window of each layer that has attention. None stands for all keys."""
+    layers = [layer for layer in range(model.cfg.n_layers) if layer not in patternless(model.cfg)]
+    return [window_of(model, layer) for layer in layers]

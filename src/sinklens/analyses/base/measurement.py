@@ -30,7 +30,7 @@ from sinklens.analyses.base.inputs import (
     provenance,
 )
 from sinklens.engine.passes import Observer
-from sinklens.errors import SinklensError
+from sinklens.errors import SinklensError, warn
 from sinklens.models.devices import double
 from sinklens.models.model import Model
 from sinklens.prompts.pairs import Pair
@@ -74,6 +74,8 @@ class Setup:
                     f"The {control.name} control cannot be done for {model.cfg.model_name}: "
                     f"{obstacle}. Leave it out."
                 )
+            if control.changes_nothing(model):
+                warn(f"{control.name} equals the plain run: {control.describe(model, checked[0])}.")
         self.pairs = prepared(model, checked, self.controls)
         self.edits = {condition.name: condition.edits(model) for condition in self.conditions}
         self.prompts, self.n_examples = prompt_labels(self.pairs), max(n_examples, 0)

@@ -274,6 +274,7 @@ TRACE = Analysis(
     question=Question.SINKS,
     topic="Sinks traced",
     variables=[*SURVEY_VARIABLES, *_sink_variables()],
+    method_version=2,
     ignores={"layers", "controls", "arm"},
     settings=Settings,
     requires={Part.MLP, Part.MLP_OUTPUTS, Part.OUTPUT_WEIGHTS},

@@ -7,9 +7,11 @@ import torch
 import xarray as xr
 
 from sinklens.analyses.base.measurement import Measurement, Setup
-from sinklens.analyses.sinks import SINK_SCORE, are_new_sinks
+from sinklens.analyses.base.sink_rules import ReceivedAttention, share_with_sink
+from sinklens.analyses.sinks import are_new_sinks
 from sinklens.engine.passes import QueryBlock
 from sinklens.models.backend import PATTERN, RESID_POST
+from sinklens.models.model import window_of
 from sinklens.results.variables import Variable
 
 _TOKEN = "prompt condition layer token"
@@ -32,13 +34,18 @@ class Survey(Measurement):
         super().__init__(setup)
         n_tokens = max(len(pair.filled_ids) for pair in self.pairs)
         self.result = self.new_result(SURVEY_VARIABLES, token=range(n_tokens)).ragged("token")
-        self.parts: dict[tuple[int, str], list[tuple[torch.Tensor, torch.Tensor]]] = {}
+        self.outputs: dict[tuple[int, str], list[torch.Tensor]] = {}
+        self.received: dict[tuple[int, str], ReceivedAttention] = {}
         self.norms: dict[tuple[int, str], list[np.ndarray]] = {}
         """Of every token, after each block."""
 
     def read_context(self, row: int, condition: str, block: QueryBlock) -> None:
-        output, received = block[RESID_POST], block.pattern.sum(1)
-        self.parts.setdefault((row, condition), []).append((output, received))
+        if (row, condition) not in self.received:
+            n_tokens = len(self.pairs[row].ids(condition))
+            window = window_of(self.model, block.layer)
+            self.received[row, condition] = ReceivedAttention(n_tokens, range(n_tokens), window)
+        self.received[row, condition].add(block)
+        self.outputs.setdefault((row, condition), []).append(block[RESID_POST])
 
     def read_question(self, row: int, runs: Mapping[str, QueryBlock]) -> None:
         for condition in self.conditions:
@@ -46,17 +53,14 @@ class Survey(Measurement):
 
     def finish_layer(self, row: int, layer: int) -> None:
         for condition in self.conditions:
-            outputs, parts = zip(*self.parts.pop((row, condition)), strict=True)
-            output, received = torch.cat(outputs).cpu(), torch.zeros_like(parts[-1], device="cpu")
-            for part in parts:
-                received[:, : part.shape[1]] += part.cpu()
-            scores, norms = received / torch.arange(len(output), 0, -1), output.norm(dim=-1)
+            output = torch.cat(self.outputs.pop((row, condition)))
+            norms = output.norm(dim=-1)
             values = {
-                "sink_rate": np.heaviside(scores.numpy() - SINK_SCORE, 0).mean(0),
+                "sink_rate": share_with_sink(self.received.pop((row, condition)).scores()),
                 "first_token_cosine": output @ output[0] / (norms * norms[0]),
             }
             self.record(self.result, row, layer, condition, values)
-            self.norms.setdefault((row, condition), []).append(norms.numpy())
+            self.norms.setdefault((row, condition), []).append(norms.cpu().numpy())
 
     def new_sinks(self, row: int) -> list[tuple[int, int]]:
         """Each one's place in the question and the block where its norm jumps, largest first."""

@@ -30,12 +30,17 @@ from sinklens.results.means import commonest, estimate, overall
 from sinklens.results.sink_audit import (
     CONTROL,
     FORMED_AFTER,
+    LEARNED,
+    LEAST_SHARE,
     MOST,
+    has_sink,
     loss_changes,
     main_sink,
     massive_layer,
     peaks_by_layer,
     recovered_by_first,
+    share_above_threshold,
+    sink_shares,
 )
 
 _INTERVENTIONS = {
@@ -46,7 +51,6 @@ _INTERVENTIONS = {
     "activation_mean": "peak at its mean",
 }
 _LEAST_RATE, _LEAST_RISE, _LEAST_LOSS = 0.01, 0.1, 0.01
-_FEWEST_WINDOWS = 6
 _MARKED_WINDOWS, _MARKED_TOKENS = 3, 256
 _LOG_AXIS = {"type": "log", "tickformat": ",~r", "dtick": "D2"}
 _MAP = Map(
@@ -54,9 +58,10 @@ _MAP = Map(
     "head",
     "sink_score",
     title="Sinks by head",
-    label="Attention on one token",
+    label="Attention on one key",
     caption="The share of its attention that each head gives to its most attended token, from the "
-    "tokens after it. Above 0.3, that token counts as its sink.",
+    "later tokens that can see it, or to its learned sink if that gets more. Above 0.3, it has a "
+    "sink.",
 )
 _RATE = Curve("layer", "sink_rate", title="Heads with a sink, by layer", label="Share of heads")
 _PEAK = Curve(
@@ -64,7 +69,8 @@ _PEAK = Curve(
     "peak_activation",
     title="The largest activation, by layer",
     label="Size of the largest entry",
-    caption="The largest entry of each block's output, on a log axis.",
+    caption="The largest entry of each block's output, on a log axis. The last block's is large "
+    "at many tokens, so the answer counts it only where it alone has a massive activation.",
 )
 
 
@@ -73,33 +79,90 @@ def _tokens(survey: xr.Dataset) -> list[list[str]]:
 
 
 def _where(survey: xr.Dataset) -> str:
-    sink, rates = main_sink(survey), survey["token_sink_rate"]
-    share = float(rates.sel(token=sink).mean())
-    if share < _LEAST_RATE:
-        sentences = [
-            f"No position is a sink for 1% of the heads, so position {sink} stands in for one."
-        ]
+    if has_sink(survey):
+        sentences = [_the_sink(survey), _other_sinks(survey), _sliding(survey), _peak(survey)]
     else:
-        at_sink = {tokens[sink] for tokens in _tokens(survey)}
-        what = repr(at_sink.pop()) if len(at_sink) == 1 else "whatever token stands there"
-        having = survey["layer"].values[survey["sink_rate"].mean("prompt").values >= 0.5]
-        where = (
-            f". Layer {having[0]} is the first in which half of the heads have one"
-            if having.size
-            else ""
+        sentences = [_no_sink(survey)]
+        if survey["n_massive"].any():
+            sentences.append(_peak(survey))
+    sentences.append(_measured_on(survey))
+    return " ".join(["Where are the sinks?", *filter(None, sentences)])
+
+
+def _no_sink(survey: xr.Dataset) -> str:
+    best = percent(max(sink_shares(survey).values()))
+    if float(survey["token_sink_rate"].max("token").mean()) < LEAST_SHARE:
+        return (
+            f"This model has no sink. No position is one for more than {best} of the heads, and "
+            f"a sink takes {percent(LEAST_SHARE)}."
         )
-        sentences = [
-            f"Position {sink} ({what}) is a sink for {percent(share)} of the heads{where}."
-        ]
-    others: Counter[str] = Counter()
-    for tokens, of_window in zip(_tokens(survey), rates.values, strict=True):
-        others.update({tokens[at] for at in np.flatnonzero(of_window >= _LEAST_RATE) if at != sink})
-    if others:
-        named = listed(f"{token!r} ({count(n, 'window')})" for token, n in others.most_common(3))
-        sentences.append(f"Other sinks lie at {named}.")
+    return (
+        f"At no fixed position: {percent(float(survey['sink_rate'].mean()))} of the heads have a "
+        f"sink, but no position is one for more than {best}. {_other_sinks(survey)}"
+    )
+
+
+def _the_sink(survey: xr.Dataset) -> str:
+    sink = main_sink(survey)
+    share = percent(sink_shares(survey)[sink])
+    if sink == LEARNED:
+        attention = percent(float(survey["learned_sink_score"].mean()))
+        return (
+            f"{share} of the heads rest on their learned sink. Those take {attention} of all "
+            "attention."
+        )
+    at_sink = {tokens[sink] for tokens in _tokens(survey)}
+    token = repr(at_sink.pop()) if len(at_sink) == 1 else "whatever token stands there"
+    sentences = [f"Position {sink} ({token}) is a sink for {share} of the heads."]
+    layers = survey["layer"].values[survey["sink_rate"].mean("prompt").values >= 0.5]
+    if layers.size:
+        sentences.append(f"Layer {layers[0]} is the first in which half of the heads have a sink.")
     if (learned := float(survey["learned_sink_score"].mean())) > _LEAST_RATE:
         sentences.append(f"The heads' learned sinks take {percent(learned)} of all attention.")
-    return " ".join(["Where are the sinks?", *sentences, _peak(survey)])
+    return " ".join(sentences)
+
+
+def _other_sinks(survey: xr.Dataset) -> str:
+    sink = main_sink(survey) if has_sink(survey) else None
+    others: Counter[str] = Counter()
+    for tokens, rates in zip(_tokens(survey), survey["token_sink_rate"].values, strict=True):
+        others.update({tokens[at] for at in np.flatnonzero(rates >= _LEAST_RATE) if at != sink})
+    if not others:
+        return ""
+    named = listed(f"{token!r} ({count(n, 'window')})" for token, n in others.most_common(3))
+    return f"{'Sinks' if sink is None else 'Other sinks'} lie at {named}."
+
+
+def _sliding(survey: xr.Dataset) -> str:
+    """Say how many layers slide, and what they rest on once the first token is out of view."""
+    if "own_window" not in survey or not survey["own_window"].any():
+        return ""
+    sliding = survey.isel(layer=survey["own_window"] > 0)
+    sizes = span(sliding["own_window"].values.tolist(), "{:,}".format)
+    layers = f"{sliding.sizes['layer']} of {count(survey.sizes['layer'], 'layer')}"
+    lead = f"Attention slides over {sizes} keys in {layers}."
+    if not sliding["late_sink_score"].count():
+        return (
+            f"{lead} These windows are too short to show what happens once the first token is out "
+            "of view: raise --window-tokens."
+        )
+    if main_sink(survey) == LEARNED:
+        return f"{lead} A learned sink never leaves their view."
+    share = share_above_threshold(sliding, "late_sink_score")
+    if share < LEAST_SHARE:
+        return f"{lead} Once the first token is out of their view, no token takes its place."
+    is_sink = sliding["late_sink_score"] > survey.attrs["sink_threshold"]
+    positions = sliding["late_sink_position"].where(is_sink, -1).values
+    taking_over = Counter(
+        tokens[position]
+        for tokens, of_window in zip(_tokens(survey), positions, strict=True)
+        for position in of_window[of_window >= 0]
+    )
+    named = listed(repr(token) for token, _ in taking_over.most_common(3))
+    return (
+        f"{lead} Once the first token is out of their view, another takes its place in "
+        f"{percent(share)} of their heads, most often {named}."
+    )
 
 
 def _peak(survey: xr.Dataset) -> str:
@@ -108,11 +171,19 @@ def _peak(survey: xr.Dataset) -> str:
     (dimension,), _ = commonest(largest["largest_dimension"])
     (position,), n_there = commonest(largest["largest_position"])
     where = f"position {position}" if 2 * n_there > survey.sizes["prompt"] else "varying positions"
-    kind = "massive" if survey["n_massive"].any() else "not massive"
+    kind = "massive" if survey["n_massive"].sel(layer=peaks["layer"]).any() else "not massive"
     return (
         f"The largest activation is {number(float(peaks.max()))} ({kind}), in dimension "
         f"{dimension} at {where}, and has half of that size from layer {layer} on."
     )
+
+
+def _measured_on(survey: xr.Dataset) -> str:
+    bos = "start with the BOS" if survey.attrs["bos"] == "yes" else "have no BOS"
+    if "gu_sink_rate" not in survey or not has_sink(survey):
+        return f"The windows {bos}."
+    gu_rate = percent(float(survey["gu_sink_rate"].mean()))
+    return f"The windows {bos}. Gu et al.'s sink rate, of the first token alone, is {gu_rate}."
 
 
 def _top_neurons(neurons: xr.Dataset) -> list[tuple[int, int, float]]:
@@ -172,6 +243,12 @@ def _what_breaks(ablations: xr.Dataset) -> str:
 
 
 def _what_to_keep(ablations: xr.Dataset) -> str:
+    if not _window_labels(ablations):
+        return (
+            "What must be kept? No more than the model keeps already: a window of "
+            f"{ablations.attrs['sliding_window']} tokens changes nothing, since every layer's own "
+            "is as small. Set a smaller audit.window to test one."
+        )
     alone = loss_changes(ablations).sel(condition="window_first_0")
     lead = (
         f"What must be kept? A sliding window of {ablations.attrs['sliding_window']} tokens "
@@ -191,14 +268,20 @@ def _what_to_keep(ablations: xr.Dataset) -> str:
     )
 
 
+def _worth_showing(results: Results) -> Results:
+    """Leave out the mechanism and the ablations of a sink that is not there."""
+    if "audit" in results and not has_sink(results["audit"]):
+        return {"audit": results["audit"]}
+    return results
+
+
 def _answers(results: Results) -> list[str]:
+    results = _worth_showing(results)
     sentences = [_where(results["audit"])] if "audit" in results else []
     if "sink_neurons" in results:
         sentences.append(_what_makes(results["sink_neurons"]))
     if (ablations := results.get("sink_ablations")) is not None:
         sentences += [_what_breaks(ablations), _what_to_keep(ablations)]
-    if ablations is not None and (n_windows := ablations.sizes["prompt"]) < _FEWEST_WINDOWS:
-        sentences[-1] += f" With only {count(n_windows, 'window')}, no interval here is a true 95%."
     return sentences
 
 
@@ -238,6 +321,8 @@ def _window_labels(ablations: xr.Dataset) -> dict[str, str]:
     size, names = ablations.attrs["sliding_window"], ablations["condition"].values.tolist()
     kept = [int(x.removeprefix("window_first_")) for x in names if x.startswith("window_first_")]
     labels = {f"window_first_{n}": f"last {size}" + (f" and first {n}" if n else "") for n in kept}
+    if not kept:
+        return {}
     return labels | {f"window{CONTROL}": f"control: last {size + max(kept)}"}
 
 
@@ -257,11 +342,8 @@ def _ablation_blocks(ablations: xr.Dataset) -> list[Block]:
         f"The controls do the same to the ordinary token at position "
         f"{ablations.attrs['control_position']}, or to as many ordinary entries. {over}"
     )
-    if "activation_mean" not in _measured(ablations):
-        of_sink += (
-            " The peak is the same in every window, as a BOS's is, so setting it to its mean would "
-            "change nothing by construction, and was not run."
-        )
+    if why_no_mean := ablations.attrs.get("why_no_mean"):
+        of_sink += f" {why_no_mean}"
     of_windows = (
         "Each query sees only these keys. The control, in grey, has as many as the widest, all "
         f"recent. Positions stay as they were, where StreamingLLM renumbers them. {over}"
@@ -285,11 +367,10 @@ def _ablation_blocks(ablations: xr.Dataset) -> list[Block]:
         )
     columns = ["Condition", "Loss", "Perplexity", "Change", "Heads with the sink", "Undone?"]
     caption = "Losses are in nats. The sinks are measured again under each intervention."
-    return [
-        Chart("What breaks without the sink", of_sink, ablation_bars(ablations), half_width=True),
-        Chart("What a window must keep", of_windows, window_bars(ablations), half_width=True),
-        Table("The loss under every condition", caption, columns, rows),
-    ]
+    charts = [Chart("What breaks without the sink", of_sink, ablation_bars(ablations), True)]
+    if _window_labels(ablations):
+        charts.append(Chart("What a window must keep", of_windows, window_bars(ablations), True))
+    return [*charts, Table("The loss under every condition", caption, columns, rows)]
 
 
 def _marked_text(survey: xr.Dataset) -> Html:
@@ -349,9 +430,12 @@ def _in_windows(chart: Chart) -> Chart:
 
 
 def _blocks(results: Results, options: Options) -> list[Block]:
+    results = _worth_showing(results)
     blocks: list[Block] = []
     if (survey := results.get("audit")) is not None:
-        charts = [plot.chart(survey) for plot in (_MAP, _RATE, _PEAK)]
+        strongest = np.maximum(survey["sink_score"], survey["learned_sink_score"])
+        drawn = survey.assign(sink_score=survey["sink_score"].copy(data=strongest))
+        charts = [plot.chart(drawn) for plot in (_MAP, _RATE, _PEAK)]
         charts[1].figure.update_yaxes(tickformat="~%")
         charts[2].figure.update_yaxes(_LOG_AXIS)
         blocks += [*map(_in_windows, charts), _marked_text(survey)]
@@ -368,6 +452,8 @@ def _head_facts(results: Results) -> Iterator[HeadFact]:
             ("attention on its most attended token", survey, "sink_score", percent),
             ("attention on the first token", survey, "first_token_score", percent),
         ]
+        if (survey["learned_sink_score"] > _LEAST_RATE).any():
+            lines.append(("attention on its learned sink", survey, "learned_sink_score", percent))
         caption = f"{MEANS.replace('prompts', 'windows of text')} {RANKS}"
         yield from ranked_table("Its sink", caption, "Value", lines)
 
@@ -378,7 +464,8 @@ def _across(runs: Sequence[Results]) -> list[tuple[int, str]]:
         return []
     rates = span([float(survey["sink_rate"].mean()) for survey in surveys], percent)
     sentence = f"{in_studies(len(surveys))}, {rates} of the heads have an attention sink"
-    ablations = [results["sink_ablations"] for results in runs if "sink_ablations" in results]
+    shown = map(_worth_showing, runs)
+    ablations = [results["sink_ablations"] for results in shown if "sink_ablations" in results]
     if costs := [float(loss_changes(x)["mean"].sel(condition="hidden_late")) for x in ablations]:
         change = span(costs, signed)
         sentence += f", and hiding it once it has formed changes the loss by {change} nats"
@@ -412,7 +499,10 @@ def _in_figures(results: Results) -> dict[str, str]:
         "Largest activation": number(float(peaks_by_layer(survey).max())),
         "The layer where it appears": str(massive_layer(survey)),
     }
-    if (ablations := results.get("sink_ablations")) is not None:
+    if "gu_sink_rate" in survey:
+        cells["Gu et al.'s sink rate"] = quote(overall(survey, "gu_sink_rate"), percent)
+    cells["The windows start with a BOS"] = survey.attrs["bos"]
+    if (ablations := _worth_showing(results).get("sink_ablations")) is not None:
         changes = loss_changes(ablations)
         labels = {x: _INTERVENTIONS[x] for x in _measured(ablations)} | _window_labels(ablations)
         cells["Loss"] = f"{float(ablations['loss'].sel(condition='plain').mean()):.2f}"
