@@ -64,6 +64,13 @@ def make_problems(
         difficulty: The number of intermediates: digits, steps, bound variables or facts.
         seed: Another seed gives other problems.
     """
+    return _draw(task, n_problems, difficulty, seed)
+
+
+def _draw(
+    task: str, n_problems: int, difficulty: int, seed: int, n_reserved: int = 0
+) -> list[Prompt]:
+    """Return `n_reserved` problems and then those asked for. Messages count only the latter."""
     check_choice("task", task, TASKS)
     levels = TASKS[task].difficulties
     if not isinstance(difficulty, Integral) or difficulty not in levels:
@@ -73,10 +80,10 @@ def make_problems(
         )
     if not isinstance(n_problems, Integral) or not 0 < n_problems <= _MOST_PROBLEMS:
         raise SinklensError(f"Ask for 1 to {_MOST_PROBLEMS:,} problems; got {n_problems!r}.")
-    problems = list(islice(_distinct_problems(task, difficulty, seed), n_problems))
-    if len(problems) < n_problems:
+    problems = list(islice(_distinct_problems(task, difficulty, seed), n_reserved + n_problems))
+    if (n_found := len(problems) - n_reserved) < n_problems:
         raise SinklensError(
-            f"The task {task} runs out after {len(problems):,} problems at difficulty "
+            f"The task {task} runs out after {n_found:,} problems at difficulty "
             f"{difficulty}. Ask for fewer, or raise the difficulty."
         )
     return problems
@@ -87,7 +94,7 @@ def examples_and_problems(
 ) -> tuple[list[Prompt], list[Prompt]]:
     """Return examples, and problems that are the same however many of those are shown."""
     n_reserved = 2 * _MOST_EXAMPLES
-    problems = make_problems(task, n_reserved + n_problems, difficulty=difficulty, seed=seed)
+    problems = _draw(task, n_problems, difficulty, seed, n_reserved)
     return problems[:n_reserved:2], problems[n_reserved:]
 
 

@@ -54,7 +54,9 @@ class Prompt:
         object.__setattr__(self, "other_answers", tuple(answers[1:]))
         object.__setattr__(self, "history", as_turns(self.history))
         object.__setattr__(self, "intermediates", self._intermediates_as_text())
-        object.__setattr__(self, "group", None if self.group is None else str(self.group))
+        # A blank group is none, and so is NaN, or all prompts that lack one would be matched.
+        has_group = self.group is not None and self.group == self.group
+        object.__setattr__(self, "group", (str(self.group).strip() or None) if has_group else None)
         if len(self.choices) == 1 or len(self.choices) > len(LETTERS):
             raise SinklensError(f"{self._name} has {len(self.choices)} choices. Give from 2 to 26.")
         if self.correct is not None or (self.choices and self.answer is not None):

@@ -7,6 +7,13 @@ from typing import Any
 from sinklens.errors import SinklensError, warn
 from sinklens.prompts.prompt import ROLES, Prompt
 from sinklens.prompts.reading.choice_layouts import find_choices, member, read_choices, unpacked
+from sinklens.prompts.reading.intermediates import (
+    GROUP,
+    INTERMEDIATES,
+    with_groups,
+    with_intermediates,
+    without_missing_answers,
+)
 from sinklens.prompts.reading.listed_choices import with_listed_choices
 from sinklens.prompts.reading.tables import (
     SENTENCE_WORDS,
@@ -65,8 +72,6 @@ CONTEXT = Column(
 )
 OTHER_ANSWERS = Column("other answers", ("otheranswers aliases answeraliases",), False)
 RIGHT_ANSWERS = replace(OTHER_ANSWERS, spellings=("correctanswers",))
-INTERMEDIATES = Column("intermediates", ("intermediates",), False)
-GROUP = Column("group", ("group",), False)
 TURN = Column("text of a turn", (), required=False)
 SPEAKERS = {"human": "user", "developer": "system"} | {role: role for role in ROLES}
 SPEAKERS |= dict.fromkeys(("gpt", "chatgpt", "bot", "model", "ai"), "assistant")
@@ -77,6 +82,7 @@ CONTROL = re.compile(
 )
 MATHS = re.compile(r"\s*\$\$?[^$]+\$\$?(?:[,;\s]+\$[^$]+\$)*\s*")
 WHOLE_FLOAT = re.compile(r"-?\d+\.0")
+TOTAL = re.compile(r"(?:(?:grand|sub)?totals?|sum|average|mean):?")
 
 
 @dataclass(frozen=True)
@@ -99,6 +105,8 @@ def as_prompts(table: Table, layout: Layout) -> list[Prompt]:
     if ignored := _named(table, layout.ignore_columns, "ignore_columns"):
         table.names = [name for name in table.names if name not in ignored]
         warn(f"Left out of the prompts, as asked: {listing(ignored)} of {table.source}.")
+    if not table.typed:
+        _skip_totals(table, _question_column(table, layout.column)[0])
     n_rows = len(table.rows)
     skipped: list[tuple[int, str]] = []
     while True:
@@ -125,6 +133,22 @@ def as_prompts(table: Table, layout: Layout) -> list[Prompt]:
     return prompts
 
 
+def _skip_totals(table: Table, asked: str) -> None:
+    """Leave out a sheet's rows of totals. In a list of single words, "Total" is one of them."""
+    questions = [plain_name(str(cell)) for cell in table.cells(asked)]
+    totals = {index for index, question in enumerate(questions) if TOTAL.fullmatch(question)}
+    n_single_words = sum(
+        index in totals or str(cell).strip().isalpha()
+        for index, cell in enumerate(table.cells(asked))
+    )
+    if totals and 2 * n_single_words <= len(questions):
+        warn(
+            f"Skipped {len(totals)} row(s) of totals. The first is "
+            f"{table.cells(asked)[min(totals)]!r}, in {table.origin(min(totals))}."
+        )
+        table.rows = [row for index, row in enumerate(table.rows) if index not in totals]
+
+
 def _read_rows(table: Table, layout: Layout) -> list[Prompt]:
     asked, spare = _question_column(table, layout.column)
     # A column that is empty throughout holds no part of a problem.
@@ -141,11 +165,13 @@ def _read_rows(table: Table, layout: Layout) -> list[Prompt]:
     prompts, nested_choices = _questions(table, asked)
     if steps := _named(table, layout.intermediate_columns, "intermediate_columns"):
         unread[:] = [name for name in unread if name not in steps]
-        prompts = _with_intermediate_columns(prompts, table, steps)
+        rows = zip(*map(table.cells, steps), strict=True)
+        by_name = [dict(zip(steps, row, strict=True)) for row in rows]
+        prompts = with_intermediates(prompts, table, by_name)
     elif layout.intermediate_columns is None and (packed := take(INTERMEDIATES)):
-        prompts = table.map_rows(_with_intermediates, prompts, table.cells(packed))
+        prompts = with_intermediates(prompts, table, table.cells(packed))
     if any(prompt.intermediates for prompt in prompts) and (grouped := take(GROUP)):
-        prompts = table.map_rows(_with_group, prompts, table.cells(grouped))
+        prompts = with_groups(prompts, table, grouped)
     if layout.context_column != "" and plain_name(asked) == "instruction":
         after = replace(CONTEXT, name="input", spellings=("input",))
         if not after.matches(_named(table, layout.context_column, "context_column")):
@@ -191,7 +217,7 @@ def _read_rows(table: Table, layout: Layout) -> list[Prompt]:
     check_unread(table, unread, prompts, chosen, min_words=2 if stands_in else SENTENCE_WORDS)
     if answer.chosen == "":
         return [replace(prompt, answer=None, correct=None) for prompt in prompts]
-    return [_with_plain_answers(prompt) for prompt in prompts]
+    return without_missing_answers([_with_plain_answers(prompt) for prompt in prompts])
 
 
 def _named(table: Table, chosen: str | None, keyword: str) -> list[str]:
@@ -276,35 +302,6 @@ def _with_history(prompt: Prompt, cell: object) -> Prompt:
     return replace(prompt, history=[*turns, *prompt.history])
 
 
-def _with_intermediate_columns(
-    prompts: list[Prompt], table: Table, names: list[str]
-) -> list[Prompt]:
-    def from_cells(prompt: Prompt, *cells: object) -> Prompt:
-        return _with_intermediates(prompt, dict(zip(names, cells, strict=True)))
-
-    return table.map_rows(from_cells, prompts, *map(table.cells, names))
-
-
-def _with_intermediates(prompt: Prompt, cell: object) -> Prompt:
-    """The cell is an object of names and values, or such an object written out as text."""
-    given = {} if is_blank(cell) else unpacked(cell)
-    if not isinstance(given, dict):
-        raise SinklensError(
-            f"The intermediates in {prompt.origin} are no object of names and values. Write them "
-            f'as {{"sum": 7}}, or give each a column and name those with '
-            f"{option('intermediate_columns')}."
-        )
-    values = {}
-    for name, value in given.items():
-        text = INTERMEDIATES.text(value, str(prompt.origin)) or ""
-        values[name] = text.removesuffix(".0") if WHOLE_FLOAT.fullmatch(text) else text
-    return replace(prompt, intermediates=values)
-
-
-def _with_group(prompt: Prompt, cell: object) -> Prompt:
-    return replace(prompt, group=GROUP.text(cell, str(prompt.origin)))
-
-
 def _questions(table: Table, name: str) -> tuple[list[Prompt], list[Any]]:
     """The prompts so far, and any choices that lie inside their question's cell."""
     is_chat = plain_name(name) in CHAT.split()
@@ -365,9 +362,18 @@ def _joined(prompts: list[Prompt], table: Table, name: str | None, column: Colum
     gap = " " if plain_name(name) == "body" else "\n\n"
 
     def join(prompt: Prompt, cell: object) -> Prompt:
-        texts = _texts(cell, column, prompt)
-        check_unread_members(cell, texts, str(prompt.origin))
-        text = "\n\n".join(texts)
+        if pairs := _named_values(cell):
+            lines = (f"{key}: {' '.join(_texts(value, column, prompt))}" for key, value in pairs)
+            text = "\n".join(lines)
+        elif isinstance(cell, list) and any(isinstance(part, list) and part[1:] for part in cell):
+            raise SinklensError(
+                f"The {column.name} in {prompt.origin} is a list of lists, and not of names and "
+                "values. Write it as the text that the model should see."
+            )
+        else:
+            texts = _texts(cell, column, prompt)
+            check_unread_members(cell, texts, str(prompt.origin))
+            text = "\n\n".join(texts)
         if text and column.name == "input":
             return replace(prompt, question=prompt.question + gap + text)
         if text and not prompt.question.startswith((text.strip() + " ", text.strip() + "\n")):
@@ -375,6 +381,26 @@ def _joined(prompts: list[Prompt], table: Table, name: str | None, column: Colum
         return prompt
 
     return table.map_rows(join, prompts, table.cells(name))
+
+
+def _named_values(cell: object) -> list[tuple[str, Any]]:
+    """Return the pairs in [["p", 4]] or [{"name": "p", "value": 4}], and of anything else none."""
+    if not isinstance(cell, list):
+        return []
+    pairs: list[Any] = [
+        (member(part, "name", "key"), member(part, "value"))
+        if isinstance(part, dict) and len(part) == 2
+        else part
+        for part in cell
+    ]
+
+    def is_named(pair: object) -> bool:
+        if not isinstance(pair, list | tuple) or len(pair) != 2 or not isinstance(pair[0], str):
+            return False
+        is_sentence = pair[0].endswith((".", "?", "!")) and n_words(pair[0]) > 1
+        return any(map(str.isalpha, pair[0])) and not is_sentence and pair[1] is not None
+
+    return [(key, value) for key, value in pairs] if all(map(is_named, pairs)) else []
 
 
 def _texts(cell: object, column: Column, prompt: Prompt) -> list[str]:

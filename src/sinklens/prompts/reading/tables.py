@@ -295,8 +295,8 @@ def choose_split(tables: dict[str, Any], split: str | None, source: str) -> str:
     if split in tables or (split is None and len(tables) == 1):
         return split or next(iter(tables))
     problem = "more than one table" if split is None else f"no table named {split!r}"
-    # Relation, label and example files have no such option.
-    fix = f"Keep one, or for prompts use {option('split')} to choose from: {listing(tables)}"
+    # Relation and label files have no such option.
+    fix = f"Keep one, or for problems use {option('split')} to choose from: {listing(tables)}"
     if not any(tables):
         fix = f"Leave out {option('split')}"
     raise SinklensError(f"{source} has {problem}. {fix}.")
