@@ -113,3 +113,29 @@ def test_a_page_replaces_only_an_earlier_page_of_its_kind(tmp_path):
     # Earlier releases did not name themselves in a report.
     report.write_text(re.sub('<meta name="generator".*?>', "", report.read_text("utf-8")), "utf-8")
     sl.write_report(report, attention_result(n_prompts=1))
+
+
+def test_joined_results_are_refused_and_one_of_them_is_shown(tmp_path):
+    own = described_result("spread", Question.YOUR_OWN, "Your analyses")
+    for result in (own, *sl.load_run(STORED.parents[1] / "version-0.2" / "run").values()):
+        with pytest.raises(sl.SinklensError, match="gained a step dimension"):
+            sl.write_report(tmp_path / "a.html", xr.concat([result, result], "step", "all"))
+    assert not (tmp_path / "a.html").exists()
+    joined = xr.concat([own, own], "step", "all").assign_coords(step=[0, 1000])
+    assert "filler +0.25" in overview_of(sl.write_report(tmp_path / "a.html", joined.sel(step=0)))
+
+
+def test_a_report_says_what_it_cannot_show(tmp_path):
+    path = tmp_path / "a.html"
+    own = described_result("spread", Question.YOUR_OWN, "Your analyses", ("spread", "gap"))
+    own["gap"].values = np.full(own["gap"].shape, np.nan)
+    own["by_rank"] = ("rank", [1.0, 2.0], {"caption": "Mine."})
+    page = sl.write_report(path, own).read_text("utf-8")
+    assert "gap has no value" in page and "by_rank is not drawn" in page
+    with pytest.raises(sl.SinklensError, match=r"nothing of the spread result.*over rank"):
+        sl.write_report(path, own[["by_rank"]])
+    with pytest.raises(sl.SinklensError, match="has no variables"):
+        sl.write_report(path, own[[]])
+    unfilled = described_result("spread", Question.ATTENTION, "Spread", ("filler_mass",))
+    sl.write_report(path, unfilled.assign_attrs(filler_tokens=0))
+    assert "what a filler changes, and none was added" in overview_of(path)

@@ -74,6 +74,9 @@ def write_report(
     subject = "Attention sinks" if "audit" in named else "Attention heads"
     if has_filler:
         subject = "Meaningless tokens"
+    questions = _questions(named, options)
+    if not questions:
+        notes = [*notes, _why_empty(named)]
     frame = render(
         "report.html",
         title=title or f"{subject} in {heading_name(results[0].attrs['model'])}",
@@ -86,7 +89,7 @@ def write_report(
         opening=opening(named, options),
         verdicts=verdict_rows(judge_claims(*named.values())),
         caveats=caveats(named),
-        questions=_questions(named, options),
+        questions=questions,
         model=short_name(results[0].attrs["model"]),
         links=links or {},
         settings=settings_rows(named, settings or {}),
@@ -104,6 +107,19 @@ def write_report(
     of_heads = head_pages(named, options, room - len(of_prompts.encode()))
     write_atomically(Path(path), frame.replace(_DETAILS, of_heads + of_prompts))
     return Path(path)
+
+
+def _why_empty(results: Results) -> str:
+    """A run keeps its report, for the failures and the settings, even with nothing to draw."""
+    if all("tokens_added" in result.attrs for result in results.values()):
+        return (
+            "There is nothing to show: these analyses measure what a filler changes, and none was "
+            "added. Give a filler of one token or more."
+        )
+    return (
+        "There is nothing to show: no variable that a report draws has a value. Pass each result "
+        "as it was returned, or select prompts, layers or heads that were measured."
+    )
 
 
 def _sampled(results: Results) -> str:

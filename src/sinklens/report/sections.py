@@ -19,7 +19,7 @@ from sinklens.report.caveats import caveats
 from sinklens.report.selections import with_dimensions
 from sinklens.report.settings import merged_rows, provenance_rows
 from sinklens.report.topic import Topic
-from sinklens.report.topics.described import described_topic
+from sinklens.report.topics.described import check_showable, described_topic
 from sinklens.results.lookup import is_users
 from sinklens.results.means import without_own_baseline
 from sinklens.results.no_filler import without_filler
@@ -102,6 +102,8 @@ def by_analysis(results: Sequence[object]) -> Results:
     groups: dict[str, list[xr.Dataset]] = {name: [] for name in reserved}
     for result in checked:
         name = result.attrs["analysis"]
+        if is_users(result):
+            check_showable(result)
         if is_users(result) and name in reserved:
             name = f"{name} (yours)"
         if groups.setdefault(name, []) and name not in repeatable:
@@ -130,4 +132,8 @@ def _checked(result: object) -> xr.Dataset:
     result = as_current(result)
     if "question" not in result.attrs:
         raise unknown("analysis", result.attrs["analysis"], _written_analyses())
+    if not result.data_vars:
+        raise SinklensError(
+            f"The {result.attrs['analysis']} result has no variables. Pass it as it was returned."
+        )
     return result

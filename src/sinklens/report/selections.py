@@ -1,4 +1,6 @@
-"""Results that a user has selected from or averaged, as `attention.sel(layer=0)`."""
+"""Results that a user has selected from, joined or averaged, as `attention.sel(layer=0)`."""
+
+from collections.abc import Hashable
 
 import xarray as xr
 
@@ -34,6 +36,12 @@ def with_dimensions(result: xr.Dataset) -> xr.Dataset:
             )
 
     analysis = result.attrs["analysis"]
+    if gained := _gained_dimensions(result, measured_over):
+        raise SinklensError(
+            f"The {analysis} result has gained a {gained[0]} dimension, which a report cannot "
+            "show. Write a report for each of the results that were joined, or set their runs "
+            "side by side with write_comparison."
+        )
     lost = [dim for dims in measured_over.values() for dim in dims if dim not in result.dims]
     lost += [dim for dim in _NEVER_EMPTY if dim in result.coords and not result.sizes.get(dim)]
     if lost:
@@ -50,3 +58,20 @@ def with_dimensions(result: xr.Dataset) -> xr.Dataset:
             "compares. Any control, and ARM, may be left out."
         )
     return result
+
+
+def _gained_dimensions(result: xr.Dataset, measured_over: dict[Hashable, list[str]]) -> list[str]:
+    """List the dimensions along which results were joined, as by `xr.concat`."""
+    declared = {dim for dims in measured_over.values() for dim in dims}
+    further = [
+        str(dim)
+        for name, dims in measured_over.items()
+        for dim in result[name].dims
+        if dims and dim not in dims
+    ]
+    # Joining along a dimension that one variable has gives it to all the others.
+    return [
+        dim
+        for dim in further
+        if dim not in declared or all(dim in result[name].dims for name in measured_over)
+    ]

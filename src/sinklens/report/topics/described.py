@@ -4,6 +4,7 @@ from collections.abc import Collection, Iterator
 
 import xarray as xr
 
+from sinklens.errors import SinklensError
 from sinklens.report.blocks import Chart, Options, Results
 from sinklens.report.charts import Bars, Curve, Map, Plot, draw, layer_head_map, n_known
 from sinklens.report.estimates import (
@@ -17,6 +18,7 @@ from sinklens.report.estimates import (
 )
 from sinklens.report.head.facts import MEANS, RANKS, ranked_table
 from sinklens.report.topic import HeadFact, Topic
+from sinklens.results.lookup import is_users
 from sinklens.results.means import changes, estimate, highest, overall
 from sinklens.results.variables import Interval, interval_of
 
@@ -36,10 +38,37 @@ def described(result: xr.Dataset, shapes: Collection[set[str]] = _SHAPES) -> lis
 
     They are those that have a caption or are compared. If there are none, they are the summary's.
     """
+    return [name for name in _meant_to_show(result) if set(result[name].dims) in shapes]
+
+
+def _meant_to_show(result: xr.Dataset) -> list[str]:
     numbers = {str(name): x for name, x in result.data_vars.items() if x.dtype.kind in "biuf"}
     chosen = [name for name, x in numbers.items() if x.attrs.keys() & {"caption", "compared"}]
-    chosen = chosen or [name for name, x in numbers.items() if x.attrs.get("summary") != "no"]
-    return [name for name in chosen if set(numbers[name].dims) in shapes]
+    return chosen or [name for name, x in numbers.items() if x.attrs.get("summary") != "no"]
+
+
+def check_showable(result: xr.Dataset) -> None:
+    """Refuse a user's result that has no variable of a shape that a report shows."""
+    if not described(result, [*_SHAPES, *_HEAD_SHAPES]):
+        causes = _left_out(result) or ["It has no variable of numbers. Add one."]
+        raise SinklensError(
+            f"A report would show nothing of the {result.attrs['analysis']} result. {causes[0]}"
+        )
+
+
+def _left_out(result: xr.Dataset) -> list[str]:
+    """Say of each variable that gets no figure and no finding why that is."""
+    sentences, drawn = [], described(result)
+    for name in _meant_to_show(result):
+        if name not in drawn:
+            dims = ", ".join(map(str, result[name].dims)) or "nothing"
+            sentences.append(
+                f"{name} is not drawn, since it is measured over {dims}. Give it by prompt, with "
+                "any of condition, layer, or layer and head; or by layer and head alone."
+            )
+        elif not n_known(result, name):
+            sentences.append(f"{name} has no value: it is NaN throughout.")
+    return sentences
 
 
 def described_topic(title: str, *analyses: str) -> Topic:
@@ -62,7 +91,11 @@ def described_topic(title: str, *analyses: str) -> Topic:
         ]
 
     def findings(results: Results) -> list[str]:
-        return [finding_for(result, name) for result, name in measured(results)]
+        sentences = [finding_for(result, name) for result, name in measured(results)]
+        for result in (results[name] for name in analyses if name in results):
+            if is_users(result):
+                sentences += _left_out(result)
+        return sentences
 
     def headline(results: Results) -> list[str]:
         sentences = []
