@@ -13,7 +13,7 @@ from pydantic import PositiveInt
 from torch import Tensor
 
 from sinklens.analyses.base.conditions import Controls, as_conditions, prepared
-from sinklens.analyses.base.declaration import Analysis, DefaultPrompts
+from sinklens.analyses.base.declaration import Analysis, DefaultPrompts, Obstacle
 from sinklens.analyses.base.logits import answer_logprob
 from sinklens.analyses.base.measurement import Setup
 from sinklens.analyses.base.settings import AnalysisSettings, Unkeyed
@@ -116,14 +116,23 @@ def short_answer(pair: Pair, text: str | None) -> Answer | None:
     return encode_answer(pair.tokenizer, result, pair.space, BARE) if result else None
 
 
-def short_answer_obstacle(pairs: Sequence[Pair]) -> str | None:
+def short_answer_obstacle(pairs: Sequence[Pair]) -> Obstacle | None:
     """Say why these pairs have no answer that follows the prompt at once, or return None."""
     if not any(short_answer(pair, pair.prompt.answer) for pair in pairs):
-        return "no prompt has a gold answer that the tokenizer can spell"
+        return Obstacle(
+            "no prompt has a gold answer that the tokenizer can spell",
+            "Give the prompts answers, or name their column with --answer-column",
+        )
     if pairs[0].settings.get("thinking") == "open":
-        return "the prompts leave the model's thinking open, so no answer follows them at once"
+        return Obstacle(
+            "the prompts leave the model's thinking open, so no answer follows them at once",
+            "Switch it off, as with --chat-option enable_thinking=false, or give a --template",
+        )
     if pairs[0].settings.get("examples") and any(p.answer and p.answer.lead_in for p in pairs):
-        return "the examples show worked or boxed answers, where they must show the answer alone"
+        return Obstacle(
+            "the examples show worked or boxed answers, where they must show the answer alone",
+            "Give --examples with bare answers, or show none",
+        )
     return None
 
 

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from sinklens.analyses.base.arm import Arm
 from sinklens.analyses.base.conditions import Controls, as_conditions, noise_conditions, prepared
-from sinklens.analyses.base.declaration import Analysis, DefaultPrompts
+from sinklens.analyses.base.declaration import Analysis, DefaultPrompts, Obstacle
 from sinklens.analyses.base.inputs import check_pairs, prompt_labels
 from sinklens.analyses.base.logits import log_probabilities
 from sinklens.analyses.base.measurement import Measurement, Setup
@@ -256,12 +256,13 @@ class Settings(AnalysisSettings):
     noise_seeds: NonNegativeInt = 2
 
 
-def _lacking_choices(pairs: Sequence[Pair]) -> str | None:
+def _lacking_choices(pairs: Sequence[Pair]) -> Obstacle | None:
     for pair in pairs:
         if not pair.prompt.choices:
-            return (
-                f"the prompt in {pair.label} has no choices (`sinklens prompts FILE` shows what is "
-                "read, and --choices-column names their column)"
+            return Obstacle(
+                f"the prompt in {pair.label} has no choices",
+                "Give every prompt choices, or name their column with --choices-column; "
+                "`sinklens prompts FILE` shows what is read",
             )
     return None
 

@@ -80,6 +80,17 @@ class DefaultPrompts:
     layout: Mapping[str, Any] = field(default_factory=dict)
 
 
+@dataclass(frozen=True)
+class Obstacle:
+    """Why something cannot be done, as it reads on from a colon, and what to do about it."""
+
+    cause: str
+    fix: str
+
+    def __str__(self) -> str:
+        return f"{self.cause}. {self.fix}"
+
+
 @dataclass(frozen=True, kw_only=True)
 class Analysis(ResultSpec):
     """An analysis, with its main result. It has either a `measurement` or a `plan`.
@@ -96,7 +107,7 @@ class Analysis(ResultSpec):
         plan: Gives the tasks of an analysis that runs the model in its own way.
         further_results: The other Datasets that those tasks can give.
         default_prompts: Its own prompts, for a study that names none.
-        obstacle: Says why it cannot be done on some pairs, or gives None. A study then refuses it
+        obstacle: Gives what keeps it from being done on some pairs, or None. A study refuses it
             if it was asked for by name, and skips it if it only came with "all".
     """
 
@@ -109,7 +120,7 @@ class Analysis(ResultSpec):
     plan: Callable[[Job], list[Task]] | None = None
     further_results: Sequence[ResultSpec] = ()
     default_prompts: DefaultPrompts | None = None
-    obstacle: Callable[[Sequence[Pair]], str | None] | None = None
+    obstacle: Callable[[Sequence[Pair]], Obstacle | None] | None = None
 
     @property
     def results(self) -> dict[str, ResultSpec]:

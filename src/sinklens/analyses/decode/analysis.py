@@ -6,6 +6,7 @@ shuffled labels, and the best cell of the same architecture with random weights.
 """
 
 import re
+from collections import Counter
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import replace
 from functools import partial
@@ -20,7 +21,7 @@ from scipy.sparse.csgraph import connected_components
 from torch import Tensor
 
 from sinklens.analyses.answers import ADDITIONS, n_unshared_tokens
-from sinklens.analyses.base.declaration import Analysis
+from sinklens.analyses.base.declaration import Analysis, Obstacle
 from sinklens.analyses.base.inputs import Layers, check_layers, check_pairs, provenance
 from sinklens.analyses.base.settings import AnalysisSettings, Unkeyed
 from sinklens.analyses.base.tasks import Job, Task
@@ -106,27 +107,43 @@ def decode_filler(
     return DECODE.describe(result.assign_attrs(provenance(model, pairs) | about))
 
 
-def decoding_obstacle(pairs: Sequence[Pair]) -> str | None:
+def decoding_obstacle(pairs: Sequence[Pair]) -> Obstacle | None:
     """Say why these pairs' filler cannot be decoded, or return None."""
     lengths = {len(pair.fillers["filled"]) for pair in pairs}
     if len(lengths) > 1 or 0 in lengths:
-        return "it needs one token or more, and as many in every prompt"
+        return Obstacle(
+            "the filler must have one token or more, and as many in every prompt",
+            "Give it a length with --filler-tokens (n_tokens= in Python)",
+        )
     names = _names(pairs)
     if not names:
         if len({pair.context("filled") for pair in pairs}) == 1:
-            return "it is the same in every prompt, as it sees nothing that differs between them"
+            return Obstacle(
+                "the filler is the same in every prompt, as it sees nothing that differs in them",
+                "Give several questions, and put the filler after the question",
+            )
         return None
+    group_sizes = Counter(_groups(pairs))
+    if len(group_sizes) < _FEWEST_PROBLEMS:
+        largest = max(group_sizes.values())
+        matched = f", since up to {largest} of them are matched" if largest > 1 else ""
+        return Obstacle(
+            f"that takes {_FEWEST_PROBLEMS} problems that are not matched with each other, and "
+            f"there are {len(group_sizes)}",
+            f"Raise --limit or add prompts, to {_FEWEST_PROBLEMS * largest} or more{matched}",
+        )
     for name in names:
         for pair in pairs:
             if name not in pair.prompt.intermediates:
-                return f"the prompt in {pair.label} lacks the intermediate {name!r}, which all need"
+                return Obstacle(
+                    f"the prompt in {pair.label} lacks the intermediate {name!r}, which all need",
+                    "Fill it in, or delete that prompt",
+                )
         if len({pair.prompt.intermediates[name] for pair in pairs}) == 1:
-            return f"the intermediate {name!r} has one value in all prompts"
-    if (n_problems := len(set(_groups(pairs)))) < _FEWEST_PROBLEMS:
-        return (
-            f"that takes {_FEWEST_PROBLEMS} problems that are not matched with each other, and "
-            f"there are {n_problems}"
-        )
+            return Obstacle(
+                f"the intermediate {name!r} has one value in all prompts",
+                "Add prompts in which it has another, or take it out of the intermediates",
+            )
     return None
 
 

@@ -23,7 +23,7 @@ from sinklens.analyses.answers import (
     short_answer,
     short_answer_obstacle,
 )
-from sinklens.analyses.base.declaration import Analysis
+from sinklens.analyses.base.declaration import Analysis, Obstacle
 from sinklens.analyses.base.inputs import check_pairs, prompt_labels, provenance
 from sinklens.analyses.base.settings import AnalysisSettings, Unkeyed
 from sinklens.analyses.base.tasks import Job, Results, Task
@@ -219,9 +219,12 @@ class Settings(AnalysisSettings):
         return ("decode",) if self.by_position else ()
 
 
-def _obstacle(pairs: Sequence[Pair]) -> str | None:
+def _obstacle(pairs: Sequence[Pair]) -> Obstacle | None:
     if not any(pair.filler_sees_question or pair.prompt.intermediates for pair in pairs):
-        return "the filler comes before the question, so it is the same in every prompt"
+        return Obstacle(
+            "the filler comes before the question, so it is the same in every prompt",
+            "Put it after the question, with --place or in the --template",
+        )
     return short_answer_obstacle(pairs)
 
 
