@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from difflib import get_close_matches
 from pathlib import Path
+from typing import Any
 
 OUT_OF_MEMORY = "Out of memory. Give a lower --max-memory; the same command then resumes."
 
@@ -33,22 +34,41 @@ _noted: ContextVar[list[str] | None] = ContextVar("noted", default=None)
 
 @contextmanager
 def noting_warnings() -> Iterator[list[str]]:
-    """Collect what `warn` says meanwhile, so that a run's report can repeat it.
+    """Collect each warning that is given meanwhile, once, so that a run can store it.
 
-    Within another such block, the two share one list.
+    They are also shown, as far as the caller's filters allow. Within another such block, the two
+    share one list.
     """
-    outer = _noted.get()
-    notes = [] if outer is None else outer
+    if (outer := _noted.get()) is not None:
+        yield outer
+        return
+    notes: list[str] = []
+    show, filters = warnings.showwarning, list(warnings.filters)
+
+    def note(
+        message: Warning | str, category: type[Warning], filename: str, lineno: int, *_: Any
+    ) -> None:
+        is_ours = issubclass(category, SinklensWarning)
+        text = str(message) if is_ours else f"{category.__name__}: {message}"
+        if text in notes:
+            return
+        # Other kinds, such as deprecations, are about code and not about a run's numbers.
+        if issubclass(category, UserWarning | RuntimeWarning):
+            notes.append(text)
+        with warnings.catch_warnings():
+            warnings.showwarning, warnings.filters = show, filters
+            warnings.warn_explicit(message, category, filename, lineno)
+
     token = _noted.set(notes)
     try:
-        yield notes
+        with warnings.catch_warnings(action="always", category=SinklensWarning):
+            warnings.showwarning = note  # type: ignore[assignment]
+            yield notes
     finally:
         _noted.reset(token)
 
 
 def warn(message: str) -> None:
-    if (notes := _noted.get()) is not None and message not in notes:
-        notes.append(message)
     warnings.warn(message, SinklensWarning, stacklevel=3)
 
 

@@ -5,6 +5,7 @@ import sys
 import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
 from typing import Any, NoReturn
 
 import typer
@@ -35,7 +36,7 @@ def plain_messages(has_max_memory: bool = True) -> Iterator[None]:
     with warnings.catch_warnings():
         for category in (DeprecationWarning, FutureWarning):
             warnings.simplefilter("ignore", category)
-        warnings.showwarning = _show_warning
+        warnings.showwarning = partial(_show_once, set())
         try:
             yield
         except SinklensError as error:
@@ -50,6 +51,10 @@ def plain_messages(has_max_memory: bool = True) -> Iterator[None]:
             fail(f"Error: {OUT_OF_MEMORY}")
 
 
-def _show_warning(message: Warning | str, category: type[Warning], *_: Any, **__: Any) -> None:
+def _show_once(
+    shown: set[str], message: Warning | str, category: type[Warning], *_: Any, **__: Any
+) -> None:
     label = "Warning" if issubclass(category, SinklensWarning) else category.__name__
-    print(f"{label}: {message}", file=sys.stderr)
+    if (line := f"{label}: {message}") not in shown:
+        shown.add(line)
+        print(line, file=sys.stderr)

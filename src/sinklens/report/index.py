@@ -11,6 +11,7 @@ import xarray as xr
 from sinklens.errors import SinklensError
 from sinklens.report.blocks import Block, Chart, Options, Results
 from sinklens.report.headline import headline
+from sinklens.report.privacy import shareable, shareable_reasons
 from sinklens.report.rendering import render
 from sinklens.report.sections import by_analysis, findings, side_by_side, written_topics
 from sinklens.report.settings import short_name
@@ -48,6 +49,8 @@ class Entry:
     """Each part that has no value on this model and these prompts, with the reason."""
     is_first_look: bool = False
     """Whether the report holds only the study's quick analyses, and the rest have yet to finish."""
+    earlier_link: str | None = None
+    """The report that the study's folder held before, which stands until there is a `link`."""
 
     def __post_init__(self) -> None:
         if bool(self.link) + bool(self.failure) + self.pending != 1:
@@ -74,6 +77,7 @@ def write_index(
     the labels of other pages to their paths.
     """
     check_page_replaceable(Path(path), "index")
+    entries = [_shareable(entry) for entry in entries]
     runs = [(entry, _named(entry)) for entry in entries]
     comparisons = comparisons or side_by_side(
         [(short_name(entry.model), named) for entry, named in runs]
@@ -101,6 +105,16 @@ def write_index(
     )
     write_atomically(Path(path), page)
     return Path(path)
+
+
+def _shareable(entry: Entry) -> Entry:
+    return replace(
+        entry,
+        failure=shareable(entry.failure),
+        prompt_set=shareable(entry.prompt_set),
+        failures=shareable_reasons(entry.failures),
+        undefined=shareable_reasons(entry.undefined),
+    )
 
 
 def _summary(runs: list[tuple[Entry, Results]]) -> list[str]:

@@ -1,5 +1,6 @@
 """The keys of a run's `manifest.json`. docs/run-format.md describes them for a reader."""
 
+from collections.abc import Iterable
 from typing import Any, NotRequired, TypedDict
 
 
@@ -16,6 +17,8 @@ class Chunk(TypedDict):
     """A digest of their ids in every condition."""
     stamp: str
     """A digest of all that decides its numbers. The chunk's file repeats it."""
+    notes: NotRequired[list[str]]
+    """The warnings that were given as it was computed. A merge copies them from its file."""
 
 
 class Identity(TypedDict):
@@ -36,6 +39,7 @@ class Manifest(TypedDict):
     report: NotRequired[dict[str, Any]]
     """The options that `sinklens report` was last given."""
     notes: list[str]
+    """Every warning of the run, once."""
     identity: Identity
     chunks: list[str]
     contents: dict[str, Chunk]
@@ -49,3 +53,9 @@ class Manifest(TypedDict):
     """Each result that failed, with the reason."""
     undefined: dict[str, str]
     """Each result that this model or these prompts leave without a meaning, with the reason."""
+
+
+def with_notes(manifest: Manifest, further: Iterable[str] = ()) -> Manifest:
+    """Return the manifest with its chunks' warnings and these further ones among its notes."""
+    of_chunks = [note for chunk in manifest["contents"].values() for note in chunk.get("notes", ())]
+    return manifest | {"notes": list(dict.fromkeys([*manifest["notes"], *further, *of_chunks]))}

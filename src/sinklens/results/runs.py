@@ -2,6 +2,7 @@
 
 import json
 import os
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -17,14 +18,20 @@ FORMAT_VERSION = 1
 MANIFEST, PROMPTS, REPORT = "manifest.json", "prompts.jsonl", "report.html"
 INDEX, COMPARISON = "index.html", "comparison.html"
 """The pages that lie above the runs of several studies."""
+SUCCESSOR, WHOLE_SUCCESSOR = ".successor", ".successor-whole"
+"""The folder in which a run's replacement is computed, and its name while that moves in."""
 
 _KEYS = {"settings", "identity", "chunks", "expected_results", "results"}
 
 
 def load_run(folder: str | os.PathLike[str]) -> dict[str, xr.Dataset]:
     """Read each result of a run by its name. It needs no model, and holds no file open."""
-    folder = Path(folder)
+    folder = _current(Path(folder))
     manifest = read_manifest(folder)
+    if not manifest.get("results") and manifest["failures"]:
+        raise SinklensError(
+            f"The run in {folder} is not finished. {failures_in_words(manifest['failures'])}"
+        )
     if not manifest.get("results"):
         raise SinklensError(
             f"The run in {folder} is not finished. Repeat its command to resume it, or run "
@@ -36,8 +43,27 @@ def load_run(folder: str | os.PathLike[str]) -> dict[str, xr.Dataset]:
             "Repeat its command to finish it."
         )
     for name, reason in manifest["failures"].items():
-        warn(f"The run in {folder} lacks {name}, which failed: {reason}")
+        if name in manifest["results"]:
+            warn(f"The run in {folder} has only its earlier {name}, as growing failed: {reason}")
+        else:
+            warn(f"The run in {folder} lacks {name}, which failed: {reason}")
     return {name: read_result(folder / f"{name}.nc") for name in manifest["results"]}
+
+
+def failures_in_words(failures: Mapping[str, str]) -> str:
+    """Give each cause once, after the results that it cost."""
+    names_by_reason: dict[str, list[str]] = {}
+    for name, reason in failures.items():
+        names_by_reason.setdefault(reason, []).append(name)
+    return "\n".join(
+        f"{', '.join(names)} failed: {reason}" for reason, names in names_by_reason.items()
+    )
+
+
+def _current(folder: Path) -> Path:
+    """A run whose successor is whole has been replaced, though the files may not have moved yet."""
+    whole = folder / WHOLE_SUCCESSOR
+    return whole if (whole / MANIFEST).is_file() else folder
 
 
 def index_above(folder: Path) -> Path | None:
@@ -50,6 +76,7 @@ def index_above(folder: Path) -> Path | None:
 
 def read_run_prompts(folder: Path) -> list[dict[str, Any]]:
     """The rows of a run's prompt file, in the order of the `prompt` coordinate."""
+    folder = _current(folder)
     try:
         return [json.loads(line) for line in (folder / PROMPTS).read_bytes().splitlines()]
     except (OSError, ValueError) as error:
@@ -58,8 +85,9 @@ def read_run_prompts(folder: Path) -> list[dict[str, Any]]:
         ) from error
 
 
-def read_manifest(folder: Path) -> Manifest:
-    path = folder / MANIFEST
+def read_manifest(folder: Path, follow: bool = True) -> Manifest:
+    """Read a run's manifest. With `follow`, that of a whole successor comes first."""
+    path = (_current(folder) if follow else folder) / MANIFEST
     if not path.is_file():
         raise SinklensError(
             f"{folder} is not a folder with a run's {MANIFEST}. Give the --out of `sinklens run`."

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from sinklens.analyses.base.tasks import Results, Task
-from sinklens.errors import SinklensError, Undefined, reason_for
+from sinklens.errors import SinklensError, Undefined, noting_warnings, reason_for
 from sinklens.models.hooked.streaming import release
 from sinklens.models.memory import block_bytes
 from sinklens.models.model import Model
@@ -71,7 +71,9 @@ class _Worker:
     def compute_together(self, task: Task, chunks: Chunks) -> None:
         pairs = {name: task.pairs[chunk["start"] : chunk["stop"]] for name, chunk in chunks.items()}
         wanted = next(iter(chunks.values()))["results"]
-        computed = self._attempt(task, [pair for some in pairs.values() for pair in some], wanted)
+        all_pairs = [pair for some in pairs.values() for pair in some]
+        with noting_warnings() as notes:
+            computed = self._attempt(task, all_pairs, wanted)
         start = 0
         for name in chunks:
             rows = slice(start, start + len(pairs[name]))
@@ -79,7 +81,7 @@ class _Worker:
             results = {key: some_prompts(result, rows) for key, result in computed.results.items()}
             # A chunk in which one result failed before keeps its others.
             outcome = self.store.read(name) if self.store.is_sound(name) else Outcome()
-            outcome.update(Outcome(results, computed.failures, computed.undefined))
+            outcome.update(Outcome(results, computed.failures, computed.undefined, notes))
             self.store.write(name, outcome)
 
     def _attempt(self, task: Task, pairs: list[Pair], wanted: Sequence[str]) -> Outcome:
@@ -115,9 +117,9 @@ class _Worker:
             else:
                 pairs = list(task.pairs[chunk["start"] : chunk["stop"]])
                 outcome = self._attempt(task, pairs, chunk["results"])
-            if outcome.failures:
-                raise SinklensError(f"It needs {', '.join(outcome.failures)}, which failed.")
-            if outcome.undefined:
-                raise Undefined(f"It needs {', '.join(outcome.undefined)}, which is undefined.")
+            for needed, reason in outcome.failures.items():
+                raise SinklensError(f"It needs {needed}, which failed: {reason}")
+            for needed, reason in outcome.undefined.items():
+                raise Undefined(f"It needs {needed}, which is undefined: {reason}")
             parts.append(outcome.results)
         return join_results(parts)

@@ -32,9 +32,8 @@ def downloads(plans: Sequence[Plan]) -> str:
 
 def work_left(plan: Plan, out: Path, share: Share, overwrite: bool) -> dict[str, Chunk]:
     """Return the chunks that a run would compute. Nothing is written."""
-    stored = stored_manifest(out)
-    growth, _ = next_run(plan, out, stored, share, overwrite)
-    return _chunks_left(growth, out, share)
+    folder, growth = next_run(plan, out, share, overwrite)
+    return _chunks_left(growth, folder, share)
 
 
 def _chunks_left(growth: Growth, out: Path, share: Share) -> dict[str, Chunk]:
@@ -52,16 +51,18 @@ def _chunks_left(growth: Growth, out: Path, share: Share) -> dict[str, Chunk]:
 def describe(plan: Plan, out: Path, share: Share, overwrite: bool) -> Iterator[str]:
     """Yield the lines of `--dry-run`."""
     stored = stored_manifest(out)
-    growth, replaces = next_run(plan, out, stored, share, overwrite)
-    cfg, left = plan.checkpoint.cfg, _chunks_left(growth, out, share).values()
+    folder, growth = next_run(plan, out, share, overwrite)
+    cfg, left = plan.checkpoint.cfg, _chunks_left(growth, folder, share).values()
     longest = max(len(pair.filled_ids) for pair in plan.pairs)
-    yield f"{plan.study.model} on {cfg.device}, in {plan.study.dtype}, into {out}"
+    where = "a server" if plan.parts.is_remote else f"{cfg.device}, in {plan.study.dtype}"
+    yield f"{plan.study.model} on {where}, into {out}"
     if plan.study.reads_windows:
         yield f"Windows: {len(plan.pairs):,}, of {longest:,} tokens."
     else:
         yield f"Prompts: {len(plan.pairs):,}, of up to {longest:,} tokens with the filler."
-    if stored and replaces:
-        yield f"The stored run would be deleted: {', '.join(stored['expected_results'])}."
+    if stored and folder != out:
+        names_stored = ", ".join(stored["expected_results"])
+        yield f"The stored run would be deleted, once this one is whole: {names_stored}."
     for task in plan.tasks:
         for name in task.results:
             todo = [each["stop"] - each["start"] for each in left if name in each["results"]]

@@ -18,6 +18,7 @@ from sinklens.results.manifest import Manifest
 from sinklens.results.runs import (
     COMPARISON,
     REPORT,
+    SUCCESSOR,
     index_above,
     load_run,
     read_manifest,
@@ -25,6 +26,7 @@ from sinklens.results.runs import (
     read_run_prompts,
 )
 from sinklens.study.storage.folder import locked, write_manifest
+from sinklens.study.storage.successor import finish_replacing
 
 
 def rebuild_report(
@@ -33,6 +35,7 @@ def rebuild_report(
     """`looks` and `labels` are kept in the manifest, so later reports have them too."""
     results = load_run(folder)
     with locked(folder, "manifest", wait=True):
+        finish_replacing(folder)
         manifest = read_manifest(folder)
         manifest["report"] = given = manifest.get("report", {}) | dict(looks)
         if str(labels) == "none":
@@ -64,7 +67,7 @@ def write_run_report(folder: Path, manifest: Manifest, results: Mapping[str, xr.
         notes=manifest["notes"],
         failures=manifest["failures"],
         undefined=manifest["undefined"],
-        links=_links(folder),
+        links=_links(folder.parent if folder.name == SUCCESSOR else folder),
         **looks,
     )
 
@@ -123,5 +126,4 @@ def prompt_set(settings: Mapping[str, Any]) -> str:
         return f"generated, the task {settings['task']} at difficulty {settings['difficulty']}"
     if source is None:
         return "sinklens's model-written maths problems"
-    # A report is sent to others, who have no use for the folders of this machine.
     return Path(source).name if Path(source).suffix else source

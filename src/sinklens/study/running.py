@@ -5,41 +5,41 @@ from contextlib import suppress
 from pathlib import Path
 
 from sinklens.engine.loading import open_model
-from sinklens.errors import SinklensError
-from sinklens.models.hooked.streaming import store_of
+from sinklens.errors import SinklensError, noting_warnings
 from sinklens.models.model import Model
 from sinklens.models.wrapped.model import TransformersModel
 from sinklens.prompts.prompt import as_json_lines
 from sinklens.results.files import write_atomically
-from sinklens.results.manifest import Chunk, Manifest
-from sinklens.results.runs import MANIFEST, PROMPTS, read_result
+from sinklens.results.manifest import Chunk, Manifest, with_notes
+from sinklens.results.runs import PROMPTS, SUCCESSOR, read_result
 from sinklens.results.storage import some_prompts
 from sinklens.study.computing import compute_chunks
 from sinklens.study.planning.plan import Plan
-from sinklens.study.planning.shared_pass import SHARED_PASS
 from sinklens.study.ranks import Share, stopping_with_others
 from sinklens.study.storage import folder as folders
+from sinklens.study.storage import successor
 from sinklens.study.storage.chunks import ChunkStore, Outcome
 from sinklens.study.storage.growth import Growth, IncompatibleRun, fresh_run, grown_run
-from sinklens.study.storage.merging import Ending, merge
+from sinklens.study.storage.merging import Ending, finish
 from sinklens.study.storage.rechecking import altered_results
 
 
 def run_study(plan: Plan, out: Path, share: Share, overwrite: bool = False) -> Ending:
     """Run, resume or grow a study in `out`. It is merged unless others are to do that."""
     with folders.locked(out, share.lock, wait=False):
-        model = _model_of(plan)
-        manifest = _claim(plan, model, out, share, overwrite)
-        store = ChunkStore(out, manifest)
+        with noting_warnings() as loading_notes:
+            model = _model_of(plan)
+        folder, manifest = _claim(plan, model, out, share, overwrite, loading_notes)
+        store = ChunkStore(folder, manifest)
 
         def is_done(whose: Share) -> bool:
             return all(store.path(name).exists() for name in whose.of(manifest["chunks"]))
 
         with stopping_with_others(share, out, is_done):
-            compute_chunks(plan, model, store, missing_chunks(out, manifest, share))
+            compute_chunks(plan, model, store, missing_chunks(folder, manifest, share))
         is_last = not share.is_rank or all(map(store.is_sound, manifest["chunks"]))
         if share.merges and is_last:
-            return merge([out], out)
+            return finish(out, of_successor=folder != out)
         failures: dict[str, str] = {}
         for name in share.of(manifest["chunks"]):
             failures |= store.failures(name)
@@ -47,26 +47,29 @@ def run_study(plan: Plan, out: Path, share: Share, overwrite: bool = False) -> E
 
 
 def next_run(
-    plan: Plan,
-    out: Path,
-    stored: Manifest | None,
-    share: Share,
-    overwrite: bool,
-    altered: Collection[str] = (),
-) -> tuple[Growth, bool]:
-    """Return what the study would make of `out`, and whether it replaces the stored run."""
-    growth = None
-    # Shards start in any order, and must not clear each other's chunks.
-    if stored and (share.count > 1 or not overwrite):
+    plan: Plan, out: Path, share: Share, overwrite: bool, altered: Collection[str] = ()
+) -> tuple[Path, Growth]:
+    """Return the folder that the study would work in, and what it would make of it.
+
+    That is `out`, unless the study replaces the run that is there.
+    """
+    stored = folders.stored_manifest(out)
+    folder, growth = out, None
+    # Shards start in any order, and must not clear each other's chunks. An unfinished run resumes.
+    if stored and (not overwrite or share.count > 1 or not stored["results"]):
         try:
             growth = grown_run(plan, out, stored, altered)
         except IncompatibleRun:
             if not overwrite:
                 raise
-    replaces = stored is not None and growth is None
+    if stored and growth is None:
+        folder = out / SUCCESSOR
+        if begun := folders.stored_manifest(folder):
+            with suppress(IncompatibleRun):
+                growth = grown_run(plan, folder, begun, altered)
     growth = growth or fresh_run(plan)
     folders.check_free(out, stored, growth.manifest, plan.study.input_files)
-    return growth, replaces
+    return folder, growth
 
 
 def missing_chunks(out: Path, manifest: Manifest, share: Share) -> dict[str, Chunk]:
@@ -90,37 +93,35 @@ def _model_of(plan: Plan) -> Model:
     return model
 
 
-def _claim(plan: Plan, model: Model, out: Path, share: Share, overwrite: bool) -> Manifest:
-    """Make the folder this study's."""
+def _claim(
+    plan: Plan, model: Model, out: Path, share: Share, overwrite: bool, loading_notes: list[str]
+) -> tuple[Path, Manifest]:
+    """Make a folder this study's, and return it with its manifest."""
     with folders.locked(out, "manifest", wait=True):
-        stored = folders.stored_manifest(out)
-        growth, replaces = next_run(plan, out, stored, share, overwrite)
-        if altered := altered_results(plan, model, out, growth):
-            growth, replaces = next_run(plan, out, stored, share, overwrite, altered)
-        if stored and replaces:
-            _try_model(plan, model)
-            folders.write_manifest(out, stored | {"results": [], "merged": []})
-            folders.remove(out, folders.files_of(stored) - {MANIFEST})
-        elif stored:
-            store = ChunkStore(out, stored)
+        successor.finish_replacing(out)
+        folder, growth = next_run(plan, out, share, overwrite)
+        altered: set[str] = set()
+        # What rules out the stored run may lead to a successor, whose numbers need the check too.
+        while found := set(altered_results(plan, model, folder, growth)) - altered:
+            altered |= found
+            folder, growth = next_run(plan, out, share, overwrite, altered)
+        # `sinklens merge` would take an abandoned successor for these shards' work.
+        is_abandoned = folder == out and not share.merges
+        if is_abandoned or (folder != out and not growth.kept):
+            successor.discard(out / SUCCESSOR)
+        if stored := folders.stored_manifest(folder):
+            store = ChunkStore(folder, stored)
             dropped = [store.path(name) for name in stored["chunks"] if name not in growth.kept]
-            folders.remove(out, [path.relative_to(out).as_posix() for path in dropped])
-        folders.write_manifest(out, growth.manifest)
-        write_atomically(out / PROMPTS, as_json_lines(pair.prompt for pair in plan.pairs))
-        _restore_chunks(out, growth.manifest)
-    return growth.manifest
-
-
-def _try_model(plan: Plan, model: Model) -> None:
-    """Read every weight that the study needs, and take one prompt through the shared pass."""
-    for name in plan.parts.analyses:
-        if server := plan.parts.settings[name].remote():
-            server.check(model.cfg.model_name, model.tokenizer)
-    if (weights := store_of(model)) and not plan.parts.is_remote:
-        weights.check(*plan.depth)
-    for task in plan.tasks:
-        if task.name == SHARED_PASS:
-            task.compute(model, task.pairs[:1], task.results)
+            folders.remove(folder, [path.relative_to(folder).as_posix() for path in dropped])
+        manifest = with_notes(growth.manifest, loading_notes)
+        if plan.parts.is_remote and not manifest["results"]:
+            manifest["dtype"] = "unknown"
+        elif plan.parts.is_remote and stored:
+            manifest["dtype"] = stored["dtype"]
+        folders.write_manifest(folder, manifest)
+        write_atomically(folder / PROMPTS, as_json_lines(pair.prompt for pair in plan.pairs))
+        _restore_chunks(folder, manifest)
+    return folder, manifest
 
 
 def _restore_chunks(out: Path, manifest: Manifest) -> None:
@@ -129,11 +130,13 @@ def _restore_chunks(out: Path, manifest: Manifest) -> None:
     for name in manifest["merged"]:
         if store.path(name).exists():
             continue
-        chunk, outcome = manifest["contents"][name], Outcome()
+        chunk = manifest["contents"][name]
+        outcome = Outcome(notes=chunk.get("notes", []))
         with suppress(SinklensError):
             for result in chunk["results"]:
-                if result in manifest["failures"] or result in manifest["undefined"]:
-                    outcome.failures[result] = "It has to be computed again."
+                # Stored as a failure, it is computed again.
+                if reason := (manifest["failures"] | manifest["undefined"]).get(result):
+                    outcome.failures[result] = reason
                     continue
                 if result not in merged_results:
                     merged_results[result] = read_result(out / f"{result}.nc")

@@ -52,7 +52,11 @@ def run_suite(
     plans: list[Plan] = []
     for name, study in studies.items():
         entries[name] = Entry(
-            study.title or name, study.model, pending=True, prompt_set=prompt_set(vars(study))
+            study.title or name,
+            study.model,
+            pending=True,
+            prompt_set=prompt_set(vars(study)),
+            earlier_link=f"{name}/{REPORT}" if is_page(out / name / REPORT, "report") else None,
         )
         try:
             # Planning needs the checkpoint, and training it is work for whoever runs the study.
@@ -102,7 +106,8 @@ def _assignments(
     left = work_left(plan, folder, Share(), overwrite)
     whole = Assignment(name, study, folder, overwrite, cost(plan, left))
     quick = tuple(each for each in DEFAULT_ANALYSES if each in plan.parts.analyses)
-    is_new = overwrite or stored_manifest(folder) is None
+    # A first look must not take the place of a stored run.
+    is_new = stored_manifest(folder) is None
     if not (is_new and 0 < len(quick) < len(plan.parts.analyses)) or study.options:
         return [whole]
     limit = min(len(plan.pairs), _N_FIRST_PROMPTS)

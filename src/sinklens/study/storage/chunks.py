@@ -14,7 +14,7 @@ from sinklens.results.manifest import Manifest
 from sinklens.results.storage import from_bytes, to_bytes
 
 FOLDER = "chunks"
-_STAMP, _REASONS = "stamp", "reasons.json"
+_STAMP, _REASONS, _NOTES = "stamp", "reasons.json", "notes.json"
 _DAMAGE = (OSError, KeyError, ValueError, RuntimeError, EOFError, zipfile.BadZipFile, zlib.error)
 
 
@@ -25,6 +25,8 @@ class Outcome:
     results: dict[str, xr.Dataset] = field(default_factory=dict)
     failures: dict[str, str] = field(default_factory=dict)
     undefined: dict[str, str] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
+    """The warnings that were given on the way."""
 
     def update(self, later: "Outcome") -> None:
         """Take in a later outcome, which replaces any failure of the same result."""
@@ -33,6 +35,7 @@ class Outcome:
         self.results |= later.results
         self.failures |= later.failures
         self.undefined |= later.undefined
+        self.notes = list(dict.fromkeys([*self.notes, *later.notes]))
 
 
 class ChunkStore:
@@ -54,6 +57,8 @@ class ChunkStore:
             if outcome.failures or outcome.undefined:
                 reasons = {"failures": outcome.failures, "undefined": outcome.undefined}
                 archive.writestr(_REASONS, json.dumps(reasons))
+            if outcome.notes:
+                archive.writestr(_NOTES, json.dumps(outcome.notes))
         write_atomically(self.path(name), content.getvalue())
 
     def is_sound(self, name: str) -> bool:
@@ -77,6 +82,7 @@ class ChunkStore:
         with zipfile.ZipFile(self.path(name)) as archive:
             members = archive.namelist()
             reasons = json.loads(archive.read(_REASONS)) if _REASONS in members else {}
+            outcome.notes = json.loads(archive.read(_NOTES)) if _NOTES in members else []
             for result in self.contents[name]["results"]:
                 if result in reasons.get("failures", ()):
                     outcome.failures[result] = reasons["failures"][result]

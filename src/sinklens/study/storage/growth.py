@@ -5,6 +5,7 @@ any, it is refused. A result that has failed is the exception: it may be mended 
 """
 
 from collections.abc import Collection, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import count, groupby
 from pathlib import Path
@@ -13,11 +14,15 @@ from sinklens.analyses.base.tasks import Task
 from sinklens.digests import digest
 from sinklens.errors import SinklensError
 from sinklens.results.manifest import Chunk, Manifest
+from sinklens.results.runs import read_run_prompts
 from sinklens.study.planning.identity import prompts_digest, same_weights, tokens_digest
 from sinklens.study.planning.plan import Plan
+from sinklens.study.settings.reading import ReadingSettings
 from sinklens.study.settings.study import Study
 from sinklens.study.storage.chunks import ChunkStore
-from sinklens.study.storage.differences import differences
+from sinklens.study.storage.differences import differences, first_changed_prompt
+
+_OTHER_PROMPTS = "a list of prompts may only have new ones added at its end"
 
 
 class IncompatibleRun(SinklensError):
@@ -71,6 +76,13 @@ def grown_run(plan: Plan, folder: Path, stored: Manifest, altered: Collection[st
         # One that is only planned is kept too: another shard may be computing it.
         if task and still_holding and (is_done or same_size) and _can_stay(chunk, task):
             kept[name] = chunk | {"results": still_holding}
+    if _OTHER_PROMPTS in objections:
+        records = [pair.prompt.as_record() for pair in plan.pairs]
+        changes = _source_changes(stored, manifest)
+        with suppress(SinklensError):
+            changes += first_changed_prompt(read_run_prompts(folder), records)
+        others = [phrase for phrase in objections if phrase != _OTHER_PROMPTS]
+        objections = [*others, *(changes or ["an analysis's own prompts differ"]), _OTHER_PROMPTS]
     if objections:
         raise IncompatibleRun(
             f"{folder} holds another run: {'; '.join(dict.fromkeys(objections))}. Choose another "
@@ -134,13 +146,21 @@ def _changes(
     return study_changes, result_changes
 
 
+def _source_changes(old: Manifest, new: Manifest) -> list[str]:
+    """Say which of the settings that choose the prompts differ."""
+    keys = ["prompts", "text", "window_tokens", "task", "difficulty", "task_seed", "examples"]
+    keys += ["shots", *ReadingSettings.model_fields]
+    before, now = ({key: run["settings"].get(key) for key in keys} for run in (old, new))
+    return list(differences(before, now).values())
+
+
 def _prompt_changes(chunk: Chunk, task: Task, is_explained: bool) -> Iterator[str]:
     pairs = task.pairs[chunk["start"] : chunk["stop"]]
     if chunk["stop"] > len(task.pairs):
         names = ", ".join(chunk["results"])
         yield f"it has more prompts of {names} than this limit of {len(task.pairs)}"
     elif prompts_digest(pairs) != chunk["prompts"]:
-        yield "prompts was another list, and new ones can only be added at its end"
+        yield _OTHER_PROMPTS
     elif not is_explained and tokens_digest(pairs) != chunk["tokens"].partition("+")[0]:
         yield (
             "the prompts now get other tokens, from other examples, another tokenizer or a "

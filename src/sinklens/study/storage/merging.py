@@ -6,16 +6,17 @@ from pathlib import Path
 
 import xarray as xr
 
-from sinklens.errors import SinklensError, warn
+from sinklens.errors import SinklensError, noting_warnings, warn
 from sinklens.results.csv import write_csv
 from sinklens.results.files import write_atomically
-from sinklens.results.manifest import Manifest
+from sinklens.results.manifest import Manifest, with_notes
 from sinklens.results.responses import classify_responses
-from sinklens.results.runs import PROMPTS, read_manifest
+from sinklens.results.runs import PROMPTS, REPORT, SUCCESSOR, failures_in_words, read_manifest
 from sinklens.results.storage import join_results, to_bytes
 from sinklens.results.summary import summarize
 from sinklens.study.reporting import write_run_report
 from sinklens.study.storage import folder as folders
+from sinklens.study.storage import successor
 from sinklens.study.storage.chunks import ChunkStore, Outcome
 from sinklens.study.storage.differences import differences
 
@@ -36,37 +37,85 @@ def derived_from(results: Collection[str]) -> list[str]:
 
 
 def merge(shards: Sequence[Path], out: Path) -> Ending:
-    """Write the results, the summary and the report into `out`."""
-    if list(shards) != [out]:
-        _gather(shards, out)
+    """Put the shards in these folders together, as the run in `out`."""
+    if list(shards) == [out]:
+        return finish(out, of_successor=True)
+    _gather(shards, out)
+    return finish(out, of_successor=False)
+
+
+def finish(out: Path, of_successor: bool) -> Ending:
+    """Write the results, the summary and the report of the run in `out`, or of its successor."""
     # Read first, so that no lock is left in a folder that holds no run.
     read_manifest(out)
     with folders.locked(out, "manifest", wait=True):
-        manifest = read_manifest(out)
-        outcome = _joined(manifest, _locate(manifest, [out]))
-        results = outcome.results
-        manifest["failures"], manifest["undefined"] = outcome.failures, outcome.undefined
-        if not results:
-            folders.write_manifest(out, manifest)
-            raise SinklensError(next(iter((outcome.failures | outcome.undefined).values())))
-        for name, result in results.items():
-            write_atomically(out / f"{name}.nc", to_bytes(result))
-        write_csv(summarize(*results.values()), out / folders.SUMMARY)
-        if "behaviour" in results:
-            write_atomically(out / folders.GENERATIONS, _generations(results["behaviour"]))
-        manifest["results"], manifest["merged"] = list(results), manifest["chunks"]
-        manifest["finished"], manifest["versions"] = True, _versions(manifest, results)
-        folders.write_manifest(out, manifest)
-        folders.remove_partial(out, manifest)
-        return Ending(write_run_report(out, manifest, results), outcome.failures)
+        successor.finish_replacing(out)
+        # Another rank may have moved the successor in by now.
+        if not of_successor or successor.newest(out) == out:
+            return _write_results(out)
+        has_results = bool(read_manifest(out)["results"])
+        try:
+            ending = _write_results(out / SUCCESSOR, must_be_whole=has_results)
+        except SinklensError as error:
+            if not _has_numbers(out / SUCCESSOR):
+                successor.discard(out / SUCCESSOR)
+            raise SinklensError(
+                f"{error}\nThe earlier run in {out} is kept, since the new one is not whole. Mend "
+                "that and repeat the command, or choose another --out."
+            ) from error
+        successor.replace_run(out)
+        return Ending(out / REPORT, ending.failures)
 
 
-def _joined(manifest: Manifest, stores: dict[str, ChunkStore]) -> Outcome:
+def _has_numbers(folder: Path) -> bool:
+    """Whether a run holds any result, or lacks a chunk that a shard may yet write."""
+    store = ChunkStore(folder, read_manifest(folder))
+    return any(not store.is_sound(name) or store.read(name).results for name in store.contents)
+
+
+def _write_results(folder: Path, must_be_whole: bool = False) -> Ending:
+    """Join a folder's chunks. If a result that it had has failed, all stay as they were."""
+    manifest = read_manifest(folder)
+    with noting_warnings() as notes:
+        chunks = {name: store.read(name) for name, store in _locate(manifest, [folder]).items()}
+        outcome = _joined(manifest, list(chunks.values()))
+        results, failures = outcome.results, outcome.failures
+        versions = _versions(manifest, results)
+    for name, chunk in chunks.items():
+        if chunk.notes:
+            manifest["contents"][name]["notes"] = chunk.notes
+    manifest = with_notes(manifest, notes)
+    manifest["failures"], manifest["undefined"] = failures, outcome.undefined
+    would_lose_results = bool(failures.keys() & set(manifest["results"]))
+    if not results or would_lose_results or (must_be_whole and failures):
+        folders.write_manifest(folder, manifest)
+        cause = failures_in_words(failures) or " ".join(dict.fromkeys(outcome.undefined.values()))
+        kept = f"\nThe run in {folder} keeps its earlier results." if would_lose_results else ""
+        raise SinklensError(cause + kept)
+    for name, result in results.items():
+        write_atomically(folder / f"{name}.nc", to_bytes(result))
+    write_csv(summarize(*results.values()), folder / folders.SUMMARY)
+    if "behaviour" in results:
+        write_atomically(folder / folders.GENERATIONS, _generations(results["behaviour"]))
+    # A server computes in a dtype of its own.
+    if dtypes := {result.attrs["dtype"] for result in results.values() if "dtype" in result.attrs}:
+        manifest["dtype"] = "; ".join(sorted(dtypes))
+    manifest["results"], manifest["merged"] = list(results), manifest["chunks"]
+    manifest["finished"], manifest["versions"] = True, versions
+    folders.write_manifest(folder, manifest)
+    folders.remove_partial(folder, manifest)
+    return Ending(write_run_report(folder, manifest, results), failures)
+
+
+def _joined(manifest: Manifest, chunks: Sequence[Outcome]) -> Outcome:
     """Join each result's chunks. One that failed or is undefined in any chunk is left out whole."""
-    chunks, whole = [store.read(name) for name, store in stores.items()], Outcome()
-    for chunk in reversed(chunks):
-        whole.failures |= chunk.failures
-        whole.undefined |= chunk.undefined
+    whole = Outcome()
+    # In the order of the work, so that a cause comes before what it cost.
+    for chunk in chunks:
+        for name, reason in chunk.failures.items():
+            whole.failures.setdefault(name, reason)
+        for name, reason in chunk.undefined.items():
+            whole.undefined.setdefault(name, reason)
     # The same weights may have been given under several names.
     names = {"model": manifest["model"], "revision": manifest["revision"]}
     for name in manifest["expected_results"]:
@@ -105,6 +154,7 @@ def _generations(behaviour: xr.Dataset) -> str:
 def _gather(shards: Sequence[Path], out: Path) -> None:
     if out.resolve() in [shard.resolve() for shard in shards]:
         raise SinklensError(f"{out} is one of the shards. Merge them into a folder of its own.")
+    shards = [successor.newest(shard) for shard in shards]
     manifest, stored = read_manifest(shards[0]), folders.stored_manifest(out)
     stamps = ChunkStore(out, manifest).stamps
     others = {shard: read_manifest(shard) for shard in shards[1:]}
@@ -123,7 +173,13 @@ def _gather(shards: Sequence[Path], out: Path) -> None:
     stores = _locate(manifest, shards)
     folders.check_free(out, stored, manifest)
     with folders.locked(out, "manifest", wait=True):
-        folders.write_manifest(out, manifest | {"results": [], "merged": [], "finished": False})
+        successor.finish_replacing(out)
+        # An earlier merge stays open until this one is whole.
+        manifest["results"] = stored["results"] if stored else []
+        manifest["merged"] = stored["merged"] if stored else []
+        manifest["finished"] = False
+        notes = [note for other in others.values() for note in other["notes"]]
+        folders.write_manifest(out, with_notes(manifest, notes))
         write_atomically(out / PROMPTS, (shards[0] / PROMPTS).read_bytes())
         target = ChunkStore(out, manifest)
         for name, store in stores.items():
