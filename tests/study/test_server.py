@@ -102,6 +102,11 @@ def test_llama_server_generates_what_the_engine_does(served, cli, tmp_path, monk
     for name in ("generation", "finished", "n_tokens"):
         assert remote[name].equals(local[name])
     assert remote.server_model.endswith("tiny-f32.gguf") and "same ids" in remote.server_tokenizer
+    manifest = json.loads((tmp_path / "run" / "manifest.json").read_text())
+    assert manifest["dtype"] == remote.attrs["dtype"] and manifest["dtype"] in (
+        "float32",
+        "unknown",
+    )
     files = [path for path in (tmp_path / "run").rglob("*") if path.is_file()]
     assert not any(KEY.encode() in path.read_bytes() for path in files)
 
@@ -139,6 +144,7 @@ def faulty(llama, monkeypatch):
     """Answers completions from lists of statuses and of raw contents, and then with `reply`."""
     state = SimpleNamespace(statuses=[], contents=[], reply={}, bodies=[], open=0, most=0)
     state.cards, state.settings = [{"id": "alias", "root": str(llama.folder)}], {}
+    state.pages = {}
 
     class Handler(BaseHTTPRequestHandler):
         def send(self, status, content):
@@ -148,6 +154,7 @@ def faulty(llama, monkeypatch):
 
         def do_GET(self):
             pages = {"/v1/models": {"data": state.cards}, "/get_server_info": state.settings}
+            pages |= state.pages
             self.send(200 if self.path in pages else 404, pages.get(self.path))
 
         def do_POST(self):
@@ -199,6 +206,30 @@ def test_requests_overlap_and_are_retried(faulty, llama):
     assert result["accuracy"][:, 0].values.tolist() == [each.answer == "5" for each in QUESTIONS]
     assert len(faulty.bodies) == 8 and 1 < faulty.most <= 3
     assert llama.pairs[2].filled_ids in [body["prompt"] for body in faulty.bodies]
+
+
+VLLM_CONFIG = "model='m', dtype=torch.bfloat16, quantization={}, kv_cache_dtype=auto"
+
+
+@pytest.mark.parametrize(
+    ("owner", "pages", "expected"),
+    [
+        ("vllm", {}, "unknown"),
+        ("vllm", {"/server_info": {"vllm_config": VLLM_CONFIG.format(None)}}, "bfloat16"),
+        (
+            "vllm",
+            {"/server_info": {"vllm_config": VLLM_CONFIG.format("fp8")}},
+            "bfloat16, quantised by fp8",
+        ),
+        ("sglang", {"/server_info": {"dtype": "auto"}}, "unknown"),
+        ("sglang", {"/get_server_info": {"dtype": "half"}}, "float16"),
+        ("llamacpp", {"/props": {"model_ftype": "Q8_0"}}, "Q8_0"),
+        ("llamacpp", {"/props": b"<html>Sign in</html>"}, "unknown"),
+    ],
+)
+def test_the_dtype_is_the_servers_or_unknown(faulty, owner, pages, expected):
+    faulty.cards[0]["owned_by"], faulty.pages = owner, pages
+    assert faulty.ask(concurrency=6).attrs["dtype"] == expected
 
 
 def test_retries_end_and_no_message_shows_the_key(faulty):

@@ -199,8 +199,8 @@ def behaviour_under(
     if server:
         if checkpoint := checkpoint_behind(model):
             server.check_revision(checkpoint.given.revision)
-        # The server has its own, and does not say which.
-        unknown = ("revision", "dtype", "device", "tf32")
+        # The server has its own, and does not say which. It gives its dtype below.
+        unknown = ("revision", "device", "tf32")
         attrs = {key: value for key, value in attrs.items() if key not in unknown}
         attrs |= (served := server.check(model.cfg.model_name, tokenizer))
         generations = _served(setup, conditions, decoding, server, served["server_model"])

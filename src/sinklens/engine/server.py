@@ -9,6 +9,7 @@ import json
 import os
 import re
 from collections.abc import Collection, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path, PurePath, PureWindowsPath
@@ -20,10 +21,12 @@ from pydantic import BaseModel, ValidationError
 from sinklens.engine.server_replies import (
     Completion,
     CutOffReplyError,
+    LlamaCppSettings,
     ModelCard,
     ModelList,
     SglangSettings,
     Tokenized,
+    VllmSettings,
 )
 from sinklens.engine.stopping import before_stop_strings
 from sinklens.errors import SinklensError, warn
@@ -53,6 +56,12 @@ _UNQUANTISED_GGUF = re.compile(r"(.+?)(?:[-._]b?fp?(?:16|32))?\.gguf")
 _TRAINING_STAGE = re.compile(
     r"(?:(?:checkpoint|ckpt|global|step|epoch|iter|final|last|best|merged|model|output|hf)|[-_\d])+"
 )
+_DTYPE_SPELLINGS = {
+    **dict.fromkeys(("half", "F16"), "float16"),
+    **dict.fromkeys(("float", "all F32"), "float32"),
+    "BF16": "bfloat16",
+    "auto": "unknown",
+}
 _PROBE = "What is 12 + 345? The café's pens cost $6.50.\nAnswer: / . -"
 
 _Reply = TypeVar("_Reply", bound=BaseModel)
@@ -118,7 +127,36 @@ class Server:
         how = self._check_tokenizer(served, list(encode_text(tokenizer, _PROBE)))
         added_tokens = {index: text for text, index in tokenizer.get_added_vocab().items()}
         self._checked[served] = _Served(card, added_tokens)
-        return {"server": self.url, "server_model": served, "server_tokenizer": how}
+        return {
+            "server": self.url,
+            "server_model": served,
+            "server_tokenizer": how,
+            "dtype": self._dtype(card),
+        }
+
+    def _dtype(self, card: ModelCard) -> str:
+        """Return the precision that the server says it has, or "unknown"."""
+        dtype = quantization = None
+        # A proxy may refuse these paths, which generation does not need.
+        with suppress(SinklensError):
+            if card.owned_by == "vllm":
+                config = self._ask("server_info", VllmSettings, is_optional=True).vllm_config
+                said = dict(re.findall(r"\b(dtype|quantization)=(?:torch\.)?([\w-]+)", config))
+                dtype, quantization = said.get("dtype"), said.get("quantization")
+            elif card.owned_by == "sglang":
+                settings = self._sglang_settings()
+                dtype, quantization = settings.dtype, settings.quantization
+            elif card.owned_by == "llamacpp":
+                dtype = self._ask("props", LlamaCppSettings, is_optional=True).model_ftype
+        dtype = _DTYPE_SPELLINGS.get(dtype, dtype) if dtype else "unknown"
+        return dtype if quantization in (None, "None") else f"{dtype}, quantised by {quantization}"
+
+    def _sglang_settings(self) -> SglangSettings:
+        settings = self._ask("server_info", SglangSettings, is_optional=True)
+        if settings.model_fields_set:
+            return settings
+        # This is its name in older releases.
+        return self._ask("get_server_info", SglangSettings, is_optional=True)
 
     def _check_tokenizer(self, served: str, ours: list[int]) -> str:
         """Refuse a server that does not give `ours` for the probe, and say how it was checked."""
@@ -199,11 +237,7 @@ class Server:
         """Refuse to sample unless the seed that the result records is the one that is used."""
         if served in self._takes_seeds:
             return
-        # The second is its name in older releases.
-        if not any(
-            self._ask(path, SglangSettings, is_optional=True).enable_deterministic_inference
-            for path in ("server_info", "get_server_info")
-        ):
+        if not self._sglang_settings().enable_deterministic_inference:
             raise SinklensError(
                 f"SGLang on {self.url} would ignore the seed. Start it with "
                 "--enable-deterministic-inference, or use a temperature of 0."

@@ -28,7 +28,22 @@ class Tokenized(BaseModel):
 
 
 class SglangSettings(BaseModel):
+    """The arguments that SGLang was started with, so its dtype may be "auto"."""
+
     enable_deterministic_inference: bool | None = None
+    dtype: str | None = None
+    quantization: str | None = None
+
+
+class VllmSettings(BaseModel):
+    """vLLM's configuration as one line of text, which it gives under VLLM_SERVER_DEV_MODE=1."""
+
+    vllm_config: str = ""
+
+
+class LlamaCppSettings(BaseModel):
+    model_ftype: str | None = None
+    """The type of most weights in the GGUF file, such as "F16" or "Q4_K - Medium"."""
 
 
 class Usage(BaseModel):

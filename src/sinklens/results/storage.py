@@ -52,7 +52,9 @@ def join_prompts(parts: Sequence[xr.Dataset]) -> xr.Dataset:
     for key in dict.fromkeys(key for part in parts for key in part.attrs):
         values = [part.attrs[key] for part in parts if key in part.attrs]
         attrs[key] = values[0]
-        if key == "device" or (key.endswith("_version") and key not in _FIXED):
+        # A server may tell its dtype one day and not the next.
+        is_partly_known = key == "dtype" and any("unknown" in value for value in values)
+        if key == "device" or is_partly_known or (key.endswith("_version") and key not in _FIXED):
             attrs[key] = "; ".join(sorted({one for each in values for one in each.split("; ")}))
         elif key in _FIXED and len(distinct := list(dict.fromkeys(values))) > 1:
             raise SinklensError(
