@@ -70,18 +70,19 @@ def open_runs(folders: Sequence[str | os.PathLike[str]]) -> list[StoredRun]:
         raise SinklensError("Give two run folders or more to compare, each once.")
     # As much of each path as it takes to tell them apart.
     depth = next(n for n in range(1, 99) if len({each.parts[-n:] for each in paths}) == len(paths))
+    # Folders that they have in common are left out, so that no name is a whole path.
+    telling = [n for n in range(depth, 1, -1) if len({path.parts[-n:][0] for path in paths}) > 1]
     runs = []
     for path in paths:
+        label = "/".join([*(path.parts[-n] for n in telling if n < len(path.parts)), path.name])
         results = {name: without_filler(result) for name, result in load_run(path).items()}
         manifest = read_manifest(path)
         texts = pd.Series([json.dumps(each, sort_keys=True) for each in read_run_prompts(path)])
         prompts = (texts + texts.groupby(texts).cumcount().astype(str)).tolist()
-        settings = manifest["settings"] | {"revision": manifest["revision"]}
+        settings = manifest["settings"] | {key: manifest[key] for key in ("revision", "dtype")}
         settings |= {"versions": manifest["versions"], "weights": _weights(manifest)}
         flat = pd.json_normalize({k: v for k, v in settings.items() if k not in _NOT_COMPARED})
-        runs.append(
-            StoredRun("/".join(path.parts[-depth:]), path, results, flat.iloc[0].to_dict(), prompts)
-        )
+        runs.append(StoredRun(label, path, results, flat.iloc[0].to_dict(), prompts))
     return runs
 
 
