@@ -15,6 +15,7 @@ BENCHMARKS = (
     "trace",
     "filler",
     "audit",
+    "corpus",
     "backends",
     "scale",
     "long",

@@ -1,15 +1,17 @@
-"""Windows of plain text, as pairs with no filler, so that they go wherever pairs do."""
+"""Windows of a corpus, as pairs with no filler, so that they go wherever pairs do."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from itertools import islice
 from numbers import Integral
 from typing import Any
 
-from sinklens.errors import SinklensError
+from sinklens.errors import SinklensError, warn
+from sinklens.prompts.corpus_tokens import pieces_of
 from sinklens.prompts.pairs import CONTROLS, Pair, check_fits, fingerprint
 from sinklens.prompts.prompt import Prompt
-from sinklens.prompts.reading.texts import BETWEEN_ROWS, read_text
-from sinklens.prompts.tokens import bos_of, decode, encode_text, storable, tokenizer_of
+from sinklens.prompts.reading.texts import Corpus, CorpusText, corpus_of_rows, open_corpus
+from sinklens.prompts.tokens import decode, storable, tokenizer_of
 
 DEFAULT_TOKENS = 256
 _NO_FILLERS = dict.fromkeys(("plain", "filled", "arm", *CONTROLS), ())
@@ -17,24 +19,24 @@ _NO_FILLERS = dict.fromkeys(("plain", "filled", "arm", *CONTROLS), ())
 
 def make_windows(
     model: Any,
-    text: str | os.PathLike[str] | Iterable[str] | None = None,
+    text: str | os.PathLike[str] | Iterable[Any] | Corpus | None = None,
     n_tokens: int | None = None,
-    bos: bool = True,
+    bos: bool | None = None,
     *,
     limit: int | None = None,
 ) -> list[Pair]:
-    """Tokenise a text whole, and cut it into windows at multiples of `n_tokens`.
+    """Cut a corpus into windows of `n_tokens`, reading only as much of it as they need.
 
-    What is left over at the end is dropped. Analyses take all of a window but its first token as
-    its question.
+    Documents are joined by the model's end-of-text token, and long ones take turns. What does not
+    fill a window is dropped. Analyses take all of a window but its first token as its question.
 
     Args:
         model: What `load_model` gives. Its tokenizer is used.
-        text: The text itself, a list of texts to join, or a `Path` for `read_text`. By default, the
-            embedded text.
+        text: The text itself, a list of documents or conversations, a `datasets.Dataset`, or a
+            `Path` that `read_text` could read. By default, the embedded text.
         n_tokens: A window's length. By default 256, or the context or the whole text if shorter.
-        bos: Whether a window starts with the model's BOS, if it has one. It then lacks the last
-            token of its piece.
+        bos: Whether a window starts with the BOS. It then lacks the last token of its piece. By
+            default it does if the tokenizer puts a BOS before a text.
         limit: The most windows to make.
     """
     tokenizer = tokenizer_of(model)
@@ -47,24 +49,31 @@ def make_windows(
         )
     if limit is not None and not (isinstance(limit, Integral) and limit > 0):
         raise SinklensError(f"limit counts windows, so give it as 1 or more; got {limit!r}.")
-    ids = encode_text(tokenizer, _as_text(text))
-    length = int(n_tokens or max(min(DEFAULT_TOKENS, model.cfg.n_ctx, len(ids)), 2))
-    if len(ids) < length:
+    corpus = _as_corpus(text)
+    length = int(n_tokens or min(DEFAULT_TOKENS, model.cfg.n_ctx))
+    pieces = list(islice(pieces_of(tokenizer, corpus.documents, length, bos is False), limit))
+    if not any(decode(tokenizer, piece).strip() for piece in pieces):
+        raise SinklensError(f"The text is empty, in {corpus.description}. Give a few paragraphs.")
+    if n_tokens is None:
+        length = max(len(pieces[0]), 2)
+    if len(pieces[0]) < length:
         raise SinklensError(
-            f"The text has {len(ids):,} tokens, which do not fill one window of {length:,}. Give a "
-            "longer text, or a smaller n_tokens (--window-tokens)."
+            f"The text has {len(pieces[0]):,} tokens, which do not fill one window of {length:,}. "
+            "Give a longer text, or a smaller n_tokens (--window-tokens)."
         )
-    first = bos_of(model) if bos else None
+    first = _first_token(tokenizer, bos)
     settings: dict[str, str | int] = {
         "filler_tokens": 0,
         "window_tokens": length,
         "bos": "no" if first is None else "yes",
+        # It names no count, so that it holds for the windows that a larger limit adds.
+        "text_read": f"{corpus.description}, from the start",
     }
     windows = []
-    for index, start in enumerate(range(0, len(ids) - length + 1, length)[:limit]):
-        piece = ids[start : start + length]
-        tokens = piece if first is None else (first, *piece[:-1])
-        shown = decode(tokenizer, piece if first is None else piece[:-1])
+    for index, piece in enumerate(piece for piece in pieces if len(piece) == length):
+        # A chat template may have written the BOS already.
+        tokens = tuple(piece) if first in (None, piece[0]) else (first, *piece[:-1])
+        shown = decode(tokenizer, tokens if first is None else tokens[1:])
         window = Pair(
             index=index,
             prompt=Prompt(storable(shown), origin=f"window {index}"),
@@ -86,14 +95,26 @@ def are_windows(pairs: Iterable[Pair]) -> bool:
     return all("window_tokens" in pair.settings for pair in pairs)
 
 
-def _as_text(text: object) -> str:
+def _first_token(tokenizer: Any, bos: bool | None) -> Any:
+    """Return the BOS if the windows are to start with it, or else None."""
+    if bos is None:
+        bos = tokenizer.encode("a")[:1] == [tokenizer.bos_token_id]
+    elif bos and tokenizer.bos_token_id is None:
+        warn("This model's tokenizer has no BOS, so the windows start without one.")
+    return tokenizer.bos_token_id if bos else None
+
+
+def _as_corpus(text: object) -> Corpus:
+    if isinstance(text, Corpus):
+        return text
+    if isinstance(text, CorpusText):
+        return text.corpus
     if text is None or isinstance(text, os.PathLike) or hasattr(text, "column_names"):
-        return read_text(text)
-    if isinstance(text, str) and os.path.isfile(text):  # noqa: PTH113 (Path's raises on long texts)
-        raise SinklensError(f"Pass the text itself: sinklens.read_text({text!r}) reads that file.")
-    parts = list(text) if isinstance(text, Iterable) and not isinstance(text, str) else [text]
-    if not all(isinstance(part, str) for part in parts):
+        return open_corpus(text)
+    if isinstance(text, str):
+        if os.path.isfile(text):  # noqa: PTH113 (Path's raises on long texts)
+            raise SinklensError(f"Pass the text itself, or Path({text!r}) to read that file.")
+        return Corpus([[text]], "the given text")
+    if not isinstance(text, Iterable) or isinstance(text, Mapping):
         raise SinklensError("Give the text as a string, a list of strings or a Path.")
-    if not (whole := BETWEEN_ROWS.join(map(str, parts))).strip():
-        raise SinklensError("The text is empty. Give a few paragraphs or more.")
-    return whole
+    return corpus_of_rows(text, "the given list")

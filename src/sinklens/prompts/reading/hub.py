@@ -3,6 +3,7 @@
 import json
 import os
 import re
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -32,10 +33,45 @@ def is_hub_name(source: str, has_hub_options: bool) -> bool:
 
 
 def read_hub(name: str, split: str | None, subset: str | None) -> Table:
+    source = " ".join(part for part in (name, subset, split) if part)
+    return read_dataset(_load(name, split, subset), None, source)
+
+
+def stream_hub(name: str, split: str | None, subset: str | None) -> Iterator[dict[str, Any]]:
+    return stream_dataset(_load(name, split, subset, streaming=True), None, name)
+
+
+def stream_dataset(
+    dataset: Any, split: str | None, source: str = "the data set"
+) -> Iterator[dict[str, Any]]:
+    """Yield the rows of a data set, or of the folder that `save_to_disk` wrote one to."""
     import datasets
 
     try:
-        loaded = datasets.load_dataset(name, subset, split=split)
+        if isinstance(dataset, Path):
+            dataset = datasets.load_from_disk(str(dataset))
+        splits = {"": dataset}
+        if isinstance(dataset, datasets.DatasetDict | datasets.IterableDatasetDict):
+            splits = {str(name): rows for name, rows in dataset.items()}
+        rows = splits[choose_split(splits, split, source)]
+        if not isinstance(rows, datasets.Dataset | datasets.IterableDataset):
+            raise SinklensError(
+                f"Cannot read a text from a {type(rows).__name__}. Give a path, the name of a hub "
+                "data set, or a datasets.Dataset."
+            )
+        is_transformed = isinstance(rows, datasets.Dataset) and rows.format["type"] == "custom"
+        yield from rows if is_transformed else rows.with_format(None)
+    except SinklensError:
+        raise
+    except Exception as error:  # The network and each loader have their own.
+        raise SinklensError(f"Could not read {source}: {error}") from error
+
+
+def _load(name: str, split: str | None, subset: str | None, **options: bool) -> Any:
+    import datasets
+
+    try:
+        return datasets.load_dataset(name, subset, split=split, **options)
     except Exception as error:  # The hub client, the network and each loader have their own.
         reason = " ".join(str(error).split()).rstrip(".")
         raise SinklensError(
@@ -43,8 +79,6 @@ def read_hub(name: str, split: str | None, subset: str | None) -> Table:
             f"Check the name, {option('subset')}, {option('split')} and the network; a gated "
             "data set needs `hf auth login`."
         ) from error
-    source = " ".join(part for part in (name, subset, split) if part)
-    return read_dataset(loaded, None, source)
 
 
 def read_dataset(dataset: object, split: str | None, source: str = "the data set") -> Table:

@@ -5,7 +5,7 @@ from typing import Any, Literal
 from sinklens.analyses.base.settings import Section, Unkeyed
 from sinklens.prompts.prompt import Prompt
 from sinklens.prompts.reading.prompts import read_prompts
-from sinklens.prompts.reading.texts import read_text
+from sinklens.prompts.reading.texts import Corpus, open_corpus
 
 
 class ReadingSettings(Section):
@@ -37,9 +37,9 @@ class ReadingSettings(Section):
             source, **self._options(without={"split", "subset", "intermediate_columns"})
         )
 
-    def read_text_file(self, source: str | None) -> str:
+    def open_corpus(self, source: str | None) -> Corpus:
         names = {"column", "split", "subset", "encoding", "delimiter", "header"}
-        return read_text(source, **self.model_dump(include=names))
+        return open_corpus(source, **self.model_dump(include=names))
 
     def _options(self, without: set[str] | None = None) -> dict[str, Any]:
         return self.model_dump(include=set(ReadingSettings.model_fields), exclude=without)

@@ -63,7 +63,7 @@ class Layout(Section):
     instruction: str = DEFAULT_INSTRUCTION
     chat_template: bool | None = None
     template: str | None = None
-    bos: bool = True
+    bos: bool | None = True
     history: tuple[Any, ...] = ()
     chat_options: dict[str, Any] = Field(default_factory=dict)
     assistant_opening: str | None = None
@@ -122,6 +122,15 @@ class Study(Layout, ReadingSettings):
         if isinstance(given, dict):
             study._given = frozenset([*given.get("analyses", ()), *given.get("controls", ())])
         return study
+
+    @model_validator(mode="before")
+    @classmethod
+    def _leave_the_bos_of_windows_to_the_tokenizer(cls, given: Any) -> Any:
+        if isinstance(given, dict):
+            is_audit = given.get("analyses") in (["audit"], ("audit",))
+            if is_audit or given.get("text") is not None:
+                return {"bos": None} | given
+        return given
 
     def names(self, part: str) -> bool:
         """Whether an analysis or a control was asked for by name, not by default or by "all"."""
@@ -189,9 +198,9 @@ class Study(Layout, ReadingSettings):
         return examples_and_problems(str(self.task), n_problems, self.difficulty, self.task_seed)
 
     def read_prompts(self) -> list[Prompt]:
-        """Return the prompts. A text is one prompt here, since only a tokenizer can cut it."""
+        """Return the prompts. A corpus has none, since only a tokenizer can cut it."""
         if self.reads_windows:
-            return [Prompt(self.read_text_file(self.text))]
+            return []
         if self.draws_from_task:
             _, prompts = self._generated(self.limit or N_PROBLEMS)
         else:
@@ -214,10 +223,10 @@ class Study(Layout, ReadingSettings):
     def pair_options(self) -> dict[str, Any]:
         """Return the options of `make_pairs`, but for the filler."""
         layout = self.model_dump(include=set(Layout.model_fields) - {"filler"})
-        return layout | {"examples": self.read_examples()}
+        return layout | {"bos": self.bos is not False, "examples": self.read_examples()}
 
     def make_pairs(self, model: Any, prompts: list[Prompt]) -> list[Pair]:
         if self.reads_windows:
-            text = prompts[0].question
-            return make_windows(model, text, self.window_tokens, self.bos, limit=self.limit)
+            corpus = self.open_corpus(self.text)
+            return make_windows(model, corpus, self.window_tokens, self.bos, limit=self.limit)
         return make_pairs(model, prompts, self.filler.make(), **self.pair_options())
