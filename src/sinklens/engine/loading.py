@@ -9,6 +9,7 @@ import torch
 from sinklens.engine.verification import dissect_and_verify, verify_bridge
 from sinklens.errors import SinklensError, warn
 from sinklens.models.checkpoints.checkpoint import Checkpoint
+from sinklens.models.devices import full_precision
 from sinklens.models.hooked.families import family_of
 from sinklens.models.hooked.library import HAS_HOOKED_TRANSFORMER, is_hooked_transformer
 from sinklens.models.memory import Budget, Need, format_size, weight_bytes
@@ -19,6 +20,7 @@ from sinklens.models.wrapped.model import TransformersModel, WrappedConfig, twin
 _HEADROOM = 1.1
 
 
+@full_precision()
 def load_model(
     name: str | os.PathLike[str],
     *,
@@ -57,6 +59,8 @@ def load_model(
             f"{cfg.model_name} runs on transformers' layers, which cannot stream. Leave on_demand "
             f"out.{_how_to_stream(checkpoint)}"
         )
+    # A streamed model would otherwise be refused only at its first use.
+    checkpoint.tensors.check_names()
     if checkpoint.family and not on_demand:
         if budget.spare(int(weight_bytes(cfg) * _HEADROOM)) >= 0:
             # Imported here, because it needs TransformerLens 3.

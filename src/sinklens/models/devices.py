@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 import torch
@@ -13,6 +13,7 @@ from sinklens.errors import SinklensError, SinklensWarning, check_choice
 from sinklens.models.config import ModelConfig
 
 _DTYPES = ("float32", "float64", "bfloat16", "float16")
+_AUTOCAST_DEVICES = ("cpu", "cuda", "mps", "xpu")
 _NEED_FLOAT32 = {
     "GPTNeoX": "Pythia's attention scores reach 1e5",
     "Qwen": "Qwen's keys have very large entries, most of all in its first layer",
@@ -51,7 +52,7 @@ def check_precision(cfg: ModelConfig) -> None:
 
 @contextmanager
 def full_precision() -> Iterator[None]:
-    """Keep float32 products in float32. With TF32 on, they would have 10 bits."""
+    """Keep float32 products in float32. TF32 would leave them 10 bits, and autocast 7."""
     # torch has one global switch and a newer one for each operation. Both are set and restored.
     switches_before: dict[Any, str] = {}
     for library, operation in (("cuda", "matmul"), ("mkldnn", "matmul"), ("cudnn", "conv")):
@@ -66,7 +67,11 @@ def full_precision() -> Iterator[None]:
     for switch in switches_before:
         switch.fp32_precision = "ieee"
     try:
-        yield
+        with ExitStack() as stack:
+            for device_type in _AUTOCAST_DEVICES:
+                if torch.is_autocast_enabled(device_type):
+                    stack.enter_context(torch.autocast(device_type, enabled=False))
+            yield
     finally:
         torch.set_float32_matmul_precision(global_before)
         for switch, precision in switches_before.items():

@@ -16,8 +16,10 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from sinklens.errors import SinklensError
+from sinklens.models.checkpoints.names import OTHER_TOWERS, as_saved, short_name
 from sinklens.models.checkpoints.source import Source
-from sinklens.models.checkpoints.tensors import as_saved, opened, short_name
+from sinklens.models.checkpoints.tensors import opened
+from sinklens.models.devices import full_precision
 
 CONFIG = "adapter_config.json"
 _WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
@@ -39,10 +41,6 @@ _INITIALISATIONS_THAT_KEEP_THE_BASE = (True, False, "gaussian", "eva", "orthogon
 _FACTOR = re.compile(r"(?P<module>.+)\.lora_(embedding_)?(?P<letter>[AB])(\.default)?(\.weight)?")
 _IN_THE_BASE = re.compile(r"\.(base_layer|original_module)(?=\.)")
 _IN_THE_COPY = re.compile(r"\.modules_to_save(\.default)?(?=\.)")
-# The parts of a multimodal model that text never passes through.
-_OTHER_TOWERS = re.compile(
-    r"((vision|audio)_\w+|visual|multi_modal_projector|embed_(vision|audio))\."
-)
 
 
 @dataclass
@@ -60,6 +58,7 @@ class LowRankUpdate:
         d_out, d_in = len(self.up), self.down.shape[1]
         return (d_in, d_out) if self.is_transposed else (d_out, d_in)
 
+    @full_precision()
     def matrix(self) -> Float[Tensor, "rows columns"]:
         product = self.up @ self.down * self.scale
         return product.T if self.is_transposed else product
@@ -221,7 +220,7 @@ class Adapter:
             )
         for key, tensor in tensors.items():
             path = as_saved(key).removeprefix("base_model.model.")
-            if _OTHER_TOWERS.match(short_name(path)):
+            if OTHER_TOWERS.match(short_name(path)):
                 continue
             name = short_name(_IN_THE_COPY.sub("", _IN_THE_BASE.sub("", path)))
             if factor := _FACTOR.fullmatch(path):

@@ -18,8 +18,9 @@ from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 from sinklens.errors import SinklensError, check_choice
 from sinklens.models.checkpoints.adapters import CONFIG as ADAPTER_CONFIG
 from sinklens.models.checkpoints.adapters import Adapter
+from sinklens.models.checkpoints.names import misshapen, missing, refuse_extra, short_name
 from sinklens.models.checkpoints.source import Source
-from sinklens.models.checkpoints.tensors import WEIGHT_FILES, TensorReader, short_name
+from sinklens.models.checkpoints.tensors import WEIGHT_FILES, TensorReader
 from sinklens.models.devices import choose_device, choose_dtype
 from sinklens.models.hooked.families import family_of
 from sinklens.models.hooked.families.base.weights import StateDict
@@ -84,6 +85,9 @@ class Checkpoint:
             self._embedding, self._heads = _stored_names(self.skeleton)
             # transformers builds its model on the CPU, so a GPU would hold each weight twice.
             self.tensors = TensorReader(self.source, dtype, torch.device("cpu"), self.adapter)
+        # Other architectures' tensors are renamed by transformers, which then says what is amiss.
+        if family_of(self.whole_config.model_type):
+            self.tensors.shapes = _stored_shapes(self.skeleton or self._build_skeleton())
         # A multimodal config may say this of the whole model, or of its text model.
         configs = (self.whole_config, self.config)
         if any(getattr(config, "tie_word_embeddings", False) for config in configs):
@@ -161,6 +165,9 @@ class Checkpoint:
         if vars(config).pop("quantization_config", None):
             _unpack_mxfp4(weights, self.cfg.dtype)
         embedding, head = embedding_and_head_names(self.skeleton)
+        # A module that holds the model as its `model` puts that before every name.
+        if f"model.{embedding}" in weights or f"model.{head}" in weights:
+            weights = {key.removeprefix("model."): weight for key, weight in weights.items()}
         needed = [embedding]
         if not self.is_tied:
             needed.append(head)
@@ -179,14 +186,14 @@ class Checkpoint:
             ignore_mismatched_sizes=True,
             output_loading_info=True,
         )
+        refuse_extra(self.source.name, report["unexpected_keys"])
+        if report["mismatched_keys"]:
+            name, stored_shape, shape = min(report["mismatched_keys"])
+            raise misshapen(self.source.name, name, tuple(stored_shape), tuple(shape))
         if head in report["missing_keys"]:
             raise self._no_head_error()
-        misshapen = [name for name, *_ in report["mismatched_keys"]]
-        if faulty := [*report["missing_keys"], *misshapen]:
-            raise SinklensError(
-                f"{self.source.name} has no tensor {min(faulty)!r} of the shape that its "
-                "config.json calls for. They do not belong together: download or save them again."
-            )
+        if report["missing_keys"]:
+            raise missing(self.source.name, min(report["missing_keys"]))
         return model.to(self.cfg.device).eval()
 
     def weight_files(self, n_blocks: int, unembeds: bool) -> list[str]:
@@ -228,6 +235,13 @@ def _stored_names(skeleton: Any) -> tuple[str, tuple[str, ...]]:
     family = family_of(skeleton.config.model_type)
     other_names = family.unembeddings if family else ()
     return embedding, tuple(dict.fromkeys((head, *other_names)))
+
+
+def _stored_shapes(skeleton: Any) -> dict[str, tuple[int, ...]]:
+    """Give the shape of each of a skeleton's tensors, by every short name that it may have."""
+    shapes = {short_name(key): tuple(empty.shape) for key, empty in skeleton.state_dict().items()}
+    _, heads = _stored_names(skeleton)
+    return shapes | dict.fromkeys(heads, shapes[heads[0]])
 
 
 def _holds_a_model(source: Source) -> bool:

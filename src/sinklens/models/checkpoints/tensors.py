@@ -1,7 +1,7 @@
 """Reading a checkpoint one tensor at a time, so that it never has to be in memory whole.
 
-A tensor is asked for by its *short name*, such as "layers.0.mlp.up_proj.weight". That is its key in
-the file without prefixes such as "model.", which differ with the class that saved it.
+A tensor is asked for by its short name (see `names.py`). Nothing that is stored is passed over in
+silence: a tensor with no place in the model is refused, and so is a second set of weights.
 """
 
 import json
@@ -9,7 +9,7 @@ import pickle
 import re
 import zipfile
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -20,23 +20,25 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from sinklens.errors import SinklensError
+from sinklens.models.checkpoints.names import (
+    as_saved,
+    is_unused,
+    misshapen,
+    missing,
+    refuse_extra,
+    short_name,
+)
 from sinklens.models.checkpoints.source import Source
+from sinklens.models.devices import dtype_name
 
 Rearrange = Callable[[Tensor], Tensor]
 
 WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
 _BYTES_AT_ONCE = 2**25
-# Multimodal Gemma nests its text tower as `language_model.model.` or `model.language_model.`.
-_WRAPPERS = re.compile(r"^((model|language_model|transformer|gpt_neox)\.)+")
-
-
-def as_saved(key: str) -> str:
-    """Remove what torch.compile and DistributedDataParallel add to a tensor's name."""
-    return re.sub(r"^(module\.)+", "", key.replace("_orig_mod.", ""))
-
-
-def short_name(key: str) -> str:
-    return _WRAPPERS.sub("", as_saved(key))
+# Training scripts save the weights under one of these, beside the optimiser's state.
+_NESTS = ("model", "state_dict", "model_state_dict", "module")
+# Two sets of weights are compared on this many of each tensor's first entries.
+_N_COMPARED = 1024
 
 
 class TensorReader:
@@ -48,6 +50,9 @@ class TensorReader:
         self.source, self.dtype, self.device, self.adapter = source, dtype, device, adapter
         self.tied: tuple[str, ...] = ()
         """For a tied model, the embedding's name and then the head's. Files may hold just one."""
+        self.shapes: dict[str, tuple[int, ...]] = {}
+        """The shape of every tensor that the config calls for, where their names are known."""
+        self._finite: set[str] = set()
 
     def __contains__(self, name: str) -> bool:
         return name in self._locations
@@ -64,6 +69,14 @@ class TensorReader:
 
     def read(self, name: str, rearrange: Rearrange = torch.detach) -> Shaped[Tensor, "..."]:
         """Copy a tensor into contiguous memory, after `rearrange` has made a view of it."""
+        tensor = self._copy(name, rearrange)
+        # A streamed model reads a tensor many times, and one look at it is enough.
+        if name not in self._finite and not is_unused(name):
+            self._check_finite(name, tensor)
+            self._finite.add(name)
+        return tensor
+
+    def _copy(self, name: str, rearrange: Rearrange) -> Shaped[Tensor, "..."]:
         stored = self._stored(name)
         if not stored.is_floating_point():
             return stored.to(self.device, copy=True)
@@ -79,7 +92,29 @@ class TensorReader:
         return rearrange(tensor).contiguous()
 
     def read_rows(self, name: str, rows: Int[Tensor, "*batch"]) -> Float[Tensor, "*batch width"]:
-        return self._stored(name)[rows.cpu()].to(self.device, self.dtype)
+        embedded = self._stored(name)[rows.cpu()].to(self.dtype)
+        self._check_finite(name, embedded)
+        return embedded.to(self.device)
+
+    def check_names(self) -> None:
+        """Refuse what the stored names alone give away, unless they have yet to be downloaded."""
+        if self._files_at_hand():
+            _ = self._locations
+
+    def _check_finite(self, name: str, tensor: Shaped[Tensor, "..."]) -> None:
+        if _is_finite(tensor):
+            return
+        if _is_finite(self._stored(name)):
+            raise SinklensError(
+                f"The tensor {name!r} of {self.source.name} has values too large for "
+                f"{dtype_name(self.dtype)}. Use float32."
+            )
+        layer = re.search(r"\.(\d+)\.", name)
+        where = f"layer {layer[1]}" if layer else "a weight"
+        raise SinklensError(
+            f"In {self.source.name}, {where} holds NaN or infinite values, in the tensor {name!r}. "
+            "Download it again or, if its training diverged, use an earlier checkpoint."
+        )
 
     def files(self, prefixes: tuple[str, ...] = ("",)) -> list[str]:
         """List the files that hold tensors with these prefixes, without downloading any."""
@@ -111,54 +146,126 @@ class TensorReader:
         """Get a tensor as the adapter leaves it. One that it does not change is memory-mapped."""
         tensor = self._unadapted(name)
         if self.adapter:
-            return self.adapter.merged(name, tensor, self._overwritten_partner(name))
+            tensor = self.adapter.merged(name, tensor, self._overwritten_partner(name))
+        if tensor.shape != self.shapes.get(name, tensor.shape):
+            raise misshapen(self.source.name, name, tuple(tensor.shape), self.shapes[name])
         return tensor
 
     def _unadapted(self, name: str) -> Shaped[Tensor, "..."]:
         if name not in self:
-            raise SinklensError(
-                f"{self.source.name} has no tensor {name!r}, which its config.json calls for. "
-                "The config and the weights do not belong together: download or save them again."
-            )
+            raise missing(self.source.name, name)
         filename, key = self._locations[name]
-        with opened(self._path(filename)) as (_, get):
+        with opened(self._path(filename)) as (keys, get):
+            # A shard can hold more than its index says.
+            unlisted = set(keys) - self._file_of.keys()
+            refuse_extra(self.source.name, unlisted)
             return get(key)
 
     @cached_property
     def _locations(self) -> dict[str, tuple[str, str]]:
         """Each short name's file, and its key there. Tied names lead to whichever is stored."""
-        locations = {short_name(key): (file, key) for key, file in self._weight_map().items()}
+        locations: dict[str, tuple[str, str]] = {}
+        for key, file in self._file_of.items():
+            name = short_name(key)
+            if name in locations:
+                raise SinklensError(
+                    f"{self.source.name} holds one weight twice, as {locations[name][1]!r} and as "
+                    f"{key!r}. Save one model alone."
+                )
+            locations[name] = file, key
+        if self.shapes:
+            self._refuse_extra(
+                {name: locations[name][0] for name in locations.keys() - self.shapes}
+            )
         if stored := [locations[name] for name in self.tied if name in locations]:
             locations = dict.fromkeys(self.tied, stored[0]) | locations
         if self.adapter:
             self.adapter.check_stored(locations.__contains__)
         return locations
 
-    def _weight_map(self) -> dict[str, str]:
-        path = self._path(self._weights_file)
+    def _refuse_extra(self, file_of: dict[str, str]) -> None:
+        # An index can name anything. If the shard is damaged or holds code, that is the true cause.
+        for file in {file for name, file in file_of.items() if not is_unused(name)}:
+            if (self.source.folder / file).is_file():
+                self._weight_map(file)
+        refuse_extra(self.source.name, file_of)
+
+    @cached_property
+    def _file_of(self) -> dict[str, str]:
+        return self._weight_map(self._weights_file)
+
+    def _weight_map(self, weights_file: str) -> dict[str, str]:
+        """Give the file of each key in a weights' file, or in an index of shards."""
+        path = self._path(weights_file)
         if path.suffix == ".json":
             with _readable(path):
                 return json.loads(path.read_bytes())["weight_map"]
         with opened(path) as (keys, _):
-            return dict.fromkeys(keys, self._weights_file)
+            return dict.fromkeys(keys, weights_file)
 
     @cached_property
     def _weights_file(self) -> str:
         """The name of the weights' file or their shards' index. One that is here comes first."""
-        names = [name + suffix for name in WEIGHT_FILES for suffix in ("", ".index.json")]
-        at_hand = (name for name in names if (self.source.folder / name).is_file())
-        on_hub = (name for name in WEIGHT_FILES if self.source.download_size(name))
-        if filename := next(at_hand, None) or next(on_hub, None):
-            return filename
+        if at_hand := self._files_at_hand():
+            first, *others = at_hand
+            for other in others:
+                if self._are_rivals(first, other):
+                    raise SinklensError(
+                        f"{self.source.name} holds two sets of weights, in {first} and in {other}, "
+                        "and nothing says which is meant. Move the older out of its folder."
+                    )
+            return first
+        for name in WEIGHT_FILES:
+            if self.source.download_size(name):
+                return name
         raise SinklensError(
             f"{self.source.name} holds no weights: expected {' or '.join(WEIGHT_FILES)}, or "
             "their shards with an index. Save the model with transformers' save_pretrained."
         )
 
+    def _files_at_hand(self) -> list[str]:
+        names = [name + suffix for name in WEIGHT_FILES for suffix in ("", ".index.json")]
+        return [name for name in names if (self.source.folder / name).is_file()]
+
+    def _are_rivals(self, first: str, other: str) -> bool:
+        """Whether two of the weights' files or indices may stand for two different models."""
+        if other == f"{first}.index.json":
+            # Saving in one file removes older shards, but leaves their index.
+            shards = set(self._weight_map(other).values()) - {first}
+            return any(map(self.source.is_known_to_have, shards))
+        if self.source.commit:
+            return False
+        # A clone of a repository has one model in both formats, or only pointers for one of them.
+        with suppress(SinklensError):
+            ours, theirs = self._first_entries(first), self._first_entries(other)
+            return not all(
+                _are_equal(ours[name], theirs[name]) for name in ours.keys() & theirs.keys()
+            )
+        return False
+
+    def _first_entries(self, weights_file: str) -> dict[str, Shaped[Tensor, " entry"]]:
+        entries = {}
+        for filename in set(self._weight_map(weights_file).values()):
+            with opened(self._path(filename)) as (keys, get):
+                for key in keys:
+                    if not is_unused(short_name(key)):
+                        entries[short_name(key)] = get(key).flatten()[:_N_COMPARED].clone()
+        return entries
+
     def _path(self, filename: str) -> Path:
         if path := self.source.file(filename):
             return path
         raise SinklensError(f"{self.source.name} lacks the shard {filename}. Download it again.")
+
+
+def _is_finite(tensor: Shaped[Tensor, "..."]) -> bool:
+    # The extremes show any NaN or infinity, with no temporary of the tensor's size.
+    return not tensor.numel() or bool(torch.stack(tensor.aminmax()).isfinite().all())
+
+
+def _are_equal(first: Shaped[Tensor, " entry"], second: Shaped[Tensor, " entry"]) -> bool:
+    """Whether they are equal, once one is rounded to the other's dtype."""
+    return first.equal(second.to(first.dtype)) or second.equal(first.to(second.dtype))
 
 
 @contextmanager
@@ -171,7 +278,23 @@ def opened(path: Path) -> Iterator[tuple[list[str], Callable[[str], Tensor]]]:
         else:
             mappable = zipfile.is_zipfile(path)
             state = torch.load(path, map_location="cpu", weights_only=True, mmap=mappable)
-            yield list(state), state.__getitem__
+            tensors = _tensors_in(state, path)
+            yield list(tensors), tensors.__getitem__
+
+
+def _tensors_in(state: Any, path: Path) -> dict[str, Tensor]:
+    """Find the weights in what torch.save wrote, which may be a training script's whole state."""
+    if isinstance(state, dict):
+        for nest in _NESTS:
+            if isinstance(state.get(nest), dict):
+                return _tensors_in(state[nest], path)
+        tensors = {key: value for key, value in state.items() if isinstance(value, Tensor)}
+        if tensors and not any(isinstance(value, dict) for value in state.values()):
+            return tensors
+    raise SinklensError(
+        f"{path} holds no state dict, by itself or under one of {', '.join(_NESTS)}. Save the "
+        "model with transformers' save_pretrained."
+    )
 
 
 @contextmanager

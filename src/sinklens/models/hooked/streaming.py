@@ -11,7 +11,6 @@ from functools import partial
 from threading import Lock
 from typing import Any
 
-import torch
 from jaxtyping import Float, Int
 from torch import Tensor, nn
 
@@ -35,16 +34,7 @@ def inner_modules(model: Any) -> list[str]:
 
 def assign_weights(model: Any, module_name: str, weights: StateDict) -> None:
     """Make these tensors the weights of a module, without copying them."""
-    module = model.get_submodule(module_name)
-    for name, expected in module.named_parameters():
-        if weights[name].shape != expected.shape:
-            raise SinklensError(
-                f"{module_name}.{name} of {model.cfg.model_name} has the shape "
-                f"{tuple(weights[name].shape)}, but its config.json calls for "
-                f"{tuple(expected.shape)}. The config and the weights do not belong together: "
-                "download or save them again."
-            )
-    module.load_state_dict(weights, assign=True, strict=False)
+    model.get_submodule(module_name).load_state_dict(weights, assign=True, strict=False)
 
 
 class WeightStore:
@@ -90,11 +80,7 @@ class WeightStore:
         """Read the first blocks once, so that a missing or damaged weight is found before a run."""
         self.streaming = True
         for module_name in _large_modules(n_blocks, unembeds):
-            if not all(map(_is_finite, self.hold(module_name).parameters())):
-                raise SinklensError(
-                    f"The weights of {module_name} in {self.model.cfg.model_name} hold NaN or "
-                    "infinite values. Download or save them again."
-                )
+            self.hold(module_name)
         self.release()
 
     def hold(self, module_name: str) -> nn.Module:
@@ -152,11 +138,6 @@ def _large_modules(n_blocks: int, unembeds: bool) -> list[str]:
     if unembeds:
         names.append("unembed")
     return names
-
-
-def _is_finite(weight: Float[Tensor, "..."]) -> bool:
-    # The extremes show any NaN or infinity, with no temporary of the weight's size.
-    return bool(torch.stack(weight.aminmax()).isfinite().all())
 
 
 def store_of(model: object) -> WeightStore | None:
