@@ -109,7 +109,7 @@ RELEASED_SHAPES = {
         towers={"vision_config": VISION, "mm_tokens_per_image": 4},
     ),
     "Mistral": Shape("mistral", _GROUPED | _SLIDING),
-    "OLMo": Shape("olmo", {"clip_qkv": 1.5}, bos=None),
+    "OLMo": Shape("olmo", {"clip_qkv": 8.0}, bos=None),
     "OLMo 2": Shape("olmo2", bos="eos"),
     "OLMo 3": Shape("olmo3", _ALTERNATING | {"rope_scaling": _YARN}, bos="eos"),
     "Phi-2": Shape("phi", {"partial_rotary_factor": 0.5}, bos="eos"),

@@ -54,6 +54,7 @@ class Recording:
         cache: The keys and values of every layer.
         inputs: The input of each block.
         activations: For each layer, the recorded activations by hook name.
+        carried: What its run carried besides the residual.
         logits: The logits at the positions in `read`.
     """
 
@@ -63,12 +64,20 @@ class Recording:
     cache: KVCache = field(default_factory=KVCache)
     inputs: list[Tensor] = field(default_factory=list)
     activations: list[dict[str, Tensor]] = field(default_factory=list)
+    carried: dict[str, Tensor] = field(default_factory=dict)
     logits: Tensor = field(init=False)
 
     @property
     def first_read(self) -> int:
         """The first position whose logits are wanted, counted from the start."""
         return len(self.ids) + min(self.read)
+
+    def carried_at(self, positions: slice, n_rows: int = 1) -> dict[str, Tensor]:
+        """Return what a run of these positions carries, for each of its rows."""
+        return {
+            name: values[:, positions].expand(n_rows, -1, *values.shape[2:])
+            for name, values in self.carried.items()
+        }
 
     def get(self, layer: int, site: str) -> Float[Tensor, "pos ..."]:
         """Return a recorded activation, with positions first."""
@@ -143,7 +152,7 @@ def record(
         for _, run, activations in run_layers(backend, runs, [layer], hook_names):
             recordings[run].activations.append(activations.by_hook)
     for run, logits in zip(runs, unembed(backend, runs, [read] * len(runs)), strict=True):
-        recordings[run].logits = logits[0]
+        recordings[run].logits, recordings[run].carried = logits[0], run.carried
     return list(recordings.values())
 
 
@@ -193,7 +202,8 @@ def _start_of(backend: Backend, recorded: Recording, patch: Patch) -> _Start:
     layer = min(replacement.layer for replacement in patch)
     if backend.has_user_code:
         return _Start(layer, 0, False)
-    if len(patch) == 1 and patch[0].known:
+    # What is carried past the patch is this sequence's own, so later layers equal no other's.
+    if len(patch) == 1 and patch[0].known and not recorded.carried:
         return _Start(layer, patch[0].positions.stop, True)
     first_changed = min(replacement.positions.start for replacement in patch)
     return _Start(layer, min(first_changed, recorded.first_read), False)
@@ -242,7 +252,8 @@ def _patched_run(backend: Backend, recorded: Recording, patches: Sequence[Patch]
     ]
     residual = recorded.inputs[layer][:, position:].repeat(len(patches), 1, 1)
     cache = KVCache((known or recorded).cache, position, stores=False)
-    return Run(residual, cache, position, edits, recorded.mask, first_layer=layer)
+    carried = recorded.carried_at(slice(position, None), len(patches))
+    return Run(residual, cache, position, edits, recorded.mask, first_layer=layer, carried=carried)
 
 
 def _run_last_block(backend: Backend, first_read: int, run: Run) -> None:
@@ -250,9 +261,11 @@ def _run_last_block(backend: Backend, first_read: int, run: Run) -> None:
     layer, n_unread = backend.cfg.n_layers - 1, first_read - run.start
     run.cache.stores = True
     if n_unread:
-        unread = replace(run, residual=run.residual[:, :n_unread])
+        carried = {name: values[:, :n_unread] for name, values in run.carried.items()}
+        unread = replace(run, residual=run.residual[:, :n_unread], carried=carried)
         run_block(backend, layer, [unread], attention_only=True)
     run.residual, run.start = run.residual[:, n_unread:].clone(), first_read
+    run.carried = {name: values[:, n_unread:] for name, values in run.carried.items()}
     run_block(backend, layer, [run])
     run.cache.clear()
 
@@ -268,6 +281,7 @@ def run_with_gradients(
     start = 0 if backend.has_user_code else first_position
     residual = recorded.inputs[0][:, start:].detach().requires_grad_()
     run = Run(residual, KVCache(recorded.cache, start, stores=False), start, mask=recorded.mask)
+    run.carried = recorded.carried_at(slice(start, None))
     layers, hook_name = range(backend.cfg.n_layers), SITES[site]
     by_layer = [
         activations.by_hook[hook_name]

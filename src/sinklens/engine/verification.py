@@ -46,6 +46,7 @@ def dissect_and_verify(model: TransformersModel) -> None:
     tokens = _two_prompts(cfg.d_vocab, generator)
     expected, tolerance = _reference_logits(model, tokens.to(cfg.device), generator)
 
+    reasons = []
     for has_own_attention in (False, True):
         model.has_own_attention = has_own_attention
         try:
@@ -55,16 +56,17 @@ def dissect_and_verify(model: TransformersModel) -> None:
         except Exception as error:
             if isinstance(error, SinklensError) and has_own_attention:
                 raise
-            reason = f"{type(error).__name__}: {error}"
+            reasons.append(f"{type(error).__name__}: {error}")
             continue
         if gap <= tolerance:
             if not _masks_hide_tokens(model, tokens, tolerance):
                 cfg.lacks[Part.KEY_MASKS.value] = "its layers carry tokens past a mask on attention"
             return
-        reason = f"the logits differ by {gap:.1g} of their size, and {tolerance:.1g} is rounding"
+        reasons.append(f"logits differ by {gap:.1g} of their size, and {tolerance:.1g} is rounding")
     raise SinklensError(
         f"sinklens cannot run {cfg.model_name} a layer at a time: that pass differs from the "
-        f"model's own ({reason}). Its architecture, {cfg.original_architecture}, is not supported."
+        f"model's own, with sinklens's attention ({reasons[0]}) and with its own ({reasons[1]}). "
+        f"Its architecture, {cfg.original_architecture}, is not supported."
     )
 
 

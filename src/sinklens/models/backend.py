@@ -39,12 +39,18 @@ class Tap(Protocol):
     def __call__(self, hook_name: str, activation: Float[Tensor, "..."]) -> Float[Tensor, "..."]:
         """Return the activation that the back end is to go on with."""
 
+    def carry(self, name: str, values: Float[Tensor, "batch pos ..."]) -> None:
+        """Keep something of these tokens for a later block, such as keys that it reuses."""
+
 
 class _NoTap:
     hook_names: Collection[str] = ()
 
     def __call__(self, hook_name: str, activation: Float[Tensor, "..."]) -> Float[Tensor, "..."]:
         return activation
+
+    def carry(self, name: str, values: Float[Tensor, "batch pos ..."]) -> None:
+        """No block follows such a call."""
 
 
 NO_TAP: Tap = _NoTap()
@@ -65,6 +71,9 @@ class BlockTap(Tap, Protocol):
 
     positions: Tensor
     mask: KeyMask | None
+
+    def carried(self, name: str) -> Float[Tensor, "batch pos ..."]:
+        """Return what was given to `carry` under this name, for these tokens."""
 
     def attend(
         self,

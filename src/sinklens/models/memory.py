@@ -192,11 +192,12 @@ def block_bytes(cfg: ModelConfig) -> int:
 
 def vocabulary_bytes(cfg: ModelConfig) -> int:
     """Count the bytes of the embedding, which are also those of the unembedding."""
-    return residual_bytes(cfg, cfg.d_vocab)
+    return cfg.d_vocab * cfg.d_model * cfg.dtype.itemsize
 
 
 def residual_bytes(cfg: ModelConfig, n_tokens: int) -> int:
-    return n_tokens * cfg.d_model * cfg.dtype.itemsize
+    """Count the bytes that these tokens take from one block to the next."""
+    return n_tokens * (cfg.d_model + getattr(cfg, "d_carried", 0)) * cfg.dtype.itemsize
 
 
 def key_value_bytes(cfg: ModelConfig, n_tokens: int) -> int:

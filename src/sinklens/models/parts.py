@@ -26,6 +26,8 @@ class Part(StrEnum):
     """The keys can be read and changed."""
     UNROTATED_KEYS = "unrotated keys"
     """The keys can be read and changed before the rotary embedding gives them a position."""
+    KV_HEADS = "kv heads"
+    """Every layer has the same number of KV heads."""
     CIRCUITS = "circuits"
     """A head's effect on a token can be read from the first MLP, W_V and W_O, in every layer."""
 

@@ -86,6 +86,8 @@ def patch_filler(
     """
     experiment = Experiment(model, pairs, metric, answers, batch_size, progress)
     axes = filler_axes(model.cfg, experiment.pairs, site, layers, heads, segments)
+    if "kv_head" in axes:
+        require(model, [Part.KV_HEADS], "Patching single KV heads")
     points = {point for name in as_list(site) for point in SITES[name]}
     lengths = [len(pair.fillers["filled"]) for pair in experiment.pairs]
     starts = [len(pair.prefix) for pair in experiment.pairs]

@@ -66,6 +66,7 @@ def feeding(
     z = recorded.get(layer, "z")[None, : position + 1].clone().requires_grad_()
     # With z held fixed, the residual reaches the neuron by the direct path alone.
     run = Run(residual, KVCache(), edits=[Edit(layer, Z, lambda *_: z)])
+    run.carried = recorded.carried_at(slice(position + 1))
     (read,) = run_block(backend, layer, [run], {SITES["neurons"]})
     activation = read.by_hook[SITES["neurons"]][0, position, neuron]
     gradients = torch.autograd.grad(activation, [residual, z], materialize_grads=True)

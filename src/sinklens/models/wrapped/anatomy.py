@@ -44,6 +44,10 @@ def dissect(model: TransformersModel, tokens: Int[Tensor, "1 pos"]) -> None:
     model.layers = [
         _anatomy_of(layer, record, cfg) for layer, record in zip(layers, records, strict=True)
     ]
+    _find_shared_keys(model.layers, records)
+    lenders = {layer.keys_from for layer in model.layers if layer.keys_from is not None}
+    cfg.d_carried = sum(layer.d_embedding for layer in model.layers)
+    cfg.d_carried += len(lenders) * 2 * cfg.n_key_value_heads * cfg.d_head
     cfg.patternless = tuple(index for index, layer in enumerate(model.layers) if not layer.attends)
     cfg.uncached = tuple(range(cfg.n_layers)) if model.has_own_attention else cfg.patternless
 
@@ -62,12 +66,12 @@ def _note_heads(cfg: WrappedConfig, attentions: list[dict[str, Any]]) -> None:
     """Take the heads' number and size from the run, since configs do not all say them alike."""
     if not attentions:
         raise no_attention(cfg.model_name)
-    shapes = {(attention["n_heads"], *attention["value"].shape[2:]) for attention in attentions}
-    if len(shapes) > 1:
-        raise SinklensError(
-            f"The layers of {cfg.model_name} differ in their heads' number or size."
-        )
-    cfg.n_heads, cfg.n_key_value_heads, cfg.d_head = shapes.pop()
+    head_counts = {attention["n_heads"] for attention in attentions}
+    if len(head_counts) > 1:
+        raise SinklensError(f"The layers of {cfg.model_name} differ in their number of heads.")
+    cfg.n_heads = head_counts.pop()
+    cfg.n_key_value_heads = max(attention["value"].shape[2] for attention in attentions)
+    cfg.d_head = max(attention["value"].shape[3] for attention in attentions)
     cfg.learned_sinks = any(attention.get("sinks") is not None for attention in attentions)
 
 
@@ -77,9 +81,14 @@ def _anatomy_of(layer: nn.Module, record: LayerRecord, cfg: WrappedConfig) -> An
         mixer=record.attention.get("mixer") or _first_with_a_matrix(layer, children),
         attends=bool(record.attention),
         returns_tuple=record.returns_tuple,
+        d_embedding=getattr(layer, "hidden_size_per_layer_input", None) or 0,
     )
     if anatomy.attends:
-        _find_window(anatomy, record.attention.get("mask"), cfg)
+        anatomy.n_kv_heads, anatomy.d_head = record.attention["value"].shape[2:]
+        if isinstance(mask := record.attention.get("mask"), Mask):
+            _find_window(anatomy, mask, cfg)
+        else:
+            anatomy.window = _window_in_buffer(layer)
         _find_projections(anatomy, layer, record, cfg)
     if summands := _find_summands(record, anatomy.mixer):
         attention_end, mlp_end = summands
@@ -125,10 +134,8 @@ def _find_summands(record: LayerRecord, mixer: str) -> tuple[str, str] | None:
     return best if best and errors[best] <= rounding else None
 
 
-def _find_window(anatomy: Anatomy, mask: Any, cfg: WrappedConfig) -> None:
+def _find_window(anatomy: Anatomy, mask: Mask, cfg: WrappedConfig) -> None:
     """Ask the mask's rule how many queries can see the first key. Fewer than all means a window."""
-    if not isinstance(mask, Mask):
-        return
     positions = torch.arange(cfg.n_ctx, device=cfg.device)
     zero = positions[0]
 
@@ -146,6 +153,26 @@ def _find_window(anatomy: Anatomy, mask: Any, cfg: WrappedConfig) -> None:
         cfg.n_ctx = reach
 
 
+def _window_in_buffer(layer: nn.Module) -> int | None:
+    """Find the window of a layer that keeps its causal mask as a buffer, as GPT-Neo's do."""
+    for buffer in layer.buffers():
+        if buffer.dtype == torch.bool and buffer.ndim == 4:
+            sees_first_key = buffer[0, 0, :, 0]
+            if not sees_first_key.all():
+                return int(sees_first_key.sum())
+    return None
+
+
+def _find_shared_keys(layers: list[Anatomy], records: list[LayerRecord]) -> None:
+    """Note each layer that attended with the very tensor of keys that an earlier one made."""
+    maker_of: dict[int, int] = {}
+    for index, (layer, record) in enumerate(zip(layers, records, strict=True)):
+        if "key" in record.attention:
+            maker = maker_of.setdefault(record.attention["key"].data_ptr(), index)
+            if maker != index:
+                layer.keys_from = maker
+
+
 def _find_projections(
     anatomy: Anatomy, layer: nn.Module, record: LayerRecord, cfg: WrappedConfig
 ) -> None:
@@ -153,7 +180,7 @@ def _find_projections(
     attention = record.attention
     for path, call in _linear_calls(layer, record, anatomy.mixer).items():
         d_in, d_out = call.input.shape[-1], call.output.shape[-1]
-        if d_in == cfg.n_heads * cfg.d_head and d_out == cfg.d_model:
+        if d_in == cfg.n_heads * anatomy.d_head and d_out == cfg.d_model:
             anatomy.output_projection = path
         # These come before any norm and rotation, as TransformerLens's hooks do.
         for letter, kind in (("q", "query"), ("k", "key")):
@@ -162,6 +189,10 @@ def _find_projections(
                 anatomy.points[f"attn.hook_{letter}"] = path, "output"
         if d_in == cfg.d_model and (rows := _rows_that_gave(attention["value"], call.output)):
             anatomy.value_projection, anatomy.value_rows = path, rows
+    # Where Gemma 4 has no v_proj, k_proj gives the values too, so an edit there would reach both.
+    mixer = layer.get_submodule(anatomy.mixer)
+    if hasattr(mixer, "v_proj") and mixer.v_proj is None:
+        anatomy.points.pop("attn.hook_k", None)
 
 
 def _rows_that_gave(
@@ -189,7 +220,7 @@ def _find_mlp(
     if len(linears) not in (2, 3) or has_experts:
         return
     *input_paths, output_path = linears
-    cfg.d_mlp = linears[output_path].input.shape[-1]
+    cfg.d_mlp = anatomy.d_mlp = linears[output_path].input.shape[-1]
     steps = (_child_before(record, mlp), mlp, mlp_end)
     anatomy.mlp = list(dict.fromkeys(name for name in steps if name))
     anatomy.points["mlp.hook_post"] = output_path, "input"
@@ -246,12 +277,16 @@ def _missing_parts(model: TransformersModel) -> dict[str, str]:
     reasons = {}
     if any(ACT not in layer.points for layer in layers):
         reasons[Part.MLP] = "not every layer has a plain MLP"
+    elif len({layer.d_mlp for layer in layers}) > 1:
+        reasons[Part.MLP] = "its MLPs differ in width"
     if any("hook_mlp_out" not in layer.points for layer in layers):
         reasons[Part.MLP_OUTPUTS] = "its layers are no plain sum of attention's output and an MLP's"
     if model.has_own_attention:
         reasons[Part.KEYS] = "its attention does not show its keys"
     if any("attn.hook_k" not in layer.points for layer in attending):
         reasons[Part.UNROTATED_KEYS] = "its keys are seen only after their rotation"
+    if len({layer.n_kv_heads for layer in attending}) > 1:
+        reasons[Part.KV_HEADS] = "its layers differ in their number of KV heads"
     if not all(layer.output_projection for layer in attending):
         reasons[Part.OUTPUT_WEIGHTS] = "its heads have no plain W_O"
     if not layers[0].mlp:

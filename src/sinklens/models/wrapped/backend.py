@@ -7,7 +7,7 @@ stand-ins note the embedding and the arguments that they are given, or return a 
 that the frame unembeds it. The real layers are then called one by one, with those arguments.
 """
 
-from collections import OrderedDict
+from collections import OrderedDict, defaultdict
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from copy import copy
@@ -91,7 +91,12 @@ class TransformersBackend:
         positions = torch.tensor(position_rows)
         with torch.no_grad():
             calls = self._layer_calls(torch.zeros_like(positions), positions)
-        return [_without_input(args, kwargs) for args, kwargs in calls]
+        found = [_without_input(args, kwargs) for args, kwargs in calls]
+        # A layer's own embedding depends on the tokens, so `embed` has the runs carry it.
+        return [
+            (args[1:] if anatomy.d_embedding else args, kwargs)
+            for anatomy, (args, kwargs) in zip(self.model.layers, found, strict=True)
+        ]
 
     def embed(
         self, tokens: Int[Tensor, "batch pos"], positions: Int[Tensor, "batch pos"], tap: Tap
@@ -105,8 +110,11 @@ class TransformersBackend:
             return torch.cat([embedded[:, :n_padding], tapped], dim=1)
 
         with hooked([(self.frame.get_input_embeddings(), tap_tokens)]):
-            first_call = self._layer_calls(padded, positions)[0]
-        return hidden_of(*first_call)[:, n_padding:]
+            calls = self._layer_calls(padded, positions)
+        for layer, (args, _) in enumerate(calls):
+            if self.model.layers[layer].d_embedding:
+                tap.carry(f"embedding {layer}", args[1])
+        return hidden_of(*calls[0])[:, n_padding:]
 
     def unembed(
         self, residual: Float[Tensor, "batch pos d_model"], tap: Tap
@@ -125,6 +133,10 @@ class TransformersBackend:
     ) -> Float[Tensor, "batch pos d_model"]:
         args, kwargs = self._arguments(tuple(map(tuple, tap.positions.tolist())))[layer]
         anatomy, resid_pre = self.model.layers[layer], tap(RESID_PRE, residual)
+        if anatomy.d_embedding:
+            args = (tap.carried(f"embedding {layer}"), *args)
+        if "shared_kv_states" in kwargs:
+            kwargs = kwargs | {"shared_kv_states": _shared_keys(anatomy.keys_from, tap)}
         with fast_products(), ExitStack() as stack:
             if not anatomy.attends:
                 self._show_nan(residual, tap)
@@ -156,7 +168,11 @@ class TransformersBackend:
             # No module gives the keys before their rotation, so they can be edited only here.
             key = tap("attn.hook_k", key)
         query, key = tap("attn.hook_rot_q", query), tap("attn.hook_rot_k", key)
-        return tap.attend(query, key, tap("attn.hook_v", value), window=anatomy.window, **options)
+        value = tap("attn.hook_v", value)
+        if any(later.keys_from == layer for later in self.model.layers):
+            tap.carry(f"keys {layer}", key)
+            tap.carry(f"values {layer}", value)
+        return tap.attend(query, key, value, window=anatomy.window, **options)
 
     def _add_hooks(
         self, stack: ExitStack, layer: int, resid_pre: Float[Tensor, "batch pos d_model"], tap: Tap
@@ -164,7 +180,7 @@ class TransformersBackend:
         """Hook the layer's modules for what the tap asks for, until `stack` closes."""
         anatomy = self.model.layers[layer]
         hooks = {name: partial(tap, name) for name in anatomy.points if name in tap.hook_names}
-        head_counts = {"attn.hook_q": self.cfg.n_heads, "attn.hook_k": self.cfg.n_key_value_heads}
+        head_counts = {"attn.hook_q": self.cfg.n_heads, "attn.hook_k": anatomy.n_kv_heads}
         for hook_name, n_heads in head_counts.items():
             if hook_name in hooks:
                 hooks[hook_name] = partial(_by_head, hooks[hook_name], n_heads)
@@ -195,6 +211,14 @@ class TransformersBackend:
 def _without_input(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
     """Return a layer's arguments without its input, which comes first or as `hidden_states`."""
     return args[1:], {name: value for name, value in kwargs.items() if name != "hidden_states"}
+
+
+def _shared_keys(maker: int | None, tap: BlockTap) -> dict[str, tuple[Tensor, ...]]:
+    """Make the mapping in which a layer looks up an earlier one's keys and values, by any name."""
+    if maker is None:
+        return {}
+    shared = tuple(tap.carried(f"{kind} {maker}").transpose(1, 2) for kind in ("keys", "values"))
+    return defaultdict(lambda: shared)
 
 
 def _tap_intercepted(

@@ -56,7 +56,7 @@ class TransformersInternals:
         layer = int(module_name.split(".")[1])
         anatomy = model.layers[layer]
         value_rows = model.matrix(layer, anatomy.value_projection)[anatomy.value_rows]
-        w_v = value_rows.unflatten(0, (-1, self.cfg.d_head)).mT
+        w_v = value_rows.unflatten(0, (-1, anatomy.d_head)).mT
         return {"W_V": w_v, "W_O": self.output_weights(layer)}
 
     @contextmanager

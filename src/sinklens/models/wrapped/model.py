@@ -24,14 +24,16 @@ class WrappedConfig:
     """The `cfg` of a TransformersModel: a `ModelConfig`, with what is special to this back end.
 
     Attributes:
+        n_key_value_heads, d_head: The largest, where layers differ in them.
         weights_per_block: The mean number of weights in a layer.
         patternless: The layers with no softmax attention.
         uncached: The layers whose state cannot be kept, so that they read all earlier tokens again.
         learned_sinks: Whether each head has a learned score that takes attention from all keys.
         first_mlp_sees_attention: Whether the first MLP's input depends on more than its token.
+        d_carried: The width of what a token takes through the layers beside its residual.
         lacks: Each `Part` that the model does not have, with the reason.
 
-    All but the first are filled in when the model is first run, by `anatomy.dissect`.
+    Those after `weights_per_block` are filled in when the model is first run, by `anatomy.dissect`.
     """
 
     model_name: str
@@ -52,12 +54,16 @@ class WrappedConfig:
     uncached: tuple[int, ...] = ()
     learned_sinks: bool = False
     first_mlp_sees_attention: bool = True
+    d_carried: int = 0
     lacks: dict[str, str] = field(default_factory=dict)
 
     @classmethod
     def of(cls, model: Any, name: str, dtype: torch.dtype, device: torch.device) -> "WrappedConfig":
         """Read the sizes of a transformers model, which may be on the meta device."""
         config = model.config.get_text_config()
+        if getattr(config, "is_heterogeneous", False):
+            # Such a config refuses to give a size in which its layers differ.
+            config = config.per_layer_config[0]
         layers = model.get_submodule(layers_of(model))
         n_heads = getattr(config, "num_attention_heads", None)
         has_attention = any("att" in type(module).__name__.lower() for module in layers.modules())
@@ -103,24 +109,33 @@ class Anatomy:
         mixer: The module through which tokens see each other: attention, or a recurrent layer.
         attends: Whether that module has softmax attention.
         window: How many keys a query can see, or None for all.
+        n_kv_heads, d_head: The number of its heads of values, and their size.
+        keys_from: The earlier layer whose keys and values it reuses, as Gemma 4's last layers do.
+        d_embedding: The width of the layer's own embedding of each token, if it is given one.
         is_sequential: Whether the MLP reads what attention has written, and does not run beside it.
         returns_tuple: Whether the layer returns its residual inside a tuple.
         output_projection: The linear module that is W_O, if one is.
         value_projection: The linear module that holds W_V, if one does.
         value_rows: The rows of its weight that are W_V. Others may give queries and keys.
         mlp: A dense MLP with any norms before and after it, in the order that they run.
+        d_mlp: The number of its neurons.
     """
 
     points: dict[str, tuple[str, str]] = field(default_factory=dict)
     mixer: str = ""
     attends: bool = False
     window: int | None = None
+    n_kv_heads: int = 0
+    d_head: int = 0
+    keys_from: int | None = None
+    d_embedding: int = 0
     is_sequential: bool = False
     returns_tuple: bool = False
     output_projection: str = ""
     value_projection: str = ""
     value_rows: list[int] = field(default_factory=list)
     mlp: list[str] = field(default_factory=list)
+    d_mlp: int = 0
 
 
 class TransformersModel:
