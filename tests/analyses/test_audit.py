@@ -286,7 +286,7 @@ def test_a_grown_and_streamed_audit_equals_a_whole_one(audit, cli, tmp_path):
 def test_owen_et_als_figures_for_gpt2(cli, real, reference_data, tmp_path):
     """Owen et al. (arXiv 2503.22329) report these peaks, and a small rise in loss without one."""
     flags = ["--text", reference_data / "wikitext-2-test.txt", "--window-tokens", 64, "--limit", 2]
-    flags += ["--set", "audit.first=[4]", "--out", tmp_path]
+    flags += ["--bos", "--set", "audit.first=[4]", "--out", tmp_path]
     said = cli("run", "audit", "--model", "openai-community/gpt2", *flags).output
     run = sl.load_run(tmp_path)
     largest = run["audit"].sel(prompt=0, rank=0, layer=slice(2, 9))
@@ -301,7 +301,7 @@ def test_owen_et_als_figures_for_gpt2(cli, real, reference_data, tmp_path):
 @pytest.mark.slow
 def test_gpt2s_perplexity_on_the_first_windows_of_wikitext(real, reference_data):
     model = real("gpt2")
-    windows = sl.make_windows(model, reference_data / "wikitext-2-test.txt", 1024)
+    windows = sl.make_windows(model, reference_data / "wikitext-2-test.txt", 1024, bos=True)
     assert len(windows) == 280
     loss = sl.measure_loss(model, windows[:20])["loss"]
     assert float(np.exp(loss.mean())) == pytest.approx(31.36, abs=0.01)

@@ -200,12 +200,16 @@ class _Dose(Measurement):
             self.logprobs[row] = answer_logprob(run_logits, answer)
 
     def change_from(self, plain: "_Dose", row: int, with_choices: bool) -> dict[str, Any]:
-        before, after = (torch.stack(list(run.last_z[row].values())) for run in (plain, self))
+        # Layer by layer, since heads can differ in size between layers.
+        relative_norms = [
+            (self.last_z[row][layer] - before).norm(dim=-1) / before.norm(dim=-1)
+            for layer, before in plain.last_z[row].items()
+        ]
         n_queries = len(self.layers) * len(self.pairs[row].question)
-        values = {
+        values: dict[str, Any] = {
             "kl": kl_divergence(plain.logits[row], self.logits[row]).clamp(min=0),
             "filler_mass": self.sums[row]["filler_mass"] / n_queries,
-            "relative_norm": ((after - before).norm(dim=-1) / before.norm(dim=-1)).nanmean(),
+            "relative_norm": torch.stack(relative_norms).nanmean(),
         }
         if row in self.logprobs:
             values["answer_logprob_change"] = self.logprobs[row] - plain.logprobs[row]

@@ -90,7 +90,9 @@ _PANELS = {
         Flag("prompts", "A file or a hub data set. Default: those built in."),
         Flag("task", f"Generate the prompts: {', '.join(TASKS)}."),
         Flag("difficulty", "The task's number of intermediates. Default: 2.", int),
-        Flag("text", "In place of prompts, a file or a hub data set of text to cut into windows."),
+        Flag(
+            "text", "In place of prompts, a file, a folder or a hub data set to cut into windows."
+        ),
         Flag("window_tokens", "A window's length. Default: 256.", int),
         Flag("limit", "Use the first N prompts or windows.", int),
     ],
@@ -112,7 +114,11 @@ _PANELS = {
     "Template": [
         Flag("instruction", "What the model is told before the question."),
         Flag("template", "The whole prompt, with {question}, {filler} and any {choices}."),
-        Flag("bos", "Whether the BOS token comes first. Default: yes.", bool),
+        Flag(
+            "bos",
+            "Whether the BOS token comes first. Default: yes; in windows, as tokenised.",
+            bool,
+        ),
         Flag("chat_template", "Default: the model's own, unless --template is given.", bool),
         Flag("chat_option", "Repeatable.", list[str], "chat_options", assignments, "NAME=VALUE"),
         Flag("assistant_opening", "The start of the model's reply. It may hold {filler}."),

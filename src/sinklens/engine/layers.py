@@ -216,6 +216,13 @@ class _Tap:
             self.activations[index].by_hook[hook_name] = activation
         return activation
 
+    def carry(self, name: str, values: Float[Tensor, "batch pos ..."]) -> None:
+        for run, part in zip(self.runs, self.split(values), strict=True):
+            run.carried[name] = part.clone()
+
+    def carried(self, name: str) -> Float[Tensor, "batch pos ..."]:
+        return self.join([run.carried[name] for run in self.runs])
+
     def join(self, parts: Sequence[Tensor]) -> Float[Tensor, "..."]:
         """Copy the runs' tokens side by side into one row. A single run keeps its batch shape."""
         if len(parts) == 1:

@@ -102,6 +102,7 @@ class Run:
         mask: What is hidden from these tokens' queries, besides the future.
         first_layer: The first layer to run. A patched run starts where its patch is.
         padding: For a padded batch, how many of each sequence's first keys are padding.
+        carried: What later blocks need of these tokens besides the residual, as [batch, pos, ...].
     """
 
     residual: Float[Tensor, "batch pos d_model"]
@@ -111,6 +112,7 @@ class Run:
     mask: KeyMask | None = None
     first_layer: int = 0
     padding: Sequence[int] = ()
+    carried: dict[str, Tensor] = field(default_factory=dict)
 
     @property
     def n_tokens(self) -> int:

@@ -34,6 +34,11 @@ def bos_of(model: Any) -> int | None:
     return model.tokenizer.bos_token_id
 
 
+def adds_bos(tokenizer: Any) -> bool:
+    """Whether the tokenizer puts a BOS before a text when it is left to itself."""
+    return tokenizer.encode("a")[:1] == [tokenizer.bos_token_id]
+
+
 def encode_text(tokenizer: Any, text: str, special: bool = False) -> tuple[int, ...]:
     """Return the ids of a text that starts a sequence. `continuation.py` has those of any other.
 

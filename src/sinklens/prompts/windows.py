@@ -11,7 +11,7 @@ from sinklens.prompts.corpus_tokens import pieces_of
 from sinklens.prompts.pairs import CONTROLS, Pair, check_fits, fingerprint
 from sinklens.prompts.prompt import Prompt
 from sinklens.prompts.reading.texts import Corpus, CorpusText, corpus_of_rows, open_corpus
-from sinklens.prompts.tokens import decode, storable, tokenizer_of
+from sinklens.prompts.tokens import adds_bos, decode, storable, tokenizer_of
 
 DEFAULT_TOKENS = 256
 _NO_FILLERS = dict.fromkeys(("plain", "filled", "arm", *CONTROLS), ())
@@ -98,7 +98,7 @@ def are_windows(pairs: Iterable[Pair]) -> bool:
 def _first_token(tokenizer: Any, bos: bool | None) -> Any:
     """Return the BOS if the windows are to start with it, or else None."""
     if bos is None:
-        bos = tokenizer.encode("a")[:1] == [tokenizer.bos_token_id]
+        bos = adds_bos(tokenizer)
     elif bos and tokenizer.bos_token_id is None:
         warn("This model's tokenizer has no BOS, so the windows start without one.")
     return tokenizer.bos_token_id if bos else None

@@ -19,6 +19,7 @@ from sinklens.report.estimates import (
     quote,
     signed,
 )
+from sinklens.report.privacy import shareable, shareable_result
 from sinklens.report.rendering import render
 from sinklens.report.sections import side_by_side, written_topics
 from sinklens.report.verdicts import verdict_rows
@@ -31,6 +32,7 @@ from sinklens.results.verdicts import judge_claims
 # With fewer, the sign test cannot reach 0.05.
 _FEWEST_PROMPTS = 6
 _MOST_TOLD, _MOST_SETTINGS = 3, 5
+_MOST_PARTS_OF_LINK = 4
 
 
 def write_comparison(path: str | os.PathLike[str], *folders: str | os.PathLike[str]) -> Path:
@@ -45,7 +47,10 @@ def write_comparison(path: str | os.PathLike[str], *folders: str | os.PathLike[s
     runs = open_runs(folders)
     base, measured = runs[0].name, list(measures(runs))
     drawn = [each for each in measured if any(x.fillna(0).any() for x in each.values.values())]
-    settings = {key: list(map(_setting, own)) for key, own in differing_settings(runs).items()}
+    settings = {
+        key: [_setting(value) for value in shareable(values, key)]
+        for key, values in differing_settings(runs).items()
+    }
     rows = [[key, *own] for key, own in settings.items()]
     differing = Table("Settings that differ", "", ["Setting", *(run.name for run in runs)], rows)
     labelled = [(run.name, _by_own_name(run)) for run in runs]
@@ -83,12 +88,18 @@ def _links(page: Path, runs: Sequence[StoredRun]) -> dict[str, str]:
     if index := index_above(runs[0].folder):
         pages = {"All studies": index} | pages
     # A page is sent to others, so it names no folder that lies far from it.
-    near = {label: x for label, x in pages.items() if x.is_file() and x.is_relative_to(here.parent)}
-    return {label: Path(os.path.relpath(x, here)).as_posix() for label, x in near.items()}
+    links = {}
+    for label, target in pages.items():
+        if target.is_file() and target.is_relative_to(here.parent):
+            link = Path(os.path.relpath(target, here))
+            is_through_root = here.parent == Path(here.anchor) and link.parts[0] == ".."
+            if len(link.parts) <= _MOST_PARTS_OF_LINK and not is_through_root:
+                links[label] = link.as_posix()
+    return links
 
 
 def _by_own_name(run: StoredRun) -> dict[str, xr.Dataset]:
-    return {result.attrs["analysis"]: result for result in run.results.values()}
+    return {result.attrs["analysis"]: shareable_result(result) for result in run.results.values()}
 
 
 def _setting(value: object) -> str:

@@ -15,6 +15,7 @@ from sinklens.report.blocks import Heads, LayerRanges, Options, Results
 from sinklens.report.caveats import caveats, mismatch
 from sinklens.report.head.page import head_pages
 from sinklens.report.headline import headline
+from sinklens.report.privacy import shareable, shareable_reasons
 from sinklens.report.prompt.page import measures_of, prompt_pages
 from sinklens.report.rendering import render
 from sinklens.report.sections import by_analysis, opening, settings_rows, topics_for
@@ -56,12 +57,13 @@ def write_report(
     `settings` are further rows for the settings table.
     `prompts` gives the text that the results lack: a row per prompt label, with its "question"
     and any "answer" and "choices".
-    `notes` say what was left out or changed before anything was measured.
+    `notes` are warnings, such as of what was left out or changed.
     `failures` maps each part of the study that failed to the reason, and `undefined` each part
     that has no value on this model and these prompts. The first screen names them.
     `links` maps the labels of other pages to their paths, relative to this one.
 
-    The file replaces an earlier report, and nothing else.
+    The file replaces an earlier report, and nothing else. It gives only the last name of any path,
+    and no server's address.
     """
     if not isinstance(path, str | os.PathLike):
         raise SinklensError('Give the file to write first: write_report("report.html", attention).')
@@ -69,6 +71,7 @@ def write_report(
     named = by_analysis(results)
     if warning := mismatch(named):
         warnings.warn(warning, SinklensWarning, stacklevel=2)
+    shown_settings = shareable(settings or {})
     options = Options(heads, skip_first_token, layer_ranges)
     has_filler = any("filler" in (*result.attrs, *result.dims) for result in named.values())
     subject = "Attention sinks" if "audit" in named else "Attention heads"
@@ -82,17 +85,17 @@ def write_report(
         title=title or f"{subject} in {heading_name(results[0].attrs['model'])}",
         kind="report",
         warning=warning,
-        failures=failures or {},
-        undefined=undefined or {},
-        notes=list(dict.fromkeys([*notes, *notes_of(results)])),
-        headline=headline(named, str((settings or {}).get("Prompt set", ""))),
+        failures=shareable_reasons(failures or {}),
+        undefined=shareable_reasons(undefined or {}),
+        notes=list(dict.fromkeys(shareable([*notes, *notes_of(results)]))),
+        headline=headline(named, str(shown_settings.get("Prompt set", ""))),
         opening=opening(named, options),
         verdicts=verdict_rows(judge_claims(*named.values())),
         caveats=caveats(named),
         questions=questions,
         model=short_name(results[0].attrs["model"]),
         links=links or {},
-        settings=settings_rows(named, settings or {}),
+        settings=settings_rows(named, shown_settings),
         has_filler=has_filler,
         sampled=_sampled(named),
         has_controls=has_filler and any(map(controls_of, named.values())),

@@ -16,6 +16,7 @@ from sinklens.errors import SinklensError, unknown
 from sinklens.report import topics
 from sinklens.report.blocks import Chart, Options, Results
 from sinklens.report.caveats import caveats
+from sinklens.report.privacy import shareable_result
 from sinklens.report.selections import with_dimensions
 from sinklens.report.settings import merged_rows, provenance_rows
 from sinklens.report.topic import Topic
@@ -117,7 +118,7 @@ def by_analysis(results: Sequence[object]) -> Results:
                 "report for each."
             )
     return {
-        f"{name} {at + 1}" if at else name: result
+        f"{name} {at + 1}" if at else name: shareable_result(result)
         for name, group in groups.items()
         for at, result in enumerate(group)
     }

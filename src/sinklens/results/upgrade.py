@@ -75,6 +75,7 @@ _LATER_SETTINGS: dict[str, Any] = {
     "template": None,
     "bos": True,
     "examples": None,
+    "examples_split": None,
     "shots": None,
     "history": [],
     "chat_options": {},
@@ -129,6 +130,8 @@ def up_to_date(name: str, result: xr.Dataset) -> xr.Dataset:
         name: The name that the result is stored under.
         result: The result, as any release wrote it.
     """
+    if "server" in result.attrs and "dtype" not in result.attrs:
+        result = result.assign_attrs(dtype="unknown")
     if "question" in result.attrs:
         return result
     analysis = result.attrs.get("analysis", name)

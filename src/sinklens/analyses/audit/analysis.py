@@ -54,7 +54,8 @@ def _plan(job: Job) -> list[Task]:
     cfg, windows, attrs = job.cfg, job.pairs, {}
     if not are_windows(windows):
         n_tokens, limit = job.study_keys["window_tokens"], len(job.pairs)
-        windows = make_windows(job.checkpoint, None, n_tokens, job.layout["bos"], limit=limit)
+        bos = job.layout["bos"] if "bos" in job.given else None
+        windows = make_windows(job.checkpoint, None, n_tokens, bos, limit=limit)
         attrs = {"own_prompts": "windows of sinklens's model-written text"}
     windows, first = windows[: settings.limit], sorted(set(settings.first))
     length = len(windows[0].plain_ids)
@@ -72,7 +73,9 @@ def _plan(job: Job) -> list[Task]:
     n_neurons = min(N_NEURONS, cfg.d_mlp // 2)
 
     def neurons(model: Model, _: list[Pair], __: Sequence[str], surveyed: Results) -> Results:
-        sink = _sink_to_explain(surveyed["audit"])
+        if not has_sink(surveyed["audit"]):
+            return {}
+        sink = main_sink(surveyed["audit"])
         if sink == LEARNED:
             raise Undefined("A learned sink is a weight of its head, which no neuron makes.")
         if sink != 0:
@@ -84,7 +87,9 @@ def _plan(job: Job) -> list[Task]:
         return {SINK_NEURONS.name: SINK_NEURONS.describe(trace[of_first_token]).assign_attrs(attrs)}
 
     def ablations(model: Model, chunk: list[Pair], _: Sequence[str], surveyed: Results) -> Results:
-        _sink_to_explain(surveyed["audit"])
+        # Without a sink there is nothing to take away, and the survey says so.
+        if not has_sink(surveyed["audit"]):
+            return {}
         result = ablate(model, chunk, surveyed["audit"], settings.window, first)
         return {SINK_ABLATIONS.name: result.assign_attrs(attrs)}
 
@@ -115,13 +120,6 @@ def _plan(job: Job) -> list[Task]:
             n_consulted=len(windows),
         ),
     ]
-
-
-def _sink_to_explain(survey: xr.Dataset) -> int:
-    """Return the main sink. Without one, a mechanism or an ablation would be of nothing."""
-    if not has_sink(survey):
-        raise Undefined("No position is a sink, so there is nothing to explain.")
-    return main_sink(survey)
 
 
 AUDIT = Analysis(

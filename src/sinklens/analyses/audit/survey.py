@@ -23,7 +23,7 @@ from sinklens.models.backend import PATTERN, RESID_POST
 from sinklens.models.config import patternless
 from sinklens.models.model import Model, window_of
 from sinklens.prompts.pairs import Pair, fingerprint
-from sinklens.prompts.tokens import token_texts
+from sinklens.prompts.tokens import adds_bos, token_texts
 from sinklens.results.variables import Variable
 
 N_LARGEST = 5
@@ -243,10 +243,6 @@ def _as_gu_et_al_cut_it(window: Pair) -> Pair:
     text = window.plain_ids[1:] if window.settings["bos"] == "yes" else window.plain_ids
     own_start = [tokenizer.bos_token_id] if adds_bos(tokenizer) else []
     return with_tokens(window, [*own_start, *text][:GU_TOKENS])
-
-
-def adds_bos(tokenizer: object) -> bool:
-    return tokenizer.encode("a")[0] == tokenizer.bos_token_id  # type: ignore[attr-defined]
 
 
 def with_tokens(window: Pair, ids: Sequence[int]) -> Pair:

@@ -33,6 +33,10 @@ class Mask:
 
     rule: Callable[..., Tensor]
 
+    def __getitem__(self, _: Any) -> "Mask":
+        """Gemma 4 cuts its masks down to the queries whose logits are wanted, which here is all."""
+        return self
+
 
 def _attention(
     module: Any,

@@ -50,6 +50,10 @@ class TransformersBackend:
         self.model, self.cfg, self.has_user_code = model, model.cfg, has_user_code
         self.can_pack = not has_user_code and not model.cfg.uncached
         self.frame = twin(model.original, "eager" if model.has_own_attention else NAME, with_hooks)
+        for module in self.frame.modules():
+            # Llama 4 would scale a query by its place in the packed row, and not by its position.
+            if hasattr(module, "attn_temperature_tuning"):
+                module.attn_temperature_tuning = False
         frame_layers = self.frame.get_submodule(layers_of(self.frame))
         self.layers = list(frame_layers)
         for layer, module in enumerate(self.layers):
@@ -140,7 +144,7 @@ class TransformersBackend:
         with fast_products(), ExitStack() as stack:
             if not anatomy.attends:
                 self._show_nan(residual, tap)
-                if tap.mask and anatomy.mixer:
+                if tap.mask and tap.mask.skips_tokens and anatomy.mixer:
                     mixer = self.layers[layer].get_submodule(anatomy.mixer)
                     hook = partial(_mask_recurrent_layer, tap.mask)
                     stack.enter_context(mixer.register_forward_hook(hook, with_kwargs=True))

@@ -97,6 +97,9 @@ def _context_length(config: Any) -> int:
     if rope.get("rope_type") == "longrope":
         # Past this length LongRoPE's angles depend on the prompt's, so no prefix could be shared.
         return rope.get("original_max_position_embeddings", n_ctx)
+    if getattr(config, "attn_temperature_tuning", False):
+        # From this position on Llama 4 scales its queries, which the back end does not.
+        return min(n_ctx, config.floor_scale - 1)
     return n_ctx
 
 

@@ -101,11 +101,6 @@ def read_table(
     return from_grid(rows, columns, source, header_optional)
 
 
-def read_plain_text(path: str | Path, encoding: str | None) -> str:
-    path = Path(os.path.expanduser(path))  # noqa: PTH111 (as above)
-    return _decode(_read_bytes(path), encoding, path.name)
-
-
 def _read_bytes(path: Path) -> bytes:
     try:
         with path.open("rb") as file:

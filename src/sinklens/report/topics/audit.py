@@ -179,11 +179,13 @@ def _peak(survey: xr.Dataset) -> str:
 
 
 def _measured_on(survey: xr.Dataset) -> str:
+    sentences = []
+    if "gu_sink_rate" in survey and has_sink(survey):
+        gu_rate = percent(float(survey["gu_sink_rate"].mean()))
+        sentences.append(f"Gu et al.'s sink rate, of the first token alone, is {gu_rate}.")
     bos = "start with the BOS" if survey.attrs["bos"] == "yes" else "have no BOS"
-    if "gu_sink_rate" not in survey or not has_sink(survey):
-        return f"The windows {bos}."
-    gu_rate = percent(float(survey["gu_sink_rate"].mean()))
-    return f"The windows {bos}. Gu et al.'s sink rate, of the first token alone, is {gu_rate}."
+    source = f", and are of {survey.attrs['text_read']}" if "text_read" in survey.attrs else ""
+    return " ".join([*sentences, f"The windows {bos}{source}."])
 
 
 def _top_neurons(neurons: xr.Dataset) -> list[tuple[int, int, float]]:

@@ -153,21 +153,20 @@ def _drop_the_impossible(
     """
     model_name = checkpoint.cfg.model_name
 
-    def can_stay(name: str, obstacle: str | None, is_named: bool) -> bool:
-        if obstacle and is_named:
-            raise SinklensError(
-                f"{name} cannot be done for {model_name}: {obstacle}. Leave it out."
-            )
-        if obstacle:
-            warn(f"Skipping {name} for {model_name}: {obstacle}.")
-        return not obstacle
+    def can_stay(name: str, cause: str | None, is_named: bool, fix: str = "Leave it out") -> bool:
+        if cause and is_named:
+            raise SinklensError(f"{name} cannot be done for {model_name}: {cause}. {fix}.")
+        if cause:
+            warn(f"Skipping {name} for {model_name}: {cause}.")
+        return not cause
 
     for name, analysis in list(parts.analyses.items()):
-        obstacle = missing_part(checkpoint, analysis.requires)
+        stays = can_stay(name, missing_part(checkpoint, analysis.requires), study.names(name))
         has_its_own_prompts = analysis.default_prompts and not study.has_prompts
-        if analysis.obstacle and not has_its_own_prompts:
-            obstacle = obstacle or analysis.obstacle(pairs)
-        if not can_stay(name, obstacle, study.names(name)):
+        if stays and analysis.obstacle and not has_its_own_prompts:
+            found = analysis.obstacle(pairs)
+            stays = not found or can_stay(name, found.cause, study.names(name), found.fix)
+        if not stays:
             del parts.analyses[name]
     if not parts.analyses:
         raise SinklensError(f"None of these analyses can be done for {model_name}.")

@@ -3,8 +3,10 @@
 from typing import Any, Literal
 
 from sinklens.analyses.base.settings import Section, Unkeyed
+from sinklens.errors import SinklensError
 from sinklens.prompts.prompt import Prompt
 from sinklens.prompts.reading.prompts import read_prompts
+from sinklens.prompts.reading.tables import option
 from sinklens.prompts.reading.texts import Corpus, open_corpus
 
 
@@ -31,15 +33,25 @@ class ReadingSettings(Section):
     def read_prompt_file(self, source: str | None) -> list[Prompt]:
         return read_prompts(source, **self._options())
 
-    def read_example_file(self, source: str) -> list[Prompt]:
-        """The examples are a file of their own, with the prompts' columns."""
-        return read_prompts(
-            source, **self._options(without={"split", "subset", "intermediate_columns"})
-        )
+    def read_example_file(
+        self, source: str, split: str | None, prompt_source: str | None
+    ) -> list[Prompt]:
+        """The examples have the prompts' columns, and a split of their own."""
+        options = self._options()
+        options["split"] = split
+        if source != prompt_source:
+            options["subset"] = None
+        if (source, split) != (prompt_source, self.split):
+            options["intermediate_columns"] = None
+        try:
+            return read_prompts(source, **options)
+        except SinklensError as error:
+            # The reader's advice is worded for prompts.
+            raise SinklensError(str(error).replace(option("split"), "--examples-split")) from error
 
     def open_corpus(self, source: str | None) -> Corpus:
         names = {"column", "split", "subset", "encoding", "delimiter", "header"}
         return open_corpus(source, **self.model_dump(include=names))
 
-    def _options(self, without: set[str] | None = None) -> dict[str, Any]:
-        return self.model_dump(include=set(ReadingSettings.model_fields), exclude=without)
+    def _options(self) -> dict[str, Any]:
+        return self.model_dump(include=set(ReadingSettings.model_fields))

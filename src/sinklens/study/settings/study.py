@@ -94,6 +94,7 @@ class Study(Layout, ReadingSettings):
     task_seed: Unkeyed[NonNegativeInt] = 0
     limit: Unkeyed[PositiveInt | None] = None
     examples: Unkeyed[str | None] = None
+    examples_split: Unkeyed[str | None] = None
     shots: Unkeyed[NonNegativeInt | None] = None
 
     analyses: Unkeyed[tuple[str, ...]] = DEFAULT_ANALYSES
@@ -173,6 +174,8 @@ class Study(Layout, ReadingSettings):
                 f"This study shows {self.shots} solved examples first. Give --examples a file of "
                 "them, or for none give --shots 0 --no-fill-examples."
             )
+        if self.examples_split and not self.examples:
+            raise SinklensError("--examples-split chooses a part of --examples. Give that too.")
         if self.relations and "census" not in self.analyses:
             raise SinklensError("Relations are scored by the census. Add it to the analyses.")
 
@@ -210,9 +213,9 @@ class Study(Layout, ReadingSettings):
     def read_examples(self) -> list[Prompt]:
         examples: list[Prompt] = []
         if self.examples:
-            examples = self.read_example_file(self.examples)
+            examples = self.read_example_file(self.examples, self.examples_split, self.prompts)
         elif self.draws_from_task and self.shots:
-            examples, _ = self._generated(0)
+            examples, _ = self._generated(1)
         if len(examples) < (self.shots or 0):
             source = self.examples or "a task"
             raise SinklensError(
