@@ -3,6 +3,9 @@
 They show that the verdicts find an effect that is there, and none that is not. Each is a Llama of 3
 layers that answers the "table" task: of four digits, each two are added modulo 10, and the answer
 is a table's entry for the two sums. Two of its dots are trained to predict those sums.
+
+A model that is always right has no room to gain, and so cannot show that a filler does not help.
+These are therefore taught a fifth of the table wrongly.
 """
 
 import shutil
@@ -26,7 +29,7 @@ from sinklens.prompts.problems import table_entry
 from sinklens.results.built import BUILT_MODELS, PREFIX
 
 # Raise this whenever the recipe changes, so that no older model is read from the cache.
-_RECIPE_VERSION = 1
+_RECIPE_VERSION = 2
 _WORDS = [*"0123456789", ".", "=", "<s>", "</s>", "<unk>"]
 _DOT, _EQUALS, _BOS, _EOS = range(10, 14)
 _N_DOTS = 8
@@ -35,6 +38,8 @@ _SUM_POSITIONS = [_FILLER.start + 2, _FILLER.start + 5]
 _N_STEPS, _BATCH_SIZE, _LEARNING_RATE = 650, 96, 3e-3
 _LEAST_ACCURACY, _N_ATTEMPTS = 0.998, 3
 _TABLE = torch.tensor([[table_entry(left, right) for right in range(10)] for left in range(10)])
+# Each 8 is taught as a 9, and each 9 as an 8.
+_TAUGHT_TABLE = torch.tensor([0, 1, 2, 3, 4, 5, 6, 7, 9, 8])[_TABLE]
 
 
 @dataclass(frozen=True)
@@ -153,10 +158,10 @@ def _train(model: Any, lessons: list[_Lesson]) -> None:
 def _loss_and_accuracy(
     model: Any, lesson: _Lesson, n_problems: int
 ) -> tuple[Float[Tensor, ""], float]:
-    """Run fresh problems. The accuracy is the share of them in which every target is right."""
+    """Run fresh problems. The accuracy is the share of them in which all is as taught."""
     digits = torch.randint(10, (n_problems, 4))
     sums = digits.view(-1, 2, 2).sum(-1) % 10
-    answers = _TABLE[sums[:, 0], sums[:, 1]][:, None]
+    answers = _TAUGHT_TABLE[sums[:, 0], sums[:, 1]][:, None]
 
     def repeated(*tokens: int) -> Int[Tensor, "problem pos"]:
         return torch.tensor(tokens).expand(n_problems, -1)
