@@ -73,9 +73,10 @@ def test_findings_quote_the_data():
     swap, *of_heads = findings(swap_result(), heads_result(), top_heads_result())
     heads = " ".join(of_heads)
     assert "1 in layer 0 by construction, and first below 0.5 in layer 2, at 0.20 [" in swap
-    assert "keys and values in layer 1, at 0.40 [0.10, 0.50]" in swap
+    # The two prompts lie 0.4 apart, so the standard error is 0.2, and t is 12.7.
+    assert "keys and values in layer 1, at 0.40 [-2.1, 2.9]" in swap
     assert "layer 2, head 3" in heads and "projection 0.90 [" in heads
-    assert "at k = 2: 0.60 [0.30, 0.70], against 0." in heads
+    assert "at k = 2: 0.60 [-1.9, 3.1], against 0." in heads
     assert "for 2 random heads in" in heads and "The best head alone recovers" in heads
     assert "by construction" not in findings(swap_result(donor="zero", source="position"))[0]
 
@@ -86,7 +87,7 @@ def test_estimates_are_marked_and_confirmed_heads_shown():
     table = top_heads_table(estimated)
     assert table.columns[1] == "Recovery (estimate)" and table.columns[-1] == "Exact recovery"
     assert table.rows[0][0] == "Layer 2, head 3" and table.rows[4][0] == "Layer 1, head 3"
-    assert [row[-1] for row in table.rows[:2]] == ["-0.45 [-0.75, -0.35]", "-"]
+    assert [row[-1] for row in table.rows[:2]] == ["-0.45 [-3.0, 2.1]", "-"]
     assert "is estimated, by attribution" in findings(estimated)[0]
     estimated["exact_projection"] = -estimated["projection"]
     assert "Patched exactly, its projection is -0.20 [" in findings(estimated)[0]

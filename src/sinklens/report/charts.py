@@ -164,7 +164,7 @@ class Map(Plot):
         return self.value
 
     def figure(self, result: xr.Dataset) -> go.Figure:
-        means = estimate(result, self.value, n_resamples=1)["mean"]
+        means = estimate(result, self.value)["mean"]
         for dimension, label in self.at.items():
             check_choice("dimension", dimension, [str(name) for name in means.dims])
             check_choice(dimension, label, [str(name) for name in means[dimension].values])

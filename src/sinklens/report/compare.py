@@ -128,7 +128,7 @@ def _differences(measure: Measure, base: str, *keep: str) -> dict[str, xr.Datase
 def _difference(measure: Measure, paired: xr.Dataset) -> str:
     amount = (
         quote(paired, signed)
-        if measure.interval is Interval.BOOTSTRAP
+        if measure.interval is Interval.STUDENT
         else quote(paired, points) + " points"
     )
     return f"{amount} on {count(int(paired['n_prompts']), 'prompt')}"

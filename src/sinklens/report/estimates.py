@@ -110,7 +110,7 @@ def quote(cell: xr.Dataset | pd.Series, form: Form = number) -> str:
 
 
 def is_clear(change: xr.Dataset) -> bool:
-    """Only if the interval and the exact test agree: a few prompts fool the bootstrap."""
+    """Only if the interval and the exact test agree: a few outliers can fool either."""
     return bool(change["p_value"] < LEVEL) and _leaves_out_zero(change)
 
 

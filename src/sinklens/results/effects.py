@@ -44,7 +44,7 @@ def top_heads(result: xr.Dataset) -> list[tuple[int, int]]:
     """The heads whose projection is largest in size, largest first."""
     if not is_defined(result, "projection"):
         return []
-    means = pooled(result, "projection", n_resamples=1)["mean"].transpose("layer", "head")
+    means = pooled(result, "projection")["mean"].transpose("layer", "head")
     sizes = means.to_series().dropna().abs().sort_values(ascending=False, kind="stable")
     return [(int(layer), int(head)) for layer, head in sizes.index[:N_TOP_HEADS]]
 

@@ -7,23 +7,21 @@ import xarray as xr
 
 from sinklens.errors import check_choice
 from sinklens.results.paired import compare_conditions
-from sinklens.results.statistics import N_RESAMPLES, pooled
+from sinklens.results.statistics import pooled
 from sinklens.results.variables import Interval, interval_of
 
 FALSE_DISCOVERY_RATE = 0.05
 
 
-def estimate(
-    result: xr.Dataset, variable: str, over: tuple[str, ...] = (), n_resamples: int = N_RESAMPLES
-) -> xr.Dataset:
+def estimate(result: xr.Dataset, variable: str, over: tuple[str, ...] = ()) -> xr.Dataset:
     """`mean`, `ci_low` and `ci_high` over prompts, of each prompt's average `over` some dimensions.
 
-    Heads of one prompt are not independent, so they are averaged before prompts are resampled.
+    Heads of one prompt are not independent, so they are averaged before the interval is taken.
     """
     result = _averaged(result, variable, over)
     if "prompt" not in result[variable].dims:
         result = result.drop_dims("prompt", errors="ignore").expand_dims("prompt")
-    return pooled(result, variable, n_resamples=n_resamples)
+    return pooled(result, variable)
 
 
 def overall(result: xr.Dataset, variable: str) -> xr.Dataset:

@@ -35,7 +35,7 @@ def compare_conditions(result: xr.Dataset, variable: str, baseline: str = "plain
         )
     check_choice("baseline", baseline, values["condition"].values.tolist())
     differences = values.drop_sel(condition=baseline) - values.sel(condition=baseline, drop=True)
-    of_shares = interval_of(values) is not Interval.BOOTSTRAP
+    of_shares = interval_of(values) is not Interval.STUDENT
     table = paired_summary(differences, of_shares).to_dataframe().reset_index()
     return table.assign(q_value=table.groupby("condition")["p_value"].transform(_q_values))
 

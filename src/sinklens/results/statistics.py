@@ -1,95 +1,47 @@
-"""Means over prompts, with percentile bootstrap intervals, or Wilson's for shares."""
-
-import warnings
-from functools import lru_cache
-from typing import Any
+"""Means over prompts, with Student's t intervals, or Wilson's for shares."""
 
 import numpy as np
 import xarray as xr
-from jaxtyping import Float
-from scipy.special import ndtri
+from jaxtyping import Float, Shaped
+from scipy.special import ndtri, stdtrit
 
 from sinklens.errors import SinklensError
 from sinklens.results.variables import Interval, interval_of
 
 N_RESAMPLES = 2000
-_CELLS_AT_ONCE = 2048
-
-
-def resampled_means(
-    values: Float[np.ndarray, "prompt cell"],
-    weights: Float[np.ndarray, "prompt cell"] | None = None,
-    n_resamples: int = N_RESAMPLES,
-    seed: int = 0,
-) -> Float[np.ndarray, "resample cell"]:
-    """Each cell's mean in each resample of the prompts. One seed gives all cells the same draws."""
-    counts, centres = _draws(len(values), n_resamples, seed), _weighted_mean(values, weights)
-    # Counting the draws makes resampling one matrix product; scipy.stats.bootstrap would copy the
-    # data once per resample. Centred and scaled, the values lose nothing to float32.
-    with np.errstate(invalid="ignore", divide="ignore"):
-        offsets, totals = values - centres, np.array(len(values))
-        if weights is not None or np.isnan(offsets).any():
-            weights = np.where(np.isnan(values), 0.0, 1.0 if weights is None else weights)
-            offsets = np.where(weights == 0, 0.0, offsets * weights)
-            totals = _counted(counts, weights)
-        means = _counted(counts, offsets) / totals
-    return centres + np.where(np.isfinite(means), means, np.nan)
-
-
-def _counted(
-    counts: Float[np.ndarray, "resample prompt"], values: Float[np.ndarray, "prompt cell"]
-) -> Float[np.ndarray, "resample cell"]:
-    scales = np.maximum(values.max(0), -values.min(0)).clip(min=np.finfo(float).tiny)
-    return counts @ np.divide(values, scales, out=np.empty(values.shape, np.float32)) * scales
-
-
-@lru_cache(maxsize=2)
-def _draws(n_prompts: int, n_resamples: int, seed: int) -> Float[np.ndarray, "resample prompt"]:
-    """How often each resample takes each prompt. Drawing them costs more than using them."""
-    generator = np.random.default_rng(seed)
-    counts = np.empty((n_resamples, n_prompts), np.float32)
-    for row in counts:
-        row[:] = np.bincount(generator.integers(n_prompts, size=n_prompts), minlength=n_prompts)
-    return counts
+"""How often labels are shuffled for a test, or prompts are drawn again for a label's stability."""
 
 
 def mean_interval(
-    values: xr.DataArray,
-    weights: xr.DataArray | None = None,
-    *,
-    confidence: float = 0.95,
-    n_resamples: int = N_RESAMPLES,
-    seed: int = 0,
+    values: xr.DataArray, weights: xr.DataArray | None = None, *, confidence: float = 0.95
 ) -> xr.Dataset:
     """`mean`, `ci_low`, `ci_high` and `n_prompts` over the prompt dimension, leaving out NaN.
 
-    With a ratio's denominators as `weights`, the mean is the ratio of sums. A single prompt has no
-    interval (NaN).
+    The interval is Student's t. With a ratio's denominators as `weights`, the mean is the ratio of
+    sums. A single prompt has no interval (NaN).
     """
     _check_confidence(confidence)
     values = values.transpose("prompt", ...)
     table = _as_table(values)
-    weight = None
+    is_known = ~np.isnan(table)
+    table[~is_known] = 0
+    weight = is_known
     if weights is not None:
         weight = _as_table(weights.broadcast_like(values).transpose(*values.dims))
+        weight[~is_known] = 0
 
-    n_prompts = (~np.isnan(table)).sum(0)
-    bounds = np.full((2, table.shape[1]), np.nan)
-    usable = np.flatnonzero(n_prompts > 1)
-    for start in range(0, len(usable), _CELLS_AT_ONCE):
-        cells = usable[start : start + _CELLS_AT_ONCE]
-        columns_used = slice(None) if len(cells) == table.shape[1] else cells
-        weights_of = None if weight is None else weight[:, columns_used]
-        means = resampled_means(table[:, columns_used], weights_of, n_resamples, seed)
-        quantile = np.nanquantile if np.isnan(means).any() else np.quantile
-        with warnings.catch_warnings(action="ignore", category=RuntimeWarning):
-            bounds[:, cells] = quantile(means, [(1 - confidence) / 2, (1 + confidence) / 2], axis=0)
+    with np.errstate(invalid="ignore", divide="ignore"):
+        mean = (table * weight).sum(0) / weight.sum(0)
+        # Kish's effective number of prompts, which is their number if the weights are equal.
+        n_effective = weight.sum(0) ** 2 / (weight * weight).sum(0)
+        quantile = stdtrit(np.maximum(n_effective - 1, 1), (1 + confidence) / 2)
+        margin = quantile * _jackknife_error(table - mean, weight)
 
     columns = {
-        "mean": _weighted_mean(table, weight),
-        "ci_low": bounds[0],
-        "ci_high": bounds[1],
-        "n_prompts": n_prompts,
+        "mean": mean,
+        "ci_low": mean - margin,
+        "ci_high": mean + margin,
+        "n_prompts": is_known.sum(0),
     }
     cell = values.isel(prompt=0, drop=True)
     return xr.Dataset(
@@ -98,8 +50,23 @@ def mean_interval(
     )
 
 
+def _jackknife_error(
+    residuals: Float[np.ndarray, "prompt cell"],
+    weights: Shaped[np.ndarray, "prompt cell"],
+) -> Float[np.ndarray, " cell"]:
+    """Return a weighted mean's standard error, from how far it shifts without each prompt.
+
+    With equal weights this is the usual one. A ratio's linearised error would be too small where
+    a few prompts have most of the weight.
+    """
+    n_weighted = np.count_nonzero(weights, axis=0)
+    shifts = residuals * weights / (weights.sum(0) - weights)
+    squares = (shifts**2).sum(0) - shifts.sum(0) ** 2 / n_weighted
+    return np.sqrt(squares.clip(min=0) * (n_weighted - 1) / n_weighted)
+
+
 def share_interval(shares: xr.DataArray, confidence: float = 0.95) -> xr.Dataset:
-    """As `mean_interval`, with Wilson's interval. A bootstrap claims [0, 0] if nothing is right.
+    """As `mean_interval`, with Wilson's interval. Student's claims [0, 0] if nothing is right.
 
     A prompt is one trial however many samples it has, since they are not independent.
     """
@@ -122,22 +89,36 @@ def share_change_interval(changes: xr.DataArray, confidence: float = 0.95) -> xr
         changes.sum("prompt"),
         (changes**2).sum("prompt"),
     )
-    # If no answer changes, a bootstrap claims [0, 0]. This adds a change each way.
+    # If no answer changes, Student's interval is [0, 0]. This adds a change each way.
     centre = total / (n + 2)
     margin = ndtri((1 + confidence) / 2) * (((squares + 2) / (n + 2) - centre**2) / (n + 2)) ** 0.5
     low, high = (centre - margin).clip(-1), (centre + margin).clip(max=1)
     return xr.Dataset({"mean": total / n, "ci_low": low, "ci_high": high, "n_prompts": counted})
 
 
-def pooled(result: xr.Dataset, variable: str, **options: Any) -> xr.Dataset:
+def pooled(result: xr.Dataset, variable: str, confidence: float = 0.95) -> xr.Dataset:
     """One variable's mean and interval, as its `interval` and `pooled_by` attributes ask."""
     interval = interval_of(result[variable])
     if interval is Interval.WILSON:
-        return share_interval(result[variable], options.get("confidence", 0.95))
+        return share_interval(result[variable], confidence)
     if interval is Interval.BONETT_PRICE:
-        return share_change_interval(result[variable], options.get("confidence", 0.95))
-    weights = result[variable].attrs.get("pooled_by")
-    return mean_interval(result[variable], result[weights] if weights else None, **options)
+        return share_change_interval(result[variable], confidence)
+    pooled_by = result[variable].attrs.get("pooled_by")
+    weights = result[pooled_by] if pooled_by else None
+    return mean_interval(result[variable], weights, confidence=confidence)
+
+
+def resampled_means(
+    values: Float[np.ndarray, "prompt cell"], seed: int
+) -> Float[np.ndarray, "resample cell"]:
+    """Each cell's mean in each resample of the prompts. One seed gives all cells the same draws."""
+    generator, n_prompts = np.random.default_rng(seed), len(values)
+    # Counting the draws makes resampling one matrix product, with no copy of the data for each.
+    counts = np.empty((N_RESAMPLES, n_prompts))
+    for row in counts:
+        row[:] = np.bincount(generator.integers(n_prompts, size=n_prompts), minlength=n_prompts)
+    with np.errstate(invalid="ignore"):
+        return (counts @ np.nan_to_num(values)) / (counts @ ~np.isnan(values))
 
 
 def _check_confidence(confidence: float) -> None:
@@ -147,13 +128,3 @@ def _check_confidence(confidence: float) -> None:
 
 def _as_table(values: xr.DataArray) -> Float[np.ndarray, "prompt cell"]:
     return values.to_numpy().astype(float).reshape(values.sizes["prompt"], -1)
-
-
-def _weighted_mean(
-    values: Float[np.ndarray, "prompt cell"], weights: Float[np.ndarray, "prompt cell"] | None
-) -> Float[np.ndarray, " cell"]:
-    if weights is None and not np.isnan(means := values.mean(0)).any():
-        return means
-    weights = np.where(np.isnan(values), 0.0, 1.0 if weights is None else weights)
-    with np.errstate(invalid="ignore", divide="ignore"):
-        return (np.where(np.isnan(values), 0.0, values) * weights).sum(0) / weights.sum(0)

@@ -14,23 +14,21 @@ _STATISTICS = ["mean", "ci_low", "ci_high", "n_prompts"]
 def summarize(
     *results: xr.Dataset, confidence: float = 0.95, n_resamples: int = N_RESAMPLES, seed: int = 0
 ) -> pd.DataFrame:
-    """The mean over prompts of every variable and head, with a percentile bootstrap interval.
+    """The mean over prompts of every variable and head, with Student's t interval.
 
     Accuracy and the other shares of answers take Wilson's interval instead, and a change in
     accuracy Bonett and Price's, as in the report.
 
     A control's rows stand beside the effect's, under the same `variable`: `condition` tells them
-    apart. `n_prompts` counts the prompts that were not NaN; one gives no bootstrap.
+    apart. `n_prompts` counts the prompts that were not NaN; one gives no t interval.
     The census and the head scores have no prompts: their scores stand under `mean`, and the
-    types under `label`.
+    types under `label`. No interval is drawn at random, so `n_resamples` and `seed` have no effect.
     """
     frames = []
     for result in map(_checked, results):
         for name in map(str, result.data_vars):
             if _is_averaged(result[name]):
-                summary = pooled(
-                    result, name, confidence=confidence, n_resamples=n_resamples, seed=seed
-                )
+                summary = pooled(result, name, confidence)
                 frames.append(_rows(result, name, summary))
             elif result[name].attrs.get("summary") == "yes":
                 column = "mean" if result[name].dtype.kind == "f" else "label"

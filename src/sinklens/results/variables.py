@@ -10,6 +10,10 @@ from math import nan
 
 import xarray as xr
 
+from sinklens.errors import SinklensError
+
+_KEYWORDS_OF_SEL = ("indexers", "method", "tolerance", "drop")
+
 
 class Question(StrEnum):
     """What a reader wants to know. The report's menu lists its topics under these, in order."""
@@ -28,9 +32,9 @@ class Question(StrEnum):
 class Interval(StrEnum):
     """How the 95% interval of a variable's mean over prompts is found."""
 
-    BOOTSTRAP = "bootstrap"
+    STUDENT = "student"
     WILSON = "wilson"
-    """For a share of answers, where a bootstrap would claim [0, 0] if none is right."""
+    """For a share of answers, where Student's t would claim [0, 0] if none is right."""
     BONETT_PRICE = "bonett-price"
     """For a paired change in such a share."""
 
@@ -59,7 +63,7 @@ class Variable:
     dims: str
     title: str
     fill: float | int | str = nan
-    interval: Interval = Interval.BOOTSTRAP
+    interval: Interval = Interval.STUDENT
     summary: bool | None = None
     compared: str = ""
     caption: str = ""
@@ -67,13 +71,22 @@ class Variable:
     pooled_by: str = ""
     optional: bool = False
 
+    def __post_init__(self) -> None:
+        for dimension in self.dims.split():
+            if dimension in _KEYWORDS_OF_SEL:
+                raise SinklensError(
+                    f"{self.name} cannot have a dimension called {dimension!r}: xarray has a "
+                    f"keyword of that name, so .sel({dimension}=...) would select nothing. "
+                    "Choose another name."
+                )
+
     @property
     def attrs(self) -> dict[str, str]:
         """The attributes that it is stored with. What has its default is left out."""
         attrs = {
             "long_name": self.title,
             "dimensions": self.dims,
-            "interval": "" if self.interval is Interval.BOOTSTRAP else self.interval.value,
+            "interval": "" if self.interval is Interval.STUDENT else self.interval.value,
             "summary": {None: "", True: "yes", False: "no"}[self.summary],
             "compared": self.compared,
             "caption": self.caption,
@@ -84,4 +97,4 @@ class Variable:
 
 
 def interval_of(values: xr.DataArray) -> Interval:
-    return Interval(values.attrs.get("interval", Interval.BOOTSTRAP))
+    return Interval(values.attrs.get("interval", Interval.STUDENT))

@@ -98,9 +98,7 @@ def patch_heads(
 
 def rank_heads(effect: xr.Dataset, by_size: bool = False) -> list[tuple[int, int]]:
     """Heads by their pooled projection, highest first; `by_size` ignores its sign."""
-    means = (
-        pooled(effect, "projection", n_resamples=1)["mean"].transpose("layer", "head").to_series()
-    )
+    means = pooled(effect, "projection")["mean"].transpose("layer", "head").to_series()
     ranked = (
         (means.abs() if by_size else means).dropna().sort_values(ascending=False, kind="stable")
     )

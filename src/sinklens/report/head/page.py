@@ -116,7 +116,7 @@ def _effects(results: Results) -> Iterator[HeadFact]:
     for measure in measures:
         result, form = results[measure.analysis], measure.form
         values = by_condition(result, measure.variable).to_dataset(name=measure.variable)
-        means = pooled(values, measure.variable, n_resamples=1)["mean"]
+        means = pooled(values, measure.variable)["mean"]
         under_controls = head_values(means.reindex(condition=controls))
         for head, value, rank in ranked(result, measure.variable, form):
             others = [form(mean) if np.isfinite(mean) else "–" for mean in under_controls[head]]

@@ -205,7 +205,7 @@ def _blocks(results: Results, options: Options) -> list[Block]:
 def _head_rankings(results: Results) -> list[list[Head]]:
     rankings = []
     for patching in results_of(results, "patching"):
-        sizes = abs(pooled(patching, "projection", n_resamples=1)["mean"])
+        sizes = abs(pooled(patching, "projection")["mean"])
         rankings.append(ranked_heads(sizes.expand_dims("prompt").to_dataset(), "mean"))
     return rankings
 
