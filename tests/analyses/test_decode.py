@@ -50,7 +50,7 @@ def test_the_lens_equals_transformers_and_the_model_is_left_as_it_was(tiny, back
     tokens = np.array([model.tokenizer.encode(f" {value}")[-1] for value in values])
     known = np.unique(tokens)
     expected = (known[lens(residuals)[:, known].argmax(-1)] == tokens).mean()
-    cell = {"method": "lens", "intermediate": "column_1", "layer": 1, "position": 2}
+    cell = {"reader": "lens", "intermediate": "column_1", "layer": 1, "position": 2}
     assert float(decoded["accuracy"].sel(cell)) == pytest.approx(expected)
 
 

@@ -18,6 +18,7 @@ from sinklens.study.settings.study import Study
 
 DATA = Path(__file__).parents[1] / "data"
 FIRST, SECOND = DATA / "version-0.1" / "run", DATA / "version-0.2" / "run"
+FILLER_STUDY = DATA / "version-0.3" / "filler"
 
 
 @pytest.fixture(scope="module")
@@ -90,3 +91,38 @@ def test_the_comparison_has_the_measures_that_it_had(tmp_path):
     table = sl.compare_runs(SECOND, shutil.copytree(SECOND, tmp_path / "copy"))
     # 16 of the main analyses, 3 of the lens and the user's one.
     assert table["measure"].nunique() == 20 and len(table) == 40
+
+
+def test_a_stored_decoding_is_selected_by_reader():
+    stored, decoded = (
+        xr.load_dataset(FILLER_STUDY / "decode.nc"),
+        sl.load_run(FILLER_STUDY)["decode"],
+    )
+    lens = decoded["accuracy"].sel(reader="lens")
+    np.testing.assert_array_equal(lens, stored["accuracy"].sel({"method": "lens"}))
+    for values in decoded.data_vars.values():
+        assert values.attrs["dimensions"].split() == list(values.dims)
+    pd.testing.assert_frame_equal(sl.judge_filler(stored), sl.judge_filler(decoded))
+    assert sl.figures.decoding_map(stored, method="probe") == sl.figures.decoding_map(
+        decoded, method="probe"
+    )
+    assert stored["accuracy"].attrs["dimensions"].startswith("method")
+
+
+def test_a_stored_filler_study_merges_resumes_and_grows(cli, tmp_path):
+    folder, stored = shutil.copytree(FILLER_STUDY, tmp_path / "run"), sl.load_run(FILLER_STUDY)
+    assert cli("merge", folder).exit_code == 0
+    assert "reader" in xr.load_dataset(folder / "decode.nc").dims
+    assert "Reading column_1 by lens" in (folder / "report.html").read_text()
+
+    flags = ["--model", DATA / "version-0.1" / "model", "--shots", 1, "--filler-tokens", 4]
+    flags += ["--set", "protocol.lengths=[2, 4]", "--set", "chunk_size=32", "--out", folder]
+    # The swap is then computed from the stored decoding.
+    for name in ("swap.nc", "chunks/swap-00001.zip"):
+        (folder / name).unlink()
+    for limit in (40, 42):
+        result = cli("run", "filler", *flags, "--limit", limit)
+        assert result.exit_code == 0, result.output
+    grown = sl.load_run(folder)
+    assert grown["decode"].attrs["n_prompts"] == grown["swap"].sizes["prompt"] == 42
+    xr.testing.assert_allclose(grown["answers"].isel(prompt=range(40)), stored["answers"])

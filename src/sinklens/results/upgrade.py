@@ -1,6 +1,6 @@
 """Bringing what an earlier release stored up to date, as it is read.
 
-This is the one file that knows of older runs. Its tables record what releases 0.1 and 0.2 wrote,
+This is the one file that knows of older runs. Its tables record what releases 0.1 to 0.3 wrote,
 so a new analysis or variable adds nothing here. A new setting adds the value that older runs had.
 """
 
@@ -132,6 +132,8 @@ def up_to_date(name: str, result: xr.Dataset) -> xr.Dataset:
     """
     if "server" in result.attrs and "dtype" not in result.attrs:
         result = result.assign_attrs(dtype="unknown")
+    if result.attrs.get("analysis", name) == "decode" and "method" in result.coords:
+        result = _with_readers(result)
     if "question" in result.attrs:
         return result
     analysis = result.attrs.get("analysis", name)
@@ -214,6 +216,15 @@ def _is_of_views(result: xr.Dataset) -> bool:
     """Whether a user's function of a view gave this result, whatever its name."""
     all_captioned = all("caption" in values.attrs for values in result.data_vars.values())
     return all_captioned and result.attrs.get("token_scope") == "question"
+
+
+def _with_readers(decoded: xr.Dataset) -> xr.Dataset:
+    """Rename the dimension that 0.3 called `method`."""
+    decoded = decoded.rename({"method": "reader"}).copy()
+    for values in decoded.data_vars.values():
+        if "dimensions" in values.attrs:
+            values.attrs["dimensions"] = values.attrs["dimensions"].replace("method", "reader")
+    return decoded
 
 
 def _with_one_view(attention: xr.Dataset) -> xr.Dataset:

@@ -11,6 +11,7 @@ from sinklens.report.estimates import count, number, percent, prompt_column
 from sinklens.report.topic import Topic
 from sinklens.report.verdicts import filler_verdict, verdicts_across
 from sinklens.results.filler_verdicts import WRITTEN, is_found
+from sinklens.results.upgrade import as_current
 
 _OUTSIDE_LABELS = {"question": "Q", "answer": "A"}
 _READERS = {
@@ -25,14 +26,14 @@ def decoding_map(
     """How well one intermediate is read, by layer and filler position; by default, the first.
 
     A dot marks the cells above the threshold. Q and A are the last tokens of the question and of
-    the prompt.
+    the prompt. `method` is the reader: "lens" or "probe".
     """
     if "accuracy" not in decoded:
         raise SinklensError("These prompts had no intermediates, so there is no map to draw.")
     names = decoded["intermediate"].values.tolist()
     check_choice("intermediate", intermediate or names[0], names)
     check_choice("method", method, _READERS)
-    chosen = decoded.sel({"intermediate": intermediate or names[0], "method": method})
+    chosen = as_current(decoded).sel(intermediate=intermediate or names[0], reader=method)
     inside = chosen["accuracy"].assign_coords(position=chosen["position"].astype(str))
     outside = chosen["outside_accuracy"].rename(outside="position")
     outside = outside.assign_coords(
@@ -62,16 +63,16 @@ def decoding_map(
     )
 
 
-def _map(decoded: xr.Dataset, name: str, method: str) -> Chart:
-    threshold = float(decoded["threshold"].sel({"intermediate": name, "method": method}))
+def _map(decoded: xr.Dataset, name: str, reader: str) -> Chart:
+    threshold = float(decoded["threshold"].sel(intermediate=name, reader=reader))
     caption = (
         f"The share of {count(decoded.attrs['n_prompts'], 'prompt')} in which {name!r} is read "
-        f"from a block's output. {_READERS[method]} A dot marks a filler cell above the "
+        f"from a block's output. {_READERS[reader]} A dot marks a filler cell above the "
         f"threshold of {percent(threshold)}. Q is the question's last token and A the "
         "prompt's last, which show whether the filler has anything that they lack."
     )
-    figure = decoding_map(decoded, name, method)
-    return Chart(f"Reading {name} by {method}", caption, figure, half_width=True)
+    figure = decoding_map(decoded, name, reader)
+    return Chart(f"Reading {name} by {reader}", caption, figure, half_width=True)
 
 
 def _thresholds(decoded: xr.Dataset) -> Table:
@@ -88,7 +89,7 @@ def _thresholds(decoded: xr.Dataset) -> Table:
             number(row["p_value"]),
             "yes" if row["found"] else "no",
         ]
-        for labels, row in maps.to_dataframe(["intermediate", "method"]).iterrows()
+        for labels, row in maps.to_dataframe(["intermediate", "reader"]).iterrows()
     ]
     caption = (
         "Chance is the share of the commonest value. 'Shuffled' is the 95th percentile of the best "
@@ -159,7 +160,7 @@ def _blocks(results: Results, options: Options) -> list[Block]:
     if "accuracy" not in decoded:
         return [_top_tokens(decoded)]
     names = decoded["intermediate"].values.tolist()
-    blocks: list[Block] = [_map(decoded, name, method) for name in names for method in _READERS]
+    blocks: list[Block] = [_map(decoded, name, reader) for name in names for reader in _READERS]
     if decoded.sizes["position"] < decoded.attrs["filler_length"]:
         blocks.append(Note("The filler was read at evenly spaced positions, and not at them all."))
     return [*blocks, _thresholds(decoded)]
