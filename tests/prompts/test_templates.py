@@ -4,7 +4,7 @@ import dataclasses
 import warnings
 
 import pytest
-from hypothesis import given
+from hypothesis import assume, given
 from hypothesis import strategies as st
 
 import sinklens as sl
@@ -63,6 +63,7 @@ def test_what_the_model_sees(options, expected):
 
 @given(before=TEXT | st.just(""), after=TEXT, question=TEXT.filter(str.strip), first=st.booleans())
 def test_each_side_is_tokenised_whole(before, after, question, first):
+    assume("\\n" not in before + after)  # A template with a typed line break is refused.
     sides = [before + "{question}", after] if first else [before, "{question}" + after]
     with warnings.catch_warnings(action="ignore"):
         (pair,) = sl.make_pairs(RAW, [question], template="{filler}".join(sides), bos=False)
