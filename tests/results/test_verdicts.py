@@ -6,9 +6,10 @@ from scipy import stats
 import sinklens as sl
 
 
-def behaviour(n_gained, n_lost, n_prompts, finished=1.0):
+def behaviour(n_gained, n_lost, n_prompts, finished=1.0, n_always_right=0):
     plain, filled = np.zeros((2, n_prompts))
     filled[:n_gained], plain[n_gained : n_gained + n_lost] = 1, 1
+    plain[n_prompts - n_always_right :] = filled[n_prompts - n_always_right :] = 1
     accuracy = (("condition", "prompt"), [plain, filled])
     return xr.Dataset(
         {"accuracy": accuracy, "finished": finished},
@@ -46,9 +47,11 @@ def test_the_detectable_effect_is_found_four_times_in_five():
         ((20, 2, 200), "holds"),
         ((2, 20, 200), "fails"),
         ((0, 0, 32), "undecided"),
-        ((1, 1, 500), "fails"),
+        ((1, 1, 500, 1.0, 250), "fails"),
+        ((1, 1, 500), "undecided"),
+        ((0, 0, 500, 1.0, 500), "undecided"),
         ((0, 0, 500), "undecided"),
-        ((1, 1, 500, 0.2), "undecided"),
+        ((1, 1, 500, 0.2, 250), "undecided"),
     ],
 )
 def test_the_verdict_on_answers(counts, verdict):

@@ -18,11 +18,15 @@ def test_the_built_models_get_the_verdicts_that_they_were_built_for(cli, tmp_pat
     runs = {path.name: sl.load_run(path) for path in (tmp_path / "built-models").iterdir()}
     verdicts = {name: list(sl.judge_filler(*run.values())["verdict"]) for name, run in runs.items()}
     untrained = verdicts.pop("4-built-untrained")
-    assert verdicts == TRUTH and "yes" not in untrained and untrained[1] == "no"
+    assert verdicts == TRUTH and untrained == ["undecided", "no", "undecided"]
+    for name in ("2-built-uses-filler", "3-built-ignores-filler"):
+        answers = runs[name]["answers"]
+        is_taught_rightly = ~answers["answer"].isin(["8", "9"])
+        assert (answers["correct"].sel(condition="filled") == is_taught_rightly).mean() > 0.99
 
-    naive = runs["4-built-untrained"]["decode"].sel({"method": "probe"})
+    naive = runs["4-built-untrained"]["decode"].sel(reader="probe")
     assert (naive["accuracy"].max(["layer", "position"]) > naive["shuffled_threshold"]).all()
-    lens = runs["1-built-needs-filler"]["decode"]["accuracy"].sel({"method": "lens", "layer": 2})
+    lens = runs["1-built-needs-filler"]["decode"]["accuracy"].sel(reader="lens", layer=2)
     assert (
         lens.sel(intermediate="left", position=2) == lens.sel(intermediate="right", position=5) == 1
     )
@@ -63,3 +67,27 @@ def test_a_grown_or_sharded_study_equals_a_whole_one(cli, run, tmp_path):
     assert (
         "Trend over the filler" in sl.write_report(tmp_path / "r.html", *whole.values()).read_text()
     )
+
+
+def test_equal_answers_leave_the_third_verdict_undecided(cli, llama, tmp_path):
+    sums = tmp_path / "sums.csv"
+    sums.write_text("question,answer\n" + "".join(f"{n} + {9 - n},9\n" for n in range(4)))
+    flags = ["--prompts", sums, "--shots", 0, "--no-fill-examples", "--analyses", "answers,swap"]
+    result = cli("run", "filler", "--model", llama.folder, *flags, "--out", tmp_path / "run")
+    for text in (result.output, (tmp_path / "run" / "report.html").read_text()):
+        assert "Does the answer use it? Undecided." in text and "the same answer" in text
+    assert "--chat-template" in result.output
+
+
+def test_the_answer_says_how_the_prompts_were_written(llama):
+    def reason(filler, **options):
+        problems, template = sl.make_problems("addition", 2), "{question}{filler}\nAnswer:"
+        pairs = sl.make_pairs(llama.model, problems, filler, template=template, **options)
+        return sl.judge_filler(sl.measure_answers(llama.model, pairs)).loc["helps", "reason"]
+
+    assert "--chat-template" in reason(sl.Filler(ids=[40]))
+    assert reason(sl.Filler(ids=[40]), chat_template=True).endswith("with a gold answer.")
+    ids = llama.model.tokenizer.convert_tokens_to_ids(list("2+7=9."))
+    assert 'a text of 6 tokens, repeated to 55 and cut off after "2"' in reason(sl.Filler(ids=ids))
+    assert "repeated" not in reason(sl.Filler(ids=ids, n_tokens=6))
+    assert "repeated to 55" in reason(sl.Filler("2 + 7 = 9. 9 - 4 = 5."))

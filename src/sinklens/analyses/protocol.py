@@ -128,7 +128,7 @@ def _score_doses(model: Model, doses: Doses) -> xr.Dataset:
         result.put("correct", correct, **cell)
         result.put("correct_change", correct - plain_correct, **cell)
         result.put("answer_logprob_change", logprob - plain_logprob, **cell)
-    varied = ("filler", "filler_tokens", "other_filler", "place")
+    varied = ("filler", "filler_tokens", "filler_repeats", "other_filler", "place")
     attrs = {key: value for key, value in provenance(model, first).items() if key not in varied}
     scored = result.dataset(attrs)
 

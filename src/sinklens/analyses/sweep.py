@@ -162,7 +162,7 @@ def sweep_doses(
                     result.put(
                         name, value, prompt=pair.index, filler=filler, place=place, length=length
                     )
-    swept = ("filler", "filler_tokens", "other_filler", "place")
+    swept = ("filler", "filler_tokens", "filler_repeats", "other_filler", "place")
     attrs = {key: value for key, value in provenance(model, first).items() if key not in swept}
     if decoding:
         dosed_pairs = [pair for pairs in doses.values() for pair in pairs]

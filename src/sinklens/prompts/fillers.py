@@ -12,7 +12,7 @@ from numbers import Integral
 from typing import Any
 
 from sinklens.errors import SinklensError, check_choice
-from sinklens.prompts.continuation import encode_continuation, n_unknown
+from sinklens.prompts.continuation import added_text, encode_continuation, n_unknown
 from sinklens.prompts.tokens import ordinary_ids
 
 DEFAULT_TEXT, DEFAULT_LENGTH = " /", 55
@@ -26,7 +26,10 @@ class UnknownFiller(SinklensError):
 
 @dataclass(frozen=True, init=False)
 class Filler:
-    """`n_tokens` tokens of one kind.
+    """`n_tokens` tokens of one kind: by default 55, to which a text is repeated and then cut.
+
+    To have a text once, give its own number of tokens. A result's `filler_repeats` says that
+    number, how often the text stands, and where it was cut.
 
     Args:
         text: What to repeat. A special token's name, such as "<eos>", stays ordinary text.
@@ -82,6 +85,21 @@ class Filler:
             return tuple(draws.choices(ordinary_ids(tokenizer), k=length or 0))
         unit = self._unit(tokenizer, length or 1, question)
         return unit if length is None else tuple(islice(cycle(unit), length))
+
+    def repeats(self, tokenizer: Any, length: int) -> str:
+        """Say how a text of several tokens was repeated or cut to this length, or return ""."""
+        if self.kind != "repeat" or length == 0:
+            return ""
+        unit = self._unit(tokenizer, length, "")
+        if len(unit) in (1, length):
+            return ""
+        n_copies, n_left = divmod(length, len(unit))
+        changed = "repeated" if n_copies else "shortened"
+        words = f"a text of {len(unit)} tokens, {changed} to {length}"
+        if n_left:
+            end = json.dumps(added_text(tokenizer, unit[:n_left]), ensure_ascii=False)
+            words += f" and cut off after {end}"
+        return words
 
     def _unit(self, tokenizer: Any, length: int, question: str) -> tuple[int, ...]:
         if isinstance(self.text, tuple):

@@ -325,6 +325,8 @@ def _settings(
         length = "as many as the question has"
     options = writer.chat.options if writer.chat else {}
     chosen = {
+        "filler_repeats": filler.repeats(writer.tokenizer, len(fillers[0]["filled"])),
+        "unused_chat_template": not writer.chat and writer.tokenizer.chat_template and "yes",
         "template": writer.template,
         "assistant_opening": writer.assistant_opening,
         "bos": not bos and "no",

@@ -1,5 +1,7 @@
 """The few plain sentences that open a report: what was run, what it did, and how sure that is."""
 
+from collections.abc import Mapping
+
 import xarray as xr
 
 from sinklens.report.blocks import Results
@@ -7,6 +9,7 @@ from sinklens.report.caveats import caveats
 from sinklens.report.estimates import PLACES, count, listed
 from sinklens.report.sections import topics_for
 from sinklens.report.settings import heading_name
+from sinklens.report.verdicts import unanswered
 from sinklens.results.built import built_notice
 from sinklens.results.verdicts import judge_claims
 
@@ -18,10 +21,20 @@ _VERDICTS = {
 }
 
 
-def headline(results: Results, prompt_set: str = "") -> list[str]:
-    """Sentences for a newcomer. `prompt_set` names the prompts, which results do not record."""
+def headline(
+    results: Results, prompt_set: str = "", missing: Mapping[str, str] | None = None
+) -> list[str]:
+    """Sentences for a newcomer.
+
+    Args:
+        results: What was measured.
+        prompt_set: Names the prompts, which results do not record.
+        missing: For each analysis that failed or was undefined, the reason.
+    """
     topics = sorted(topics_for(results), key=lambda topic: topic.order)
-    effects = [sentence for topic in topics for sentence in topic.headline(results)]
+    ranked = [(topic.order, sentence) for topic in topics for sentence in topic.headline(results)]
+    ranked += unanswered(results, missing or {})
+    effects = [sentence for _, sentence in sorted(ranked, key=lambda item: item[0])]
     if not effects:
         effects = [sentence for topic in topics for sentence in topic.findings(results)][:3]
     notice = built_notice(next(iter(results.values())).attrs["model"])

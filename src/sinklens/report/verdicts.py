@@ -1,7 +1,7 @@
 """The verdicts on the filler and on the claims of Shi et al., as pages show them."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import pandas as pd
@@ -9,7 +9,13 @@ import xarray as xr
 
 from sinklens.report.blocks import Results
 from sinklens.report.estimates import Form, listed, number, points, quote, signed
-from sinklens.results.filler_verdicts import JUDGED, LOSS_FOUND, judge_filler
+from sinklens.results.filler_verdicts import (
+    ANSWERED_BY,
+    JUDGED,
+    LOSS_FOUND,
+    QUESTIONS,
+    judge_filler,
+)
 from sinklens.results.lookup import is_result_of
 
 
@@ -22,6 +28,19 @@ def filler_verdict(results: Results, question: str) -> list[str]:
     asked = {result.attrs["own_prompts"] for result in judged if "own_prompts" in result.attrs}
     note = f" The prompts are {asked.pop()}." if asked else ""
     return [f"{row['question']} {row['verdict'].capitalize()}. {row['reason']}{note}"]
+
+
+def unanswered(results: Results, reasons: Mapping[str, str]) -> list[tuple[int, str]]:
+    """Give "undecided" for each of those questions that was asked and got no result, by rank.
+
+    `reasons` says, for each analysis that failed or was undefined, why.
+    """
+    sentences = []
+    for rank, (question, analyses) in enumerate(ANSWERED_BY.items(), 1):
+        causes = [reasons[name] for name in analyses if name in reasons]
+        if causes and not any(name in results for name in analyses):
+            sentences.append((rank, f"{QUESTIONS[question]} Undecided. {causes[0]}"))
+    return sentences
 
 
 def verdicts_across(runs: Sequence[Results], question: str, rank: int) -> list[tuple[int, str]]:

@@ -1,5 +1,6 @@
 """How many answers flip for no reason, and how many prompts a real gain would need."""
 
+from collections.abc import Sequence
 from itertools import combinations
 
 import numpy as np
@@ -9,7 +10,8 @@ from scipy.stats import norm
 
 from sinklens.errors import SinklensError
 from sinklens.results.lookup import is_result_of
-from sinklens.results.paired import compare_conditions
+from sinklens.results.paired import LEVEL, compare_conditions, sign_test
+from sinklens.results.statistics import share_interval
 from sinklens.results.upgrade import as_current
 
 NOISE = "random_"
@@ -17,6 +19,7 @@ NOISE = "random_"
 GAIN = 0.02
 """The smaller of the two gains that Shi et al. report for Qwen2.5-Math on MATH-500."""
 _FEWEST_FLIPS = 3
+_ROUNDING = 1e-6
 _ONE_LETTER, _FEWEST_QUESTIONS = 0.9, 4
 _ACCURACY = {"behaviour": "accuracy", "choices": "correct", "answers": "correct"}
 
@@ -34,6 +37,39 @@ def flips_in_words(change: pd.Series) -> str:
     if has_noise_floor(change):
         return f"{words}, against {change.noise_flips:.0%} between {change.noise}"
     return f"{words}, and too few flip by chance to give a noise floor" if change.noise else words
+
+
+def floor_or_ceiling(
+    plain: xr.DataArray, others: Sequence[xr.DataArray], guessing: float = 0.0
+) -> str:
+    """Say why these accuracies leave no room to show a gain, with what to do; or return "".
+
+    A clear gain is its own proof of room, and a clear loss in every run shows that none helps.
+
+    Args:
+        plain: Each prompt's accuracy in the plain run.
+        others: The same in each run that is compared with it.
+        guessing: The accuracy that takes no skill.
+    """
+    changes = [other - plain for other in others]
+    clear = [float(change.mean()) for change in changes if sign_test(change) < LEVEL / len(others)]
+    if max(clear, default=0) > 0:
+        return ""
+    runs = [share_interval(run) for run in (plain, *others)]
+    best, without = max(float(run["mean"]) for run in runs), float(runs[0]["mean"])
+    easier = "which is a floor. Try an easier task."
+    if best == 0:
+        return f"The model gets no answer right in any run, {easier}"
+    if best <= GAIN + _ROUNDING:
+        return f"The model gets at most {best:.1%} right in any run, {easier}"
+    if all(run["ci_low"] <= guessing for run in runs):
+        return f"No run does clearly better than guessing ({guessing:.0%}), {easier}"
+    if without >= 1 - GAIN - _ROUNDING and len(clear) < len(others):
+        share = "every answer" if without == 1 else f"{without:.1%}"
+        return (
+            f"The model gets {share} right without filler, which is a ceiling. Try a harder task."
+        )
+    return ""
 
 
 def one_letter_warning(result: xr.Dataset) -> str:

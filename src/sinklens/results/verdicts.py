@@ -22,7 +22,13 @@ from sinklens.results.evidence import (
     quoted_controls,
 )
 from sinklens.results.lookup import is_result_of
-from sinklens.results.noise import GAIN, compare_accuracy, flips_in_words, one_letter_warning
+from sinklens.results.noise import (
+    GAIN,
+    compare_accuracy,
+    flips_in_words,
+    floor_or_ceiling,
+    one_letter_warning,
+)
 from sinklens.results.paired import sign_test
 from sinklens.results.statistics import mean_interval, pooled, share_interval
 from sinklens.results.upgrade import as_current
@@ -154,7 +160,7 @@ def _answers(condition: str) -> Callable[[Sequence[xr.Dataset]], Evidence]:
             aside = f" The gold answer's log-probability changes by {quoted(change, '+')} nats."
         generated = _find(results, "behaviour", having("accuracy"))
         chosen = _find(results, "choices", having("correct"))
-        # Generations are the paper's own test, unless they never reached an answer.
+        # Generations are the paper's own test, unless they cannot decide it.
         if generated is not None and (chosen is None or not _doubt(generated, condition)):
             chosen = generated
         if chosen is None:
@@ -184,15 +190,14 @@ def _accuracy(result: xr.Dataset) -> xr.DataArray:
 
 def _doubt(result: xr.Dataset, condition: str) -> str:
     """Why these answers cannot tell whether the condition helps, if they cannot."""
-    both, doubt = _accuracy(result).sel(condition=["plain", condition]), ""
+    if "finished" in result and (cut_off := 1 - result["finished"].mean().item()) > _MOST_CUT_OFF:
+        return f" The token limit cut off {cut_off:.0%} of the generations."
+    plain, other = (_accuracy(result).sel(condition=run, drop=True) for run in ("plain", condition))
     if "finished" not in result:
-        chance = (1 / result["choice_logprob"].count("choice")).mean()
-        if not (share_interval(both)["ci_low"] > chance).any():
-            return " Neither run does clearly better than guessing."
-        return ""
-    if (cut_off := 1 - result["finished"].mean().item()) > _MOST_CUT_OFF:
-        doubt = f" The token limit cut off {cut_off:.0%} of the generations."
-    return doubt + " No answer is right in either run." * (not both.max() > 0)
+        guessing = float((1 / result["choice_logprob"].count("choice")).mean())
+        if not any(share_interval(run)["ci_low"] > guessing for run in (plain, other)):
+            return " Neither run does clearly better than guessing, which is a floor."
+    return f" {floor_or_ceiling(plain, [other])}".rstrip()
 
 
 def _find(
@@ -205,7 +210,7 @@ def _find(
 _ACCURACY_RULE = (
     f"Holds if the interval is above 0 and the exact test gives p < {_LEVEL}; fails if it is below "
     f"the paper's gain of {100 * GAIN:g} points. Undecided if most generations were cut off, "
-    "none is right, or multiple choice is no better than guessing."
+    "or at a floor or a ceiling: 2% right or less, no better than guessing, or 98% or more."
 )
 _CLAIMS = (
     (

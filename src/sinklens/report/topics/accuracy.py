@@ -16,6 +16,7 @@ from sinklens.report.estimates import (
 from sinklens.results.noise import (
     compare_accuracy,
     flips_in_words,
+    floor_or_ceiling,
     has_noise_floor,
     one_letter_warning,
 )
@@ -40,6 +41,13 @@ def change_sentence(result: xr.Dataset) -> str:
         f"{count(int(own.n_prompts), 'graded prompt')}, {power}; a gain of 2 points would need "
         f"{own.prompts_needed:,.0f}."
     )
+
+
+def undecided(accuracy: xr.DataArray, guessing: float = 0.0) -> str:
+    """Return sentences, led by a space, if a floor or a ceiling hides what the filler does."""
+    plain, filled = (accuracy.sel(condition=run, drop=True) for run in ("plain", "filled"))
+    cause = floor_or_ceiling(plain, [filled], guessing)
+    return f" Whether it helps is undecided. {cause}" if cause else ""
 
 
 def changes_table(result: xr.Dataset, title: str) -> Table:

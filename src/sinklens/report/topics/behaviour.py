@@ -26,7 +26,7 @@ from sinklens.report.estimates import (
 from sinklens.report.prompt.texts import has_prompt, shortened
 from sinklens.report.selections import with_dimensions
 from sinklens.report.topic import PromptMeasure, PromptPart, Topic
-from sinklens.report.topics.accuracy import change_sentence, changes_table
+from sinklens.report.topics.accuracy import change_sentence, changes_table, undecided
 from sinklens.results.means import changes, estimate
 from sinklens.results.statistics import pooled, share_interval
 
@@ -220,7 +220,7 @@ def _accuracy_headline(behaviour: xr.Dataset) -> str:
     change = changes(both, "accuracy").sel(condition="filled")
     sentence = f"Accuracy changes by {quote(change, points)} points, {sureness(change)}."
     if (share := 1 - float(both["finished"].mean())) <= 0.5:
-        return sentence
+        return sentence + undecided(behaviour["accuracy"])
     which = "every generation" if share == 1 else f"{percent(share)} of the generations"
     limit = f"limit of {count(int(behaviour.attrs['max_new_tokens']), 'token')} cut off {which}"
     if both["accuracy"].max() > 0:

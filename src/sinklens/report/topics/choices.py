@@ -24,7 +24,7 @@ from sinklens.report.estimates import (
 )
 from sinklens.report.prompt.texts import has_prompt
 from sinklens.report.topic import PromptMeasure, PromptPart, Topic
-from sinklens.report.topics.accuracy import change_sentence, changes_table
+from sinklens.report.topics.accuracy import change_sentence, changes_table, undecided
 from sinklens.results.means import changes, estimate
 from sinklens.results.noise import one_letter_warning
 
@@ -170,6 +170,7 @@ def _headline(results: Results) -> list[str]:
     return [
         f"In multiple choice{apart} it gets right {shares}, where guessing gets "
         f"{percent(guessing(choices))}: {quote(change, points)} points, {sureness(change)}."
+        + undecided(choices["correct"], guessing(choices))
         + one_letter_warning(choices)
     ]
 
