@@ -43,7 +43,15 @@ def test_the_public_surface_is_the_pinned_one():
     assert set(public_surface()) == set((DATA / "public-surface.txt").read_text().splitlines())
 
 
-@pytest.mark.parametrize(("fixture", "n_results"), [("format-1", 16), ("version-0.2/run", 21)])
+@pytest.mark.parametrize(
+    ("fixture", "n_results"),
+    [
+        ("format-1", 16),
+        ("version-0.2/run", 21),
+        ("version-0.3/audit", 3),
+        ("version-0.3/filler", 4),
+    ],
+)
 def test_a_stored_run_opens_whole(cli, tmp_path, fixture, n_results):
     """The fixture is of a tiny random checkpoint, so its numbers say nothing about any model."""
     folder = shutil.copytree(DATA / fixture, tmp_path / "run")

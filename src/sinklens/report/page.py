@@ -80,15 +80,17 @@ def write_report(
     questions = _questions(named, options)
     if not questions:
         notes = [*notes, _why_empty(named)]
+    failures, undefined = shareable_reasons(failures or {}), shareable_reasons(undefined or {})
+    prompt_set = str(shown_settings.get("Prompt set", ""))
     frame = render(
         "report.html",
         title=title or f"{subject} in {heading_name(results[0].attrs['model'])}",
         kind="report",
         warning=warning,
-        failures=shareable_reasons(failures or {}),
-        undefined=shareable_reasons(undefined or {}),
+        failures=failures,
+        undefined=undefined,
         notes=list(dict.fromkeys(shareable([*notes, *notes_of(results)]))),
-        headline=headline(named, str(shown_settings.get("Prompt set", ""))),
+        headline=headline(named, prompt_set, {**failures, **undefined}),
         opening=opening(named, options),
         verdicts=verdict_rows(judge_claims(*named.values())),
         caveats=caveats(named),

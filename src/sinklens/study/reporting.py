@@ -88,7 +88,8 @@ def run_headline(folder: Path) -> list[str]:
     manifest = read_manifest(folder)
     results = {name: read_result(folder / f"{name}.nc") for name in manifest["results"]}
     shown, _ = as_shown(manifest, results)
-    return headline(by_analysis(shown), prompt_set(manifest["settings"]))
+    missing = manifest["failures"] | manifest["undefined"]
+    return headline(by_analysis(shown), prompt_set(manifest["settings"]), missing)
 
 
 def as_shown(

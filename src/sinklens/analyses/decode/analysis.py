@@ -44,7 +44,7 @@ from sinklens.prompts.answers import first_token
 from sinklens.prompts.pairs import Pair
 from sinklens.results.variables import Question, Variable
 
-METHODS = ("lens", "probe")
+READERS = ("lens", "probe")
 OUTSIDE = ("question", "answer")
 """The tokens that are read beside the filler: the question's last, and the prompt's last."""
 
@@ -54,7 +54,7 @@ _FEWEST_PROBLEMS = 20
 # A further draw of random weights seldom reads this many standard deviations above the draws' mean.
 _MARGIN = 4
 
-Accuracies = Float[np.ndarray, "labelling method intermediate layer place"]
+Accuracies = Float[np.ndarray, "labelling reader intermediate layer place"]
 
 
 def decode_filler(
@@ -73,8 +73,8 @@ def decode_filler(
     intermediate has in the set, by their first tokens. The "probe" is a cross-validated linear
     classifier. A cell counts only if it is above `threshold`, the higher of `shuffled_threshold`
     and `untrained_threshold`. `outside_accuracy` is the same reading at the question's last token
-    and at the prompt's last, from which the answer is given. Choose a method with
-    `.sel({"method": "lens"})`, since xarray has a keyword of that name.
+    and at the prompt's last, from which the answer is given. Choose a reader with
+    `.sel(reader="lens")`.
 
     Where the prompts have no intermediates, the result holds each prompt's `top_token`s instead.
 
@@ -231,7 +231,7 @@ def _decode(
             del backend
 
     result = DECODE.new_result(
-        method=METHODS,
+        reader=READERS,
         intermediate=_names(pairs),
         layer=layers,
         position=positions,
@@ -285,7 +285,7 @@ def _accuracies(
     ]
     orders = splits.orders[:n_labellings]
     probes = [ProbeScorer(each.classes[orders]) for each in intermediates]
-    shape = (len(orders), len(METHODS), len(intermediates), len(layers), len(places[0]))
+    shape = (len(orders), len(READERS), len(intermediates), len(layers), len(places[0]))
     accuracies = np.empty(shape)
     for layer, outputs in block_outputs(backend, pairs, places, layers):
         for place, residuals in enumerate(outputs):
@@ -301,8 +301,8 @@ def _accuracies(
 
 
 def _untrained_threshold(
-    best: Float[np.ndarray, "draw method intermediate"], n_prompts: int
-) -> Float[np.ndarray, "method intermediate"]:
+    best: Float[np.ndarray, "draw reader intermediate"], n_prompts: int
+) -> Float[np.ndarray, "reader intermediate"]:
     """Return an accuracy that one more draw of random weights would hardly ever pass."""
     mean = best.mean(0)
     # A few draws can agree by luck, so the spread is at least that of sampling the prompts.
@@ -311,11 +311,11 @@ def _untrained_threshold(
 
 
 def _family_wise_p_values(
-    best: Float[np.ndarray, "labelling method intermediate"],
-) -> Float[np.ndarray, "method intermediate"]:
+    best: Float[np.ndarray, "labelling reader intermediate"],
+) -> Float[np.ndarray, "reader intermediate"]:
     """Return how often any map's best cell stands out as far under a shuffle, as each one's does.
 
-    This is Westfall and Young's max-T, which allows for all methods and intermediates at once.
+    This is Westfall and Young's max-T, which allows for all readers and intermediates at once.
     """
     z_scores = (best - best.mean(0)) / best.std(0).clip(min=1e-9)
     highest = z_scores.max((1, 2))
@@ -342,7 +342,7 @@ def _plan(job: Job) -> list[Task]:
     return [replace(job.task(compute, need, cost, pairs), chunk_size=None)]
 
 
-_BY_MAP = "method intermediate"
+_BY_MAP = "reader intermediate"
 DECODE = Analysis(
     name="decode",
     question=Question.COMPUTES,

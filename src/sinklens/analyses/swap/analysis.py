@@ -49,10 +49,6 @@ from sinklens.results.variables import Interval, Question, Variable
 _HOOKS = ("attn.hook_k", "attn.hook_v")
 _WHOLE = "whole"
 _DONOR_BYTES = 2**29
-_NO_DONOR = (
-    "no prompt has a donor, which is a prompt with another answer whose filler lies at the same "
-    "positions; give more prompts, or questions of one length"
-)
 
 _rate = partial(Variable, dims="prompt", interval=Interval.WILSON)
 _BY_POSITION = [
@@ -88,11 +84,22 @@ def swap_filler(
     check_short_answers(pairs)
     donors = choose_donors(pairs, seed)
     if not any(donors):
-        raise Undefined(f"The filler cannot be swapped: {_NO_DONOR}.")
+        raise _without_donors(pairs)
     if decoded is not None:
         _check_decoded(decoded, provenance(model, pairs))
     with showing("swap", len(pairs), progress):
         return _swap(model, pairs, donors, range(len(pairs)), decoded)
+
+
+def _without_donors(pairs: Sequence[Pair]) -> Undefined:
+    if len({pair.prompt.answer for pair in pairs} - {None}) == 1:
+        cause = "as all have the same answer. Give problems whose answers differ"
+    else:
+        cause = (
+            "which is a prompt with another answer whose filler lies at the same positions. Give "
+            "more prompts, or questions of one length"
+        )
+    return Undefined(f"The filler cannot be swapped: no prompt has a donor, {cause}.")
 
 
 def _check_decoded(decoded: object, attrs: Mapping[str, object]) -> None:
@@ -238,7 +245,7 @@ def _plan(job: Job) -> list[Task]:
 
     def compute(model: Model, chunk: list[Pair], _: Sequence[str], *earlier: Results) -> Results:
         if not any(donors[: len(pairs)]):
-            raise Undefined(f"The filler cannot be swapped: {_NO_DONOR}.")
+            raise _without_donors(job.pairs)
         decoded = earlier[0]["decode"] if earlier else None
         return {"swap": _swap(model, job.pairs, donors, [pair.index for pair in chunk], decoded)}
 
