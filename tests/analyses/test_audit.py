@@ -244,7 +244,7 @@ def test_the_last_block_counts_where_it_alone_has_a_massive_activation(surveyed,
     survey = surveyed[1].copy(deep=True)
     survey["peak_activation"][:, -1], survey["n_massive"][:, -1] = 5000, 1
     text = visible_text(sl.write_report(tmp_path / "report.html", survey))
-    assert "largest activation is 5,000 (massive)" in text and massive_layer(survey) == 2
+    assert "largest activation averages 5,000 (massive)" in text and massive_layer(survey) == 2
     survey["peak_activation"][:, 1], survey["n_massive"][:, 1] = 2000, 1
     assert float(peaks_by_layer(survey).max()) == 2000
 

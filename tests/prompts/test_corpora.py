@@ -186,3 +186,11 @@ def test_the_bos_is_as_asked_or_else_as_the_tokenizer_does(model, asked, adds_bo
     for (window,) in (sl.make_windows(model, limit=1, **keys), study.make_pairs(model, [])):
         assert (window.plain_ids[0] == model.tokenizer.bos_token_id) == expected
         assert window.settings["bos"] == ("yes" if expected else "no")
+
+
+def test_a_column_is_not_chosen_by_its_name_where_another_holds_the_text(tmp_path):
+    row = {"prompt": "Summarise.", "completion": "A weir is a low wall across a river. " * 3}
+    (path := tmp_path / "pairs.jsonl").write_text(json.dumps(row) + "\n")
+    with pytest.raises(sl.SinklensError, match="completion holds much more text than prompt"):
+        sl.read_text(path)
+    assert sl.read_text(path, column="prompt") == "Summarise."

@@ -1,6 +1,7 @@
 """A corpus to measure a model on: its documents, each read only when it is asked for."""
 
 import os
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from itertools import chain, islice
@@ -24,6 +25,7 @@ _NAMES = (
 _SHAREGPT_ROLES = {"human": "user", "gpt": "assistant"}
 _BETWEEN_ROWS = "\n\n"
 _N_FIRST_ROWS = 100
+_MUCH_LONGER = 3
 
 
 @dataclass(frozen=True)
@@ -154,6 +156,9 @@ def _of_table(rows: Iterator[Mapping[str, Any]], wanted: Column, name: str) -> C
             f"{option('column')}."
         )
 
+    if wanted.chosen is None:
+        _check_is_longest(column, first_rows, name)
+
     def cells() -> Iterator[Any]:
         for number, row in enumerate(chain(first_rows, rows), 1):
             if row and column not in row:
@@ -161,6 +166,20 @@ def _of_table(rows: Iterator[Mapping[str, Any]], wanted: Column, name: str) -> C
             yield row.get(column)
 
     return corpus_of_rows(cells(), f"column {column} of {name}")
+
+
+def _check_is_longest(column: str, rows: list[Mapping[str, Any]], name: str) -> None:
+    """Refuse a column of text that was chosen by its name, if another holds much more."""
+    lengths: Counter[str] = Counter()
+    for row in rows:
+        lengths.update({key: len(cell) for key, cell in row.items() if isinstance(cell, str)})
+    if column in lengths and lengths[longest := max(lengths, key=lengths.__getitem__)] > (
+        _MUCH_LONGER * lengths[column]
+    ):
+        raise SinklensError(
+            f"In {name}, the column {longest} holds much more text than {column}. Say which to "
+            f"read with {option('column')}."
+        )
 
 
 def corpus_of_rows(cells: Iterable[Any], name: str) -> Corpus:

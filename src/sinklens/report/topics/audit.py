@@ -173,7 +173,7 @@ def _peak(survey: xr.Dataset) -> str:
     where = f"position {position}" if 2 * n_there > survey.sizes["prompt"] else "varying positions"
     kind = "massive" if survey["n_massive"].sel(layer=peaks["layer"]).any() else "not massive"
     return (
-        f"The largest activation is {number(float(peaks.max()))} ({kind}), in dimension "
+        f"A window's largest activation averages {number(float(peaks.max()))} ({kind}), in dimension "
         f"{dimension} at {where}, and has half of that size from layer {layer} on."
     )
 
@@ -199,7 +199,7 @@ def _what_makes(neurons: xr.Dataset) -> str:
     )
     top = neurons_in_words(_top_neurons(neurons), 2)
     return (
-        f"What makes them? The first token's norm jumps to {norm} in layer "
+        f"What makes them? In the first window, the first token's norm jumps to {norm} in layer "
         f"{int(neurons['first_token_sink_layer'])}, most of all from {top}. With its top "
         f"{neurons.sizes['rank']} neurons at zero it is {patched}, and with random ones {random}."
     )
@@ -488,8 +488,8 @@ def _compared(runs: Sequence[tuple[str, Results]]) -> list[Block]:
     measures = dict.fromkeys(measure for of_run in cells.values() for measure in of_run)
     rows = [[name, *(of_run.get(name, "–") for of_run in cells.values())] for name in measures]
     caption = (
-        "Changes in loss are in nats per token, with 95% intervals over windows. Models with "
-        "different tokenizers cut the text into other windows, so nothing here is paired."
+        "Changes in loss are in nats per token, with 95% intervals over windows. Each run stands "
+        "by itself in this table."
     )
     return [Table("The audits side by side", caption, ["Measure", *cells], rows), *blocks]
 
