@@ -195,12 +195,13 @@ def test_the_audit_equals_transformers_and_answers_four_questions(audit, with_si
 
 
 def test_a_model_with_no_sink_gets_no_mechanism_and_no_advice(audit, llama, tmp_path):
+    audit(tmp_path, "--limit", 1, model=llama.folder)
     said = audit(tmp_path, "--limit", 2, model=llama.folder)
     page = visible_text(tmp_path / "report.html")
     assert set(sl.load_run(tmp_path)) == {"audit"}
     for text in (said, page):
         assert "This model has no sink" in text
-        assert not re.search("What makes|What breaks|What must be kept|neuron", text)
+        assert not re.search("What makes|What breaks|What must be kept|neurons at|undefined", text)
 
 
 @pytest.fixture(scope="module")

@@ -161,7 +161,8 @@ def test_a_long_prompt_under_a_mask_and_edits_runs_in_query_blocks(llama, tokens
 def test_a_mask_is_refused_where_it_would_not_hide(llama):
     model = sl.load_model(llama.folder, device="cpu", backend="transformers")
     model.cfg.lacks[Part.KEY_MASKS] = "it leaks"
-    pairs = pairs_with_examples(llama.pairs[0], "prefix", {"changed": KeyMask(window=4)})
+    mask = KeyMask(window=4, skips_tokens=True)
+    pairs = pairs_with_examples(llama.pairs[0], "prefix", {"changed": mask})
     with pytest.raises(sl.SinklensError, match="it leaks"):
         run_pass(model, pairs, {}, [LastLogits("changed")])
 
