@@ -241,6 +241,18 @@ def test_a_peak_is_set_to_the_mean_of_the_other_windows_that_have_one(with_sink,
     assert np.isnan(loss[2])
 
 
+def test_a_sink_at_no_fixed_position_is_hidden_in_each_window(with_sink, surveyed):
+    windows, survey = surveyed[0], surveyed[1].copy(deep=True)
+    positions = [3, 12, 20]
+    survey["token_sink_rate"].values[range(3), positions] = 0.9
+    loss = ablate(with_sink.model, windows, survey, 32, [4])["loss"].sel(condition="hidden")
+    expected = [
+        loss_of(with_sink.reference, window, (position == KEY) & (KEY < QUERY))
+        for window, position in zip(windows, positions, strict=True)
+    ]
+    np.testing.assert_allclose(loss, expected, atol=1e-4)
+
+
 def test_the_last_block_counts_where_it_alone_has_a_massive_activation(surveyed, tmp_path):
     survey = surveyed[1].copy(deep=True)
     survey["peak_activation"][:, -1], survey["n_massive"][:, -1] = 5000, 1

@@ -12,13 +12,19 @@ MOST = 0.75
 """The share of a window's added loss whose recovery counts as most of it."""
 LEARNED = -1
 """This stands for the heads' learned sinks, where a sink's position is wanted."""
+VARYING = -2
+"""This stands for each window's own strongest token, such as its first full stop in Pythia."""
 LEAST_SHARE = 0.1
-"""A model has a sink if one position, or the learned sinks, are that for this share of heads."""
+"""A model has a sink if one token, or the learned sinks, are that for this share of heads."""
 
 
 def sink_shares(survey: xr.Dataset) -> dict[int, float]:
-    """Map each position, and `LEARNED`, to the share of heads whose sink it is."""
-    shares = dict(enumerate(survey["token_sink_rate"].mean("prompt").values.tolist()))
+    """Map each position, `LEARNED` and any `VARYING` sink to the share of heads that have it."""
+    rates = survey["token_sink_rate"]
+    shares = dict(enumerate(rates.mean("prompt").values.tolist()))
+    # Each window's best does no worse than one position, so it counts only if it does much better.
+    if (of_own_best := float(rates.max("token").mean())) >= max(shares.values()) + LEAST_SHARE:
+        shares[VARYING] = of_own_best
     return shares | {LEARNED: share_above_threshold(survey, "learned_sink_score")}
 
 
@@ -29,9 +35,16 @@ def share_above_threshold(survey: xr.Dataset, variable: str) -> float:
 
 
 def main_sink(survey: xr.Dataset) -> int:
-    """Return the position that is a sink for most heads, or `LEARNED` if those serve more."""
+    """Return the position that is a sink for most heads, or `LEARNED` or `VARYING`."""
     shares = sink_shares(survey)
     return max(shares, key=shares.__getitem__)
+
+
+def sink_positions(survey: xr.Dataset) -> dict[int, int]:
+    """Map each window's label to the position of the main sink in it."""
+    if (sink := main_sink(survey)) == VARYING:
+        return survey["token_sink_rate"].idxmax("token").astype(int).to_series().to_dict()
+    return dict.fromkeys(survey["prompt"].values.tolist(), sink)
 
 
 def has_sink(survey: xr.Dataset) -> bool:

@@ -4,8 +4,9 @@ An intervention can be undone, by another token that takes the sink's role or by
 writes the activation again. So the sinks are measured again under each.
 """
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -23,7 +24,14 @@ from sinklens.engine.passes import run_pass
 from sinklens.engine.runs import Edit
 from sinklens.models.model import Model
 from sinklens.prompts.pairs import Pair
-from sinklens.results.sink_audit import CONTROL, FORMED_AFTER, LEARNED, main_sink, massive_layer
+from sinklens.results.sink_audit import (
+    CONTROL,
+    FORMED_AFTER,
+    LEARNED,
+    main_sink,
+    massive_layer,
+    sink_positions,
+)
 from sinklens.results.variables import Question, Variable
 
 # The control token is an early one, so that about as many queries lose it as lose the sink.
@@ -55,6 +63,18 @@ class _EditCondition(Condition):
         return list(self.made)
 
 
+@dataclass(frozen=True)
+class _HideCondition(Condition):
+    """The plain window, with the key at its own one of `positions` hidden."""
+
+    positions: Mapping[int, int] = field(default_factory=dict)
+    after: int = 0
+
+    def prepare(self, model: Any, pairs: Sequence[Pair]) -> list[Pair]:
+        hidings = [hide_keys(self.positions[x.index], self.name, after=self.after) for x in pairs]
+        return [hiding.prepare(model, [x])[0] for hiding, x in zip(hidings, pairs, strict=True)]
+
+
 def ablate(
     model: Model, windows: Sequence[Pair], survey: xr.Dataset, window: int, first: Sequence[int]
 ) -> xr.Dataset:
@@ -62,10 +82,14 @@ def ablate(
     sink, layer = main_sink(survey), massive_layer(survey)
     rates = survey["token_sink_rate"].mean("prompt")
     ordinary = min(set(_CONTROL_POSITIONS) - {sink}, key=lambda at: (float(rates[at]), at))
-    of_sink = _of_key(model, sink, "") + _of_key(model, ordinary, CONTROL)
+    positions = sink_positions(survey)
+    controls = _of_keys(model, dict.fromkeys(positions, ordinary), CONTROL)
     if sink == LEARNED:
         # A learned sink has no values, so they need no control.
-        of_sink = [condition for condition in of_sink if condition.name != f"values_zero{CONTROL}"]
+        of_sink = [hide_learned_sinks("hidden"), hide_learned_sinks("hidden_late", FORMED_AFTER)]
+        of_sink += controls[:2]
+    else:
+        of_sink = _of_keys(model, positions, "") + controls
     entries = _changed_entries(survey.sel(layer=layer))
     why_no_mean = _why_no_mean(entries)
     for target in ("zero",) if why_no_mean else ("zero", "mean"):
@@ -102,8 +126,9 @@ def ablate(
         if sink == LEARNED:
             result.put("sink_rate", counts.learned_share, **cell)
         else:
-            result.put("sink_rate", shares[sink], **cell)
-            shares[sink] = -1
+            position = positions[setup.prompts[row]]
+            result.put("sink_rate", shares[position], **cell)
+            shares[position] = -1
         result.put("other_sink_rate", shares.max(), **cell)
         result.put("other_sink_position", shares.argmax(), **cell)
         result.put("later_peak", again.peaks.get((row, name), np.nan), **cell)
@@ -112,14 +137,15 @@ def ablate(
     return SINK_ABLATIONS.describe(result.dataset(attrs))
 
 
-def _of_key(model: Model, position: int, ending: str) -> list[Condition]:
-    """Return the conditions that hide a key or the learned sinks, and that zero a key's values."""
-    if position == LEARNED:
-        return [hide_learned_sinks("hidden"), hide_learned_sinks("hidden_late", FORMED_AFTER)]
-    no_values = zero_values(range(model.cfg.n_layers), [position])
+def _of_keys(model: Model, positions: Mapping[int, int], ending: str) -> list[Condition]:
+    """Return the conditions that hide one key of each window, and that zero its values."""
+    layers = range(model.cfg.n_layers)
+    no_values = [
+        edit for index, at in positions.items() for edit in zero_values(layers, [at], index)
+    ]
     return [
-        hide_keys([position], f"hidden{ending}"),
-        hide_keys([position], f"hidden_late{ending}", after=FORMED_AFTER),
+        _HideCondition(f"hidden{ending}", positions=positions),
+        _HideCondition(f"hidden_late{ending}", positions=positions, after=FORMED_AFTER),
         _EditCondition(f"values_zero{ending}", made=no_values),
     ]
 

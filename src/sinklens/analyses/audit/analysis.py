@@ -24,7 +24,7 @@ from sinklens.models.model import Model
 from sinklens.models.parts import missing_part
 from sinklens.prompts.pairs import Pair
 from sinklens.prompts.windows import are_windows, make_windows
-from sinklens.results.sink_audit import LEARNED, has_sink, main_sink
+from sinklens.results.sink_audit import LEARNED, LEAST_SHARE, has_sink, main_sink, sink_shares
 from sinklens.results.variables import Question
 
 _N_CONDITIONS, _N_WATCHED = 17, 6
@@ -75,10 +75,9 @@ def _plan(job: Job) -> list[Task]:
     def neurons(model: Model, _: list[Pair], __: Sequence[str], surveyed: Results) -> Results:
         if not has_sink(surveyed["audit"]):
             return {}
-        sink = main_sink(surveyed["audit"])
-        if sink == LEARNED:
+        if main_sink(surveyed["audit"]) == LEARNED:
             raise Undefined("A learned sink is a weight of its head, which no neuron makes.")
-        if sink != 0:
+        if sink_shares(surveyed["audit"])[0] < LEAST_SHARE:
             raise Undefined("Only a sink at the first token is traced to neurons.")
         if reason := missing_part(model, TRACE.requires):
             raise Undefined(f"The sink cannot be traced to neurons: {reason}.")

@@ -33,6 +33,7 @@ from sinklens.results.sink_audit import (
     LEARNED,
     LEAST_SHARE,
     MOST,
+    VARYING,
     has_sink,
     loss_changes,
     main_sink,
@@ -40,6 +41,7 @@ from sinklens.results.sink_audit import (
     peaks_by_layer,
     recovered_by_first,
     share_above_threshold,
+    sink_positions,
     sink_shares,
 )
 
@@ -90,15 +92,10 @@ def _where(survey: xr.Dataset) -> str:
 
 
 def _no_sink(survey: xr.Dataset) -> str:
-    best = percent(max(sink_shares(survey).values()))
-    if float(survey["token_sink_rate"].max("token").mean()) < LEAST_SHARE:
-        return (
-            f"This model has no sink. No position is one for more than {best} of the heads, and "
-            f"a sink takes {percent(LEAST_SHARE)}."
-        )
     return (
-        f"At no fixed position: {percent(float(survey['sink_rate'].mean()))} of the heads have a "
-        f"sink, but no position is one for more than {best}. {_other_sinks(survey)}"
+        "This model has no sink. No position is one for more than "
+        f"{percent(max(sink_shares(survey).values()))} of the heads, and a sink takes "
+        f"{percent(LEAST_SHARE)}."
     )
 
 
@@ -111,9 +108,16 @@ def _the_sink(survey: xr.Dataset) -> str:
             f"{share} of the heads rest on their learned sink. Those take {attention} of all "
             "attention."
         )
-    at_sink = {tokens[sink] for tokens in _tokens(survey)}
-    token = repr(at_sink.pop()) if len(at_sink) == 1 else "whatever token stands there"
-    sentences = [f"Position {sink} ({token}) is a sink for {share} of the heads."]
+    positions = zip(_tokens(survey), sink_positions(survey).values(), strict=True)
+    at_sink = Counter(tokens[position] for tokens, position in positions)
+    commonest_token = repr(at_sink.most_common(1)[0][0])
+    if sink == VARYING:
+        where = f"One token of each window, at no fixed position and most often {commonest_token},"
+    elif len(at_sink) == 1:
+        where = f"Position {sink} ({commonest_token})"
+    else:
+        where = f"Position {sink} (whatever token stands there)"
+    sentences = [f"{where} is a sink for {share} of the heads."]
     layers = survey["layer"].values[survey["sink_rate"].mean("prompt").values >= 0.5]
     if layers.size:
         sentences.append(f"Layer {layers[0]} is the first in which half of the heads have a sink.")
@@ -123,14 +127,14 @@ def _the_sink(survey: xr.Dataset) -> str:
 
 
 def _other_sinks(survey: xr.Dataset) -> str:
-    sink = main_sink(survey) if has_sink(survey) else None
     others: Counter[str] = Counter()
-    for tokens, rates in zip(_tokens(survey), survey["token_sink_rate"].values, strict=True):
+    by_window = _tokens(survey), survey["token_sink_rate"].values, sink_positions(survey).values()
+    for tokens, rates, sink in zip(*by_window, strict=True):
         others.update({tokens[at] for at in np.flatnonzero(rates >= _LEAST_RATE) if at != sink})
     if not others:
         return ""
     named = listed(f"{token!r} ({count(n, 'window')})" for token, n in others.most_common(3))
-    return f"{'Sinks' if sink is None else 'Other sinks'} lie at {named}."
+    return f"Other sinks lie at {named}."
 
 
 def _sliding(survey: xr.Dataset) -> str:
@@ -173,8 +177,8 @@ def _peak(survey: xr.Dataset) -> str:
     where = f"position {position}" if 2 * n_there > survey.sizes["prompt"] else "varying positions"
     kind = "massive" if survey["n_massive"].sel(layer=peaks["layer"]).any() else "not massive"
     return (
-        f"A window's largest activation averages {number(float(peaks.max()))} ({kind}), in dimension "
-        f"{dimension} at {where}, and has half of that size from layer {layer} on."
+        f"A window's largest activation averages {number(float(peaks.max()))} ({kind}), in "
+        f"dimension {dimension} at {where}, and has half of that size from layer {layer} on."
     )
 
 
