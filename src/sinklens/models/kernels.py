@@ -101,7 +101,7 @@ def largest_and_median(
         return values.topk(n_largest).indices, float(values.kthvalue(middle + 1).values)
     # NumPy is many times faster than torch at both on a CPU.
     array = values.numpy()
-    largest = array.argmax(keepdims=True) if n_largest == 1 else array.argpartition(-n_largest)
+    largest = array.argmax(0, keepdims=True) if n_largest == 1 else array.argpartition(-n_largest)
     largest = largest[-n_largest:]
     in_order = largest[np.argsort(-array[largest])]
     return torch.from_numpy(in_order), float(np.partition(array, middle)[middle])
