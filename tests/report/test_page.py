@@ -9,12 +9,12 @@ import pytest
 from sinklens.errors import SinklensError
 from sinklens.report import links, sections
 from sinklens.report.blocks import Table
-from sinklens.report.estimates import number
 from sinklens.report.index import Entry, findings, write_index
 from sinklens.report.page import write_report
 from sinklens.report.sections import settings_rows
 from sinklens.report.topic import Topic
 from sinklens.results.verdicts import judge_claims
+from sinklens.results.wording import number
 from tests.report.census_results import census_result
 from tests.report.results import attention_result, displacement_result
 

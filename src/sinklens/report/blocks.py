@@ -1,16 +1,10 @@
 """What a section of a report is made of."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import plotly.graph_objects as go
-import xarray as xr
 from markupsafe import Markup
-
-from sinklens.results.lookup import is_result_of
-
-Results = Mapping[str, xr.Dataset]
-"""Each analysis's name and its Dataset. Further ones are numbered, as in "name 2"."""
 
 Heads = Sequence[Sequence[int]]
 """(layer, head) pairs, counted from 0."""
@@ -70,8 +64,3 @@ class Note:
 
 
 Block = Chart | Table | Html | Note
-
-
-def results_of(results: Results, analysis: str) -> list[xr.Dataset]:
-    """Return every result of one built-in analysis."""
-    return [result for result in results.values() if is_result_of(result, analysis)]

@@ -1,6 +1,6 @@
 """What a reader must know before the findings can be taken at their word."""
 
-from sinklens.report.blocks import Results
+from sinklens.results.lookup import Results
 
 _PROMPT_SETTINGS = ("filler", "place", "instruction", "template", "assistant_opening")
 _NOTHING_ADDED = (

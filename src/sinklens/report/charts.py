@@ -16,9 +16,9 @@ import xarray as xr
 from sinklens.errors import SinklensError, check_choice
 from sinklens.report import style
 from sinklens.report.blocks import Chart
-from sinklens.report.estimates import condition_label, count
 from sinklens.results.lookup import is_users
 from sinklens.results.means import changes, estimate, without_own_baseline
+from sinklens.results.wording import condition_label, count
 
 INTERVALS = "Bands or bars are 95% intervals over prompts."
 # The trace name by which charts.js knows that a click opens a head's page.

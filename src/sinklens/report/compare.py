@@ -9,16 +9,6 @@ import xarray as xr
 
 from sinklens.report.blocks import Chart, Table
 from sinklens.report.charts import INTERVALS, Line, layer_head_map, layer_lines
-from sinklens.report.estimates import (
-    count,
-    is_clear,
-    listed,
-    number,
-    percent,
-    points,
-    quote,
-    signed,
-)
 from sinklens.report.privacy import shareable, shareable_result
 from sinklens.report.rendering import render
 from sinklens.report.sections import side_by_side, written_topics
@@ -28,6 +18,16 @@ from sinklens.results.files import check_page_replaceable, write_atomically
 from sinklens.results.runs import REPORT, index_above
 from sinklens.results.variables import Interval
 from sinklens.results.verdicts import judge_claims
+from sinklens.results.wording import (
+    count,
+    is_clear,
+    listed,
+    number,
+    percent,
+    points,
+    quote,
+    signed,
+)
 
 # With fewer, the sign test cannot reach 0.05.
 _FEWEST_PROMPTS = 6

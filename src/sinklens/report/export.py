@@ -18,11 +18,12 @@ from markupsafe import Markup
 
 from sinklens.errors import SinklensError, check_choice, warn
 from sinklens.report import style
-from sinklens.report.blocks import Chart, Heads, LayerRanges, Options, Results, Table
+from sinklens.report.blocks import Chart, Heads, LayerRanges, Options, Table
 from sinklens.report.sections import by_analysis, opening, topics_for
 from sinklens.report.settings import short_name
 from sinklens.report.verdicts import verdict_rows
 from sinklens.results.files import check_replaceable, write_atomically
+from sinklens.results.lookup import Results
 from sinklens.results.verdicts import judge_claims
 
 FORMATS = ("pdf", "svg", "png")

@@ -4,14 +4,15 @@ from collections.abc import Mapping
 
 import xarray as xr
 
-from sinklens.report.blocks import Results
 from sinklens.report.caveats import caveats
-from sinklens.report.estimates import PLACES, count, listed
 from sinklens.report.sections import topics_for
 from sinklens.report.settings import heading_name
 from sinklens.report.verdicts import unanswered
 from sinklens.results.built import built_notice
+from sinklens.results.findings.subjects import findings_of
+from sinklens.results.lookup import Results
 from sinklens.results.verdicts import judge_claims
+from sinklens.results.wording import PLACES, count, listed
 
 _VERDICTS = {
     "holds": ("holds", "hold"),
@@ -35,6 +36,7 @@ def headline(
     ranked = [(topic.order, sentence) for topic in topics for sentence in topic.headline(results)]
     ranked += unanswered(results, missing or {})
     effects = [sentence for _, sentence in sorted(ranked, key=lambda item: item[0])]
+    effects += [str(finding) for finding in findings_of(results) if finding.is_headline]
     if not effects:
         effects = [sentence for topic in topics for sentence in topic.findings(results)][:3]
     notice = built_notice(next(iter(results.values())).attrs["model"])

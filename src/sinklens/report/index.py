@@ -9,7 +9,7 @@ import pandas as pd
 import xarray as xr
 
 from sinklens.errors import SinklensError
-from sinklens.report.blocks import Block, Chart, Options, Results
+from sinklens.report.blocks import Block, Chart, Options
 from sinklens.report.headline import headline
 from sinklens.report.privacy import shareable, shareable_reasons
 from sinklens.report.rendering import render
@@ -18,6 +18,7 @@ from sinklens.report.settings import short_name
 from sinklens.report.verdicts import verdict_rows
 from sinklens.results.built import BUILT_MODELS
 from sinklens.results.files import check_page_replaceable, write_atomically
+from sinklens.results.lookup import Results
 
 __all__ = ["Chart", "Entry", "findings", "write_index"]
 

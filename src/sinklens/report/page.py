@@ -11,17 +11,19 @@ import xarray as xr
 from markupsafe import Markup
 
 from sinklens.errors import SinklensError, SinklensWarning
-from sinklens.report.blocks import Heads, LayerRanges, Options, Results
+from sinklens.report.blocks import Heads, LayerRanges, Options
 from sinklens.report.caveats import caveats, mismatch
 from sinklens.report.head.page import head_pages
 from sinklens.report.headline import headline
 from sinklens.report.privacy import shareable, shareable_reasons
 from sinklens.report.prompt.page import measures_of, prompt_pages
-from sinklens.report.rendering import render
+from sinklens.report.rendering import render, slug
 from sinklens.report.sections import by_analysis, opening, settings_rows, topics_for
 from sinklens.report.settings import controls_of, heading_name, short_name
 from sinklens.report.verdicts import verdict_rows
 from sinklens.results.files import check_page_replaceable, write_atomically
+from sinklens.results.findings.subjects import findings_of
+from sinklens.results.lookup import Results
 from sinklens.results.notes import notes_of
 from sinklens.results.variables import Question
 from sinklens.results.verdicts import judge_claims
@@ -141,12 +143,16 @@ def _questions(results: Results, options: Options) -> list[dict[str, Any]]:
     """
     sections: dict[str, dict[str, dict[str, Any]]] = {question.value: {} for question in Question}
     headlines: dict[str, list[str]] = defaultdict(list)
+    found = findings_of(results)
     for topic in topics_for(results):
         question = next(results[x] for x in topic.analyses if x in results).attrs["question"]
         empty = {"title": topic.title, "findings": [], "blocks": []}
         section = sections.setdefault(question, {}).setdefault(topic.title, empty)
         section["blocks"] += topic.blocks(results, options)
+        own = [finding for finding in found if finding.evidence == slug(topic.title)]
+        section["findings"] += [str(x) for x in own if str(x) not in section["findings"]]
         section["findings"] += topic.findings(results)
+        headlines[question] += [str(finding) for finding in own if finding.is_headline][:1]
         headlines[question] += topic.headline(results)[:1]
     questions = []
     for question, by_title in sections.items():

@@ -14,14 +14,15 @@ import xarray as xr
 
 from sinklens.errors import SinklensError, unknown
 from sinklens.report import topics
-from sinklens.report.blocks import Chart, Options, Results
+from sinklens.report.blocks import Chart, Options
 from sinklens.report.caveats import caveats
 from sinklens.report.privacy import shareable_result
 from sinklens.report.selections import with_dimensions
 from sinklens.report.settings import merged_rows, provenance_rows
 from sinklens.report.topic import Topic
 from sinklens.report.topics.described import check_showable, described_topic
-from sinklens.results.lookup import is_users
+from sinklens.results.findings.subjects import findings_of
+from sinklens.results.lookup import Results, is_users
 from sinklens.results.means import without_own_baseline
 from sinklens.results.no_filler import without_filler
 from sinklens.results.upgrade import as_current
@@ -77,7 +78,7 @@ def findings(*results: xr.Dataset) -> list[str]:
     """Return every finding of the report on these results."""
     named = by_analysis(results)
     sentences = [sentence for topic in topics_for(named) for sentence in topic.findings(named)]
-    return caveats(named) + sentences
+    return caveats(named) + sentences + list(map(str, findings_of(named)))
 
 
 def settings_rows(results: Results, extra: Mapping[str, object]) -> list[tuple[str, str]]:

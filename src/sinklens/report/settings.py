@@ -6,9 +6,9 @@ from pathlib import Path, PureWindowsPath
 
 import xarray as xr
 
-from sinklens.report.estimates import condition_label
 from sinklens.report.heads import list_numbers
 from sinklens.results.built import PREFIX
+from sinklens.results.wording import condition_label
 
 _LABELS = {
     "n_layers": "Layers",

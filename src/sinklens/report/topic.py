@@ -11,9 +11,10 @@ from typing import Any
 import xarray as xr
 from markupsafe import Markup
 
-from sinklens.report.blocks import Block, Chart, Options, Results, Table
-from sinklens.report.estimates import Form
+from sinklens.report.blocks import Block, Chart, Options, Table
 from sinklens.report.settings import provenance_rows
+from sinklens.results.lookup import Results
+from sinklens.results.wording import Form
 
 Head = tuple[int, int]
 """A layer and a head, counted from 0."""

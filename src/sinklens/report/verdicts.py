@@ -7,8 +7,6 @@ from typing import Any
 import pandas as pd
 import xarray as xr
 
-from sinklens.report.blocks import Results
-from sinklens.report.estimates import Form, listed, number, points, quote, signed
 from sinklens.results.filler_verdicts import (
     ANSWERED_BY,
     JUDGED,
@@ -16,7 +14,8 @@ from sinklens.results.filler_verdicts import (
     QUESTIONS,
     judge_filler,
 )
-from sinklens.results.lookup import is_result_of
+from sinklens.results.lookup import Results, is_result_of
+from sinklens.results.wording import Form, listed, number, points, quote, signed
 
 
 def filler_verdict(results: Results, question: str) -> list[str]:

@@ -1,8 +1,13 @@
 """Telling results apart. A name is not enough: a user's analysis may have a built-in one's."""
 
+from collections.abc import Mapping
+
 import xarray as xr
 
 from sinklens.results.variables import Question
+
+Results = Mapping[str, xr.Dataset]
+"""Each analysis's name and its Dataset. Further ones are numbered, as in "name 2"."""
 
 
 def is_users(result: xr.Dataset) -> bool:
@@ -13,3 +18,8 @@ def is_users(result: xr.Dataset) -> bool:
 def is_result_of(result: xr.Dataset, *analyses: str) -> bool:
     """Whether the result is that of one of these built-in analyses."""
     return result.attrs.get("analysis") in analyses and not is_users(result)
+
+
+def results_of(results: Results, analysis: str) -> list[xr.Dataset]:
+    """Return every result of one built-in analysis."""
+    return [result for result in results.values() if is_result_of(result, analysis)]

@@ -8,9 +8,9 @@ import numpy as np
 import xarray as xr
 
 from sinklens.report.blocks import Table
-from sinklens.report.estimates import Form, quote
 from sinklens.report.topic import Head, HeadFact
 from sinklens.results.statistics import pooled
+from sinklens.results.wording import Form, quote
 
 MEANS = "Means over prompts, with 95% intervals."
 RANKS = "Rank 1 is the head furthest from 0."

@@ -14,8 +14,7 @@ import plotly.graph_objects as go
 from markupsafe import Markup
 
 from sinklens.report import style
-from sinklens.report.blocks import Options, Results, Table
-from sinklens.report.estimates import condition_label
+from sinklens.report.blocks import Options, Table
 from sinklens.report.head.facts import MEANS, RANKS, head_values, heads_of, measured_heads, ranked
 from sinklens.report.heads import ranked_heads
 from sinklens.report.rendering import figure_spec, render
@@ -23,7 +22,9 @@ from sinklens.report.sections import topics_for
 from sinklens.report.settings import controls_of
 from sinklens.report.topic import Head, HeadFact, HeadFigure, HeadMeasure
 from sinklens.results.controls import by_condition
+from sinklens.results.lookup import Results
 from sinklens.results.statistics import pooled
+from sinklens.results.wording import condition_label
 
 _N_FAVOURED = 24  # heads that get every example before the rest get their first
 

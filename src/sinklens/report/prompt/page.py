@@ -6,12 +6,12 @@ import numpy as np
 import pandas as pd
 from markupsafe import Markup
 
-from sinklens.report.blocks import Results
 from sinklens.report.prompt.texts import Rows, text_of
 from sinklens.report.rendering import render
 from sinklens.report.sections import topics_for
 from sinklens.report.topic import PromptMeasure
 from sinklens.results.controls import by_condition
+from sinklens.results.lookup import Results
 
 MAX_PROMPTS = 1000
 _NUMBER_BYTES = 16

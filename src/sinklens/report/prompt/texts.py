@@ -9,10 +9,9 @@ from typing import Any
 
 import xarray as xr
 
-from sinklens.report.blocks import Results
 from sinklens.report.topic import PromptPart
 from sinklens.report.viewer.tokens import PART
-from sinklens.results.lookup import is_users
+from sinklens.results.lookup import Results, is_users
 
 Rows = Sequence[Mapping[str, Any]] | None
 """The rows of a run's prompts.jsonl, which a prompt's label indexes."""

@@ -4,7 +4,14 @@ import pandas as pd
 import xarray as xr
 
 from sinklens.report.blocks import Table
-from sinklens.report.estimates import (
+from sinklens.results.noise import (
+    compare_accuracy,
+    flips_in_words,
+    floor_or_ceiling,
+    has_noise_floor,
+    one_letter_warning,
+)
+from sinklens.results.wording import (
     condition_label,
     count,
     number,
@@ -12,13 +19,6 @@ from sinklens.report.estimates import (
     percent,
     points,
     quote,
-)
-from sinklens.results.noise import (
-    compare_accuracy,
-    flips_in_words,
-    floor_or_ceiling,
-    has_noise_floor,
-    one_letter_warning,
 )
 
 

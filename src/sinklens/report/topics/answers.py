@@ -6,9 +6,16 @@ import plotly.graph_objects as go
 import xarray as xr
 
 from sinklens.report import style
-from sinklens.report.blocks import Block, Chart, Options, Results, Table
+from sinklens.report.blocks import Block, Chart, Options, Table
 from sinklens.report.charts import Bars, draw, line_chart, lines_of, n_known
-from sinklens.report.estimates import (
+from sinklens.report.selections import with_dimensions
+from sinklens.report.topic import PromptMeasure, Topic
+from sinklens.report.topics.accuracy import changes_table
+from sinklens.report.verdicts import filler_verdict, verdicts_across
+from sinklens.results.lookup import Results
+from sinklens.results.means import estimate
+from sinklens.results.paired import paired_summary
+from sinklens.results.wording import (
     count,
     number,
     p_value,
@@ -18,12 +25,6 @@ from sinklens.report.estimates import (
     quote,
     signed,
 )
-from sinklens.report.selections import with_dimensions
-from sinklens.report.topic import PromptMeasure, Topic
-from sinklens.report.topics.accuracy import changes_table
-from sinklens.report.verdicts import filler_verdict, verdicts_across
-from sinklens.results.means import estimate
-from sinklens.results.paired import paired_summary
 
 _BARS = (
     Bars(

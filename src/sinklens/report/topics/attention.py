@@ -15,18 +15,8 @@ from jaxtyping import Int
 
 from sinklens.errors import SinklensError
 from sinklens.report import style
-from sinklens.report.blocks import Chart, Heads, Options, Results, results_of
+from sinklens.report.blocks import Chart, Heads, Options
 from sinklens.report.charts import Curve, Map, draw, n_known
-from sinklens.report.estimates import (
-    count,
-    in_studies,
-    number,
-    percent,
-    quote,
-    quote_controls,
-    span,
-    without_and_with,
-)
 from sinklens.report.head.facts import examples_with, one_head, rounded
 from sinklens.report.heads import (
     NUMBERING,
@@ -42,7 +32,18 @@ from sinklens.report.settings import short_name
 from sinklens.report.topic import Head, HeadFigure, HeadMeasure, PromptMeasure, Topic
 from sinklens.report.viewer.patterns import Patterns, stored_patterns
 from sinklens.report.viewer.tokens import visible
+from sinklens.results.lookup import Results, results_of
 from sinklens.results.means import overall
+from sinklens.results.wording import (
+    count,
+    in_studies,
+    number,
+    percent,
+    quote,
+    quote_controls,
+    span,
+    without_and_with,
+)
 
 READING_PROFILES = (
     "A token's weight is the attention it gets, averaged over all later tokens of one example "

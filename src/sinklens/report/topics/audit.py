@@ -11,21 +11,12 @@ import xarray as xr
 from markupsafe import Markup
 
 from sinklens.report import style
-from sinklens.report.blocks import Block, Chart, Html, Options, Results, Table
+from sinklens.report.blocks import Block, Chart, Html, Options, Table
 from sinklens.report.charts import Curve, Line, Map, bar_chart, layer_lines, whiskers
-from sinklens.report.estimates import (
-    count,
-    in_studies,
-    listed,
-    number,
-    percent,
-    quote,
-    signed,
-    span,
-)
 from sinklens.report.head.facts import MEANS, RANKS, ranked_table
 from sinklens.report.topic import HeadFact, Topic
 from sinklens.report.topics.trace import neurons_in_words
+from sinklens.results.lookup import Results
 from sinklens.results.means import commonest, estimate, overall
 from sinklens.results.sink_audit import (
     CONTROL,
@@ -43,6 +34,16 @@ from sinklens.results.sink_audit import (
     share_above_threshold,
     sink_positions,
     sink_shares,
+)
+from sinklens.results.wording import (
+    count,
+    in_studies,
+    listed,
+    number,
+    percent,
+    quote,
+    signed,
+    span,
 )
 
 _INTERVENTIONS = {

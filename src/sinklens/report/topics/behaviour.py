@@ -9,9 +9,16 @@ from markupsafe import Markup
 
 from sinklens.errors import SinklensError
 from sinklens.report import style
-from sinklens.report.blocks import Block, Chart, Options, Results, Table
+from sinklens.report.blocks import Block, Chart, Options, Table
 from sinklens.report.charts import Bars, draw, line_chart, lines_of, n_known
-from sinklens.report.estimates import (
+from sinklens.report.prompt.texts import has_prompt, shortened
+from sinklens.report.selections import with_dimensions
+from sinklens.report.topic import PromptMeasure, PromptPart, Topic
+from sinklens.report.topics.accuracy import change_sentence, changes_table, undecided
+from sinklens.results.lookup import Results
+from sinklens.results.means import changes, estimate
+from sinklens.results.statistics import pooled, share_interval
+from sinklens.results.wording import (
     condition_label,
     count,
     number,
@@ -23,12 +30,6 @@ from sinklens.report.estimates import (
     sureness,
     without_and_with,
 )
-from sinklens.report.prompt.texts import has_prompt, shortened
-from sinklens.report.selections import with_dimensions
-from sinklens.report.topic import PromptMeasure, PromptPart, Topic
-from sinklens.report.topics.accuracy import change_sentence, changes_table, undecided
-from sinklens.results.means import changes, estimate
-from sinklens.results.statistics import pooled, share_interval
 
 _MAX_SAMPLES = 8
 _GRADES = {0: "✗ wrong", 1: "✓ right"}

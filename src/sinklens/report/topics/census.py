@@ -13,21 +13,8 @@ import xarray as xr
 
 from sinklens.errors import check_choice
 from sinklens.report import style
-from sinklens.report.blocks import Block, Chart, LayerRanges, Options, Results, Table, results_of
+from sinklens.report.blocks import Block, Chart, LayerRanges, Options, Table
 from sinklens.report.charts import Line, line_chart, lines_of, type_grid
-from sinklens.report.estimates import (
-    BASELINE_LABELS,
-    count,
-    in_studies,
-    p_value,
-    percent,
-    points,
-    quote,
-    quote_each,
-    span,
-    tally,
-    with_share,
-)
 from sinklens.report.head.facts import decimal, head_values, measured_heads
 from sinklens.report.heads import list_numbers
 from sinklens.report.settings import short_name
@@ -50,7 +37,21 @@ from sinklens.results.head_types import (
     within_layers,
 )
 from sinklens.results.labels import FUNCTION_TYPES, Agreement, label_agreement
+from sinklens.results.lookup import Results, results_of
 from sinklens.results.means import without_own_baseline
+from sinklens.results.wording import (
+    BASELINE_LABELS,
+    count,
+    in_studies,
+    p_value,
+    percent,
+    points,
+    quote,
+    quote_each,
+    span,
+    tally,
+    with_share,
+)
 
 READING_TYPES = (
     "A head's type is what its weights map a token to. General: something defined for any string, "

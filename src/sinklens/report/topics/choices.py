@@ -9,9 +9,15 @@ import xarray as xr
 from markupsafe import Markup
 
 from sinklens.report import style
-from sinklens.report.blocks import Block, Chart, Options, Results, Table
+from sinklens.report.blocks import Block, Chart, Options, Table
 from sinklens.report.charts import Bars, draw, line_chart, lines_of, n_known
-from sinklens.report.estimates import (
+from sinklens.report.prompt.texts import has_prompt
+from sinklens.report.topic import PromptMeasure, PromptPart, Topic
+from sinklens.report.topics.accuracy import change_sentence, changes_table, undecided
+from sinklens.results.lookup import Results
+from sinklens.results.means import changes, estimate
+from sinklens.results.noise import one_letter_warning
+from sinklens.results.wording import (
     PLACES,
     condition_label,
     count,
@@ -22,11 +28,6 @@ from sinklens.report.estimates import (
     sureness,
     without_and_with,
 )
-from sinklens.report.prompt.texts import has_prompt
-from sinklens.report.topic import PromptMeasure, PromptPart, Topic
-from sinklens.report.topics.accuracy import change_sentence, changes_table, undecided
-from sinklens.results.means import changes, estimate
-from sinklens.results.noise import one_letter_warning
 
 _FEWEST_ROWS, _MOST_ROWS, _QUESTION_CHARACTERS = 48, 300, 300
 _SHARES = {

@@ -5,13 +5,14 @@ import plotly.graph_objects as go
 import xarray as xr
 
 from sinklens.errors import SinklensError, check_choice
-from sinklens.report.blocks import Block, Chart, Note, Options, Results, Table
+from sinklens.report.blocks import Block, Chart, Note, Options, Table
 from sinklens.report.charts import layer_head_map
-from sinklens.report.estimates import count, number, percent, prompt_column
 from sinklens.report.topic import Topic
 from sinklens.report.verdicts import filler_verdict, verdicts_across
 from sinklens.results.filler_verdicts import WRITTEN, is_found
+from sinklens.results.lookup import Results
 from sinklens.results.upgrade import as_current
+from sinklens.results.wording import count, number, percent, prompt_column
 
 _OUTSIDE_LABELS = {"question": "Q", "answer": "A"}
 _READERS = {

@@ -5,9 +5,14 @@ from collections.abc import Collection, Iterator
 import xarray as xr
 
 from sinklens.errors import SinklensError
-from sinklens.report.blocks import Chart, Options, Results
+from sinklens.report.blocks import Chart, Options
 from sinklens.report.charts import Bars, Curve, Map, Plot, draw, layer_head_map, n_known
-from sinklens.report.estimates import (
+from sinklens.report.head.facts import MEANS, RANKS, ranked_table
+from sinklens.report.topic import HeadFact, Topic
+from sinklens.results.lookup import Results, is_users
+from sinklens.results.means import changes, estimate, highest, overall
+from sinklens.results.variables import Interval, interval_of
+from sinklens.results.wording import (
     CONTROL_LABELS,
     Form,
     condition_label,
@@ -16,11 +21,6 @@ from sinklens.report.estimates import (
     quote_each,
     signed,
 )
-from sinklens.report.head.facts import MEANS, RANKS, ranked_table
-from sinklens.report.topic import HeadFact, Topic
-from sinklens.results.lookup import is_users
-from sinklens.results.means import changes, estimate, highest, overall
-from sinklens.results.variables import Interval, interval_of
 
 _PAIRED = {"prompt", "condition"}
 _PER_HEAD = {"layer", "head"}

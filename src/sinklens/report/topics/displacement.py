@@ -15,17 +15,8 @@ from scipy.spatial import ConvexHull, QhullError
 
 from sinklens.errors import SinklensError
 from sinklens.report import style
-from sinklens.report.blocks import Block, Chart, Heads, Note, Options, Results, results_of
+from sinklens.report.blocks import Block, Chart, Heads, Note, Options
 from sinklens.report.charts import Curve, Line, Map, draw, layer_lines, n_known
-from sinklens.report.estimates import (
-    BASELINE_LABELS,
-    CONTROL_LABELS,
-    in_studies,
-    percent,
-    quote,
-    quote_controls,
-    span,
-)
 from sinklens.report.head.facts import examples_with, one_head, rounded
 from sinklens.report.heads import (
     NUMBERING,
@@ -39,7 +30,17 @@ from sinklens.report.heads import (
 from sinklens.report.settings import provenance_rows
 from sinklens.report.topic import HeadFigure, HeadMeasure, PromptMeasure, Topic
 from sinklens.report.viewer.tokens import visible
+from sinklens.results.lookup import Results, results_of
 from sinklens.results.means import estimate, overall, without_own_baseline
+from sinklens.results.wording import (
+    BASELINE_LABELS,
+    CONTROL_LABELS,
+    in_studies,
+    percent,
+    quote,
+    quote_controls,
+    span,
+)
 
 MAX_ARROWS, _FEWEST_TOKENS = 150, 4
 _SHARE = "Share of the displacement"

@@ -5,12 +5,13 @@ from itertools import product
 
 import xarray as xr
 
-from sinklens.report.blocks import Block, Options, Results, results_of
-from sinklens.report.estimates import quote
+from sinklens.report.blocks import Block, Options
 from sinklens.report.topic import Topic
 from sinklens.report.topics import patches
 from sinklens.results.effects import effect, is_defined
+from sinklens.results.lookup import Results, results_of
 from sinklens.results.means import highest
+from sinklens.results.wording import quote
 
 _PLACES = {"layer": "layer", "head": "head", "kv_head": "KV head", "segment": "segment"}
 

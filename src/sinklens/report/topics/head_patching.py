@@ -5,8 +5,7 @@ from functools import partial
 import numpy as np
 import xarray as xr
 
-from sinklens.report.blocks import Block, Chart, Options, Results, Table, results_of
-from sinklens.report.estimates import count, number, quote, span
+from sinklens.report.blocks import Block, Chart, Options, Table
 from sinklens.report.heads import head_title, ranked_heads
 from sinklens.report.topic import Head, Topic
 from sinklens.report.topics import patches
@@ -22,8 +21,10 @@ from sinklens.results.effects import (
     same_patch,
     top_heads,
 )
+from sinklens.results.lookup import Results, results_of
 from sinklens.results.means import highest
 from sinklens.results.statistics import pooled
+from sinklens.results.wording import count, number, quote, span
 
 _HEADS_NAMED = 12
 

@@ -4,13 +4,14 @@ from collections.abc import Iterator
 
 import pandas as pd
 
-from sinklens.report.blocks import Block, Options, Results, Table
+from sinklens.report.blocks import Block, Options, Table
 from sinklens.report.charts import Map, draw, n_known
-from sinklens.report.estimates import listed, number, quote
 from sinklens.report.head.facts import RANKS, head_values, ranked, ranked_table
 from sinklens.report.topic import HeadFact, Topic
 from sinklens.report.topics.described import described, finding_for
 from sinklens.results.head_kinds import KINDS, LEAST_SCORE, effects_by_kind
+from sinklens.results.lookup import Results
+from sinklens.results.wording import listed, number, quote
 
 _EFFECTS = (
     ("displacement", "relative_norm", "displacement"),

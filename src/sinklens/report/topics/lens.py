@@ -2,13 +2,14 @@
 
 import xarray as xr
 
-from sinklens.report.blocks import Block, Options, Results, Table
+from sinklens.report.blocks import Block, Options, Table
 from sinklens.report.charts import Curve, draw
-from sinklens.report.estimates import count, percent, quote, quote_others, signed
 from sinklens.report.topic import Topic
 from sinklens.report.topics.described import described
 from sinklens.report.viewer.tokens import PART
+from sinklens.results.lookup import Results
 from sinklens.results.means import changes
+from sinklens.results.wording import count, percent, quote, quote_others, signed
 
 
 def _findings(results: Results) -> list[str]:

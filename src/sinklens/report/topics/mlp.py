@@ -8,15 +8,16 @@ import xarray as xr
 
 from sinklens.errors import SinklensError, check_choice
 from sinklens.report import style
-from sinklens.report.blocks import Chart, Options, Results
+from sinklens.report.blocks import Chart, Options
 from sinklens.report.charts import INTERVALS, Curve, layer_lines, line_chart, lines_of
-from sinklens.report.estimates import count, listed, quote, signed
 from sinklens.report.heads import list_numbers
 from sinklens.report.selections import with_dimensions
 from sinklens.report.settings import provenance_rows
 from sinklens.report.topic import Topic
+from sinklens.results.lookup import Results
 from sinklens.results.means import FALSE_DISCOVERY_RATE, can_discover_one, changes, estimate
 from sinklens.results.verdicts import judge_claims
+from sinklens.results.wording import count, listed, quote, signed
 
 STATISTICS = {
     "near_zero": "near-zero share",

@@ -12,9 +12,8 @@ import xarray as xr
 
 from sinklens.errors import SinklensError
 from sinklens.report import style
-from sinklens.report.blocks import Block, Chart, Note, Results, results_of
+from sinklens.report.blocks import Block, Chart, Note
 from sinklens.report.charts import INTERVALS, Line, layer_head_map, layer_lines, line_chart
-from sinklens.report.estimates import count, number
 from sinklens.report.head.facts import ranked_table
 from sinklens.report.settings import provenance_rows
 from sinklens.report.topic import HeadFact
@@ -29,6 +28,8 @@ from sinklens.results.effects import (
     random_heads,
     rank_correlation,
 )
+from sinklens.results.lookup import Results, results_of
+from sinklens.results.wording import count, number
 
 SITES = {
     "resid": "residual",

@@ -11,13 +11,14 @@ import xarray as xr
 
 from sinklens.errors import SinklensError, check_choice
 from sinklens.report import style
-from sinklens.report.blocks import Block, Chart, Options, Results, Table
+from sinklens.report.blocks import Block, Chart, Options, Table
 from sinklens.report.charts import layer_head_map
-from sinklens.report.estimates import count
 from sinklens.report.head.facts import decimal, head_values
 from sinklens.report.heads import ranked_heads
 from sinklens.report.settings import provenance_rows
 from sinklens.report.topic import Head, HeadFact, Topic
+from sinklens.results.lookup import Results
+from sinklens.results.wording import count
 
 _LISTED_PER_HEAD = 5
 NOT_SCORED = "not scored"

@@ -8,14 +8,15 @@ import plotly.graph_objects as go
 import xarray as xr
 
 from sinklens.report import style
-from sinklens.report.blocks import Chart, Options, Results
+from sinklens.report.blocks import Chart, Options
 from sinklens.report.charts import layer_head_map, type_grid
-from sinklens.report.estimates import count, tally
 from sinklens.report.head.facts import head_values
 from sinklens.report.settings import provenance_rows
 from sinklens.report.style import RESPONSE_LOOKS
 from sinklens.report.topic import HeadFact, Topic
 from sinklens.results.head_types import types_of
+from sinklens.results.lookup import Results
+from sinklens.results.wording import count, tally
 
 
 def response_map(responses: xr.Dataset, prose: bool = False) -> go.Figure:

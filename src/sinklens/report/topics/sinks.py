@@ -12,9 +12,17 @@ from markupsafe import Markup
 
 from sinklens.errors import check_choice
 from sinklens.report import style
-from sinklens.report.blocks import Block, Note, Options, Results, Table
+from sinklens.report.blocks import Block, Note, Options, Table
 from sinklens.report.charts import Curve, draw
-from sinklens.report.estimates import (
+from sinklens.report.selections import with_dimensions
+from sinklens.report.settings import provenance_rows
+from sinklens.report.topic import PromptMeasure, PromptPart, Topic
+from sinklens.report.topics.trace import neurons_in_words
+from sinklens.report.viewer.tokens import visible
+from sinklens.results.lookup import Results
+from sinklens.results.means import commonest, estimate, highest, overall
+from sinklens.results.new_sinks import list_new_sinks, traced_sinks
+from sinklens.results.wording import (
     condition_label,
     count,
     listed,
@@ -22,13 +30,6 @@ from sinklens.report.estimates import (
     percent,
     without_and_with,
 )
-from sinklens.report.selections import with_dimensions
-from sinklens.report.settings import provenance_rows
-from sinklens.report.topic import PromptMeasure, PromptPart, Topic
-from sinklens.report.topics.trace import neurons_in_words
-from sinklens.report.viewer.tokens import visible
-from sinklens.results.means import commonest, estimate, highest, overall
-from sinklens.results.new_sinks import list_new_sinks, traced_sinks
 
 _ROWS = 20
 _DRAIN = "Far below 1, attention that lands there adds little to a head's output."

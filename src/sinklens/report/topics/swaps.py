@@ -4,12 +4,13 @@ import plotly.graph_objects as go
 import xarray as xr
 
 from sinklens.report import style
-from sinklens.report.blocks import Block, Chart, Note, Options, Results, Table
+from sinklens.report.blocks import Block, Chart, Note, Options, Table
 from sinklens.report.charts import Line, bar_chart, n_known
-from sinklens.report.estimates import count, percent, quote
 from sinklens.report.topic import Topic
 from sinklens.report.verdicts import filler_verdict, verdicts_across
+from sinklens.results.lookup import Results
 from sinklens.results.statistics import share_interval
+from sinklens.results.wording import count, percent, quote
 
 _BARS = {
     "correct": ("own answer, no swap", style.BLUE),

@@ -7,15 +7,16 @@ from jaxtyping import Real
 
 from sinklens.errors import SinklensError, check_choice
 from sinklens.report import style
-from sinklens.report.blocks import Chart, Options, Results
+from sinklens.report.blocks import Chart, Options
 from sinklens.report.charts import line_chart, lines_of, n_known
-from sinklens.report.estimates import Form, count, number, percent, quote, signed
 from sinklens.report.selections import with_dimensions
 from sinklens.report.settings import provenance_rows
 from sinklens.report.topic import Topic
+from sinklens.results.lookup import Results
 from sinklens.results.means import dose_means
 from sinklens.results.noise import one_letter_warning
 from sinklens.results.variables import Interval, interval_of
+from sinklens.results.wording import Form, count, number, percent, quote, signed
 
 _LABELS = {
     "accuracy_change": "Change in accuracy (points)",

@@ -7,14 +7,15 @@ import xarray as xr
 from markupsafe import Markup
 
 from sinklens.report import style
-from sinklens.report.blocks import Block, Chart, Options, Results, Table
+from sinklens.report.blocks import Block, Chart, Options, Table
 from sinklens.report.charts import Line, bar_chart, line_chart, lines_of
-from sinklens.report.estimates import count, listed, number, percent, quote
 from sinklens.report.topic import PromptMeasure, PromptPart, Topic
 from sinklens.report.viewer.tokens import visible
+from sinklens.results.lookup import Results
 from sinklens.results.means import commonest
 from sinklens.results.new_sinks import commonest_units, output_recovered, traced_sinks
 from sinklens.results.statistics import mean_interval
+from sinklens.results.wording import count, listed, number, percent, quote
 
 _ROWS, _SECONDARY = 8, 0.9
 _NONE = "The filler makes no new sinks in these prompts, so there are none to trace."

@@ -1,0 +1,115 @@
+"""A finding: one question, with its verdict or its number, and where the evidence is."""
+
+from dataclasses import dataclass
+from enum import StrEnum
+from math import isnan, nan
+
+import pandas as pd
+import xarray as xr
+
+from sinklens.results.experiment import Experiment
+from sinklens.results.wording import Form, count, listed, number, percent, points, quote, signed
+
+
+class Unit(StrEnum):
+    """What an estimate counts. Shares and their changes are held as fractions."""
+
+    NUMBER = ""
+    SHARE = "share"
+    SHARE_CHANGE = "change in a share"
+    CHANGE = "change"
+    NATS = "nats"
+    NATS_CHANGE = "change in nats"
+    BITS = "bits"
+    COUNT = "count"
+
+
+_FORMS: dict[Unit, tuple[Form, str]] = {
+    Unit.NUMBER: (number, ""),
+    Unit.SHARE: (percent, ""),
+    Unit.SHARE_CHANGE: (points, " points"),
+    Unit.CHANGE: (signed, ""),
+    Unit.NATS: (number, " nats"),
+    Unit.NATS_CHANGE: (signed, " nats"),
+    Unit.BITS: (number, " bits"),
+    Unit.COUNT: ("{:,.0f}".format, ""),
+}
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """A mean with its 95% interval. What was not measured is NaN."""
+
+    mean: float = nan
+    ci_low: float = nan
+    ci_high: float = nan
+
+    @classmethod
+    def of(cls, cell: xr.Dataset | pd.Series) -> "Estimate":
+        """Take the three from one cell of what `results.means` or `compare_conditions` gives."""
+        return cls(*(float(cell.get(name, nan)) for name in ("mean", "ci_low", "ci_high")))
+
+    def in_words(self, unit: Unit) -> str:
+        form, ending = _FORMS[unit]
+        return quote(pd.Series(vars(self)), form) + ending
+
+
+@dataclass(frozen=True)
+class Control:
+    """The same measure under a control, whose name reads on from "for"."""
+
+    name: str
+    estimate: Estimate
+
+
+@dataclass(frozen=True, kw_only=True)
+class Finding:
+    """Its texts are for readers. Code goes by its `key`, its `verdict` and its numbers.
+
+    Attributes:
+        key: Names the question alike in every run, so that runs can be set side by side.
+        question: What a reader wants to know, in a short sentence.
+        experiment: What the model was given.
+        evidence: The address, within a report, of the section that shows it.
+        verdict: The answer in a word, such as "yes", "no" or "undecided", where a rule gives one.
+        measure: What the estimate is of, as a phrase that can start a sentence.
+        estimate: The one number that answers the question.
+        unit: That of the estimate and of its controls.
+        count: How many prompts or windows it was measured on.
+        controls: What to set the estimate against. The first is shown where there is room for one.
+        note: Whatever else a reader must know, in whole sentences.
+        is_headline: Whether it stands on the overview, the index and the terminal too.
+    """
+
+    key: str
+    question: str
+    experiment: Experiment
+    evidence: str
+    verdict: str = ""
+    measure: str = ""
+    estimate: Estimate = Estimate()
+    unit: Unit = Unit.NUMBER
+    count: int = 0
+    controls: tuple[Control, ...] = ()
+    note: str = ""
+    is_headline: bool = False
+
+    @property
+    def reason(self) -> str:
+        """The estimate beside its controls, and then the note."""
+        if isnan(self.estimate.mean):
+            return self.note
+        figure = f"{self.measure[:1].upper()}{self.measure[1:]} is "
+        figure += self.estimate.in_words(self.unit)
+        if self.count:
+            figure += f" on {count(self.count, self.experiment.sample)}"
+        if self.controls:
+            figure += ", against " + listed(
+                f"{control.estimate.in_words(self.unit)} for {control.name}"
+                for control in self.controls
+            )
+        return f"{figure}. {self.note}".strip()
+
+    def __str__(self) -> str:
+        verdict = f"{self.verdict.capitalize()}." if self.verdict else ""
+        return " ".join(filter(None, [self.question, verdict, self.reason]))
