@@ -1,10 +1,11 @@
 from .analyses.answers import measure_answers as measure_answers
 from .analyses.attention import measure_attention as measure_attention
-from .analyses.base.arm import Arm as Arm
-from .analyses.base.arm import arm as arm
 from .analyses.base.conditions import Condition as Condition
-from .analyses.base.key_conditions import hide_keys as hide_keys
-from .analyses.base.key_conditions import keep_window as keep_window
+from .analyses.base.conditions import combine as combine
+from .analyses.base.conditions import hide_keys as hide_keys
+from .analyses.base.conditions import keep_window as keep_window
+from .analyses.base.interventions.arm import Arm as Arm
+from .analyses.base.interventions.arm import arm as arm
 from .analyses.base.measuring import measure as measure
 from .analyses.base.user_analyses import analysis as analysis
 from .analyses.base.views import View as View

@@ -9,6 +9,7 @@ import sinklens as sl
 from sinklens.analyses.answers import score_answers, short_answer
 from sinklens.analyses.swap.analysis import _FillerKeysAndValues
 from sinklens.analyses.swap.donors import choose_donors
+from sinklens.engine.runs import Changes
 
 
 def pairs_of(model, problems):
@@ -22,7 +23,7 @@ def test_a_swapped_run_equals_transformers_with_the_donors_cache(tiny, backend):
     pair, donor = pairs[0], pairs[choose_donors(pairs, 0)[0].row]
     answer, (start, stop) = short_answer(pair, donor.prompt.answer), pair.filler_span
     edits = _FillerKeysAndValues(model, [donor]).edits(0, range(3), pair.index)
-    (swapped,) = score_answers(model, [replace(pair, answer=answer)], {"filled": edits})
+    (swapped,) = score_answers(model, [replace(pair, answer=answer)], {"filled": Changes(edits)})
     (unswapped,) = score_answers(model, [replace(pair, answer=answer)], {"filled": ()})
 
     with torch.no_grad():

@@ -12,16 +12,16 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import sinklens as sl
+from sinklens.analyses.base.interventions.activations import SetActivations, ZeroValues
 from sinklens.engine import sizing
-from sinklens.engine.edits import set_block_output, zero_values
 from sinklens.engine.generation import Request, generate
 from sinklens.engine.passes import Observer, run_pass
 from sinklens.engine.patches import Replacement, record, run_patches, run_with_gradients
+from sinklens.engine.runs import Changes
 from sinklens.engine.stopping import Stopping
 from sinklens.models.backend import PATTERN
 from sinklens.models.backend_choice import backend_for
-from sinklens.prompts.masks import HiddenKeys, KeyMask
-from tests.tiny import WINDOW
+from sinklens.models.masks import NO_MASK, HiddenKeys, KeyMask, Window
 
 N_PREFIX, N_FILLER, QUESTION_LENGTHS = 20, 5, (21, 9, 14)
 SETUPS = [
@@ -33,13 +33,15 @@ SETUPS = [
 spans = st.builds(
     lambda start, length: range(start, start + length), st.integers(0, 45), st.integers(0, 20)
 )
+# Every model here has 3 layers, and 2 KV heads or a multiple of that.
+heads = st.tuples(*[st.tuples(st.booleans(), st.booleans())] * 3)
+windows = st.builds(Window, st.integers(1, 30), st.integers(0, 4), st.none() | heads)
 masks = st.builds(
     KeyMask,
     st.lists(st.builds(HiddenKeys, spans) | st.builds(HiddenKeys, spans, spans), max_size=2).map(
         tuple
     ),
-    st.none() | st.integers(1, 30),
-    st.integers(0, 4),
+    st.lists(windows, max_size=2).map(tuple),
 )
 assert_close = partial(torch.testing.assert_close, atol=2e-4, rtol=1e-3)
 
@@ -65,7 +67,7 @@ def setup(request, tiny_of):
         yield loaded(tiny.folder, way), tiny
 
 
-def pairs_with(tiny, pair_masks):
+def pairs_of(tiny):
     """Pairs whose prefixes part after 12 tokens. "masked" has the tokens of "filled"."""
     draws = np.random.default_rng(0)
 
@@ -80,40 +82,45 @@ def pairs_with(tiny, pair_masks):
             prefix=start + ids(N_PREFIX - 12),
             question=ids(length),
             fillers={"filled": filler, "masked": filler},
-            masks={"masked": mask} if mask else {},
             answer=None,
         )
-        for index, (length, mask) in enumerate(zip(QUESTION_LENGTHS, pair_masks, strict=True))
+        for index, length in enumerate(QUESTION_LENGTHS)
     ]
 
 
-def sees(mask, query, key):
-    if key >= query or mask is None:
-        return key <= query
+def sees(mask, layer, kv_head, query, key):
+    if key >= query:
+        return key == query
     if any(key in block.keys and query in block.queries for block in mask.hidden):
         return False
-    return mask.window is None or query - key < mask.window or key < mask.n_first
+    return all(
+        query - key < window.n_keys or key < window.n_first
+        for window in mask.windows
+        if window.heads is None or window.heads[layer][kv_head]
+    )
 
 
 @torch.no_grad()
 def reference_run(tiny, ids, mask):
     """Returns the logits [pos, vocab] and the patterns [layer, head, query, key]."""
     positions = range(len(ids))
-    visible = torch.tensor([[sees(mask, query, key) for key in positions] for query in positions])
 
-    def additive(visible):
-        return torch.where(visible, 0, torch.finfo(torch.float32).min)[None, None]
+    def add_mask(layer, module, args, kwargs):
+        visible = [
+            [[sees(mask, layer, kv_head, query, key) for key in positions] for query in positions]
+            for kv_head in range(2)
+        ]
+        hidden = ~torch.tensor(visible).repeat_interleave(2, 0)
+        own = kwargs["attention_mask"].masked_fill(hidden, torch.finfo(torch.float32).min)
+        return args, kwargs | {"attention_mask": own}
 
-    given = additive(visible)
-    if tiny.family == "gemma3":
-        given = {"full_attention": given, "sliding_attention": additive(visible.triu(1 - WINDOW))}
-    output = tiny.reference(
-        input_ids=torch.tensor([ids]),
-        attention_mask=given,
-        position_ids=torch.tensor([positions]),
-        output_attentions=True,
-        use_cache=False,
-    )
+    modules = tiny.reference.named_modules()
+    attentions = [module for name, module in modules if name.endswith(("self_attn", ".attn"))]
+    with ExitStack() as stack:
+        for layer, module in enumerate(attentions if mask != NO_MASK else ()):
+            hook = partial(add_mask, layer)
+            stack.enter_context(module.register_forward_pre_hook(hook, with_kwargs=True))
+        output = tiny.reference(torch.tensor([ids]), output_attentions=True, use_cache=False)
     return output.logits[0], torch.cat(output.attentions)
 
 
@@ -142,10 +149,10 @@ class Everything(Observer):
         self.logits[row] = logits
 
 
-def check_pass(model, pairs, edits, expected_of):
+def check_pass(model, pairs, changes, expected_of):
     for layers in (range(3), ()):
         seen = Everything(pairs, layers)
-        run_pass(model, pairs, {"masked": edits}, [seen])
+        run_pass(model, pairs, {"masked": changes}, [seen])
         for row, pair in enumerate(pairs):
             for name in seen.conditions:
                 logits, patterns = expected_of(pair, name, pair.ids(name))
@@ -154,7 +161,7 @@ def check_pass(model, pairs, edits, expected_of):
                     assert_close(seen.patterns[row, name], patterns)
 
 
-def check_generation(model, pairs, edits, expected_of):
+def check_generation(model, pairs, changes, expected_of):
     """Each step's logits, where the first sequence ends early and so leaves the batch."""
     seen = {}
 
@@ -167,7 +174,7 @@ def check_generation(model, pairs, edits, expected_of):
         Request(pair, np.random.default_rng(0), Stopping(None, [], {last}, ()))
         for pair, last in zip(pairs, (12, 15, 15), strict=True)
     ]
-    generated = generate(model, requests, "masked", edits, 5, choose)
+    generated = generate(model, requests, "masked", changes, 5, choose)
     assert list(map(len, generated)) == [2, 5, 5]
     for request, new_ids in zip(requests, generated, strict=True):
         logits, _ = expected_of(request.pair, "masked", request.pair.filled_ids + new_ids[:-1])
@@ -178,13 +185,16 @@ def check_generation(model, pairs, edits, expected_of):
 @given(st.tuples(masks, masks, masks) | masks.map(lambda mask: [mask] * 3))
 def test_any_mask_gives_the_pass_and_the_generation_of_transformers(setup, pair_masks):
     model, tiny = setup
-    pairs = pairs_with(tiny, pair_masks)
+    pairs = pairs_of(tiny)
+    changes = Changes(mask_of=lambda pair: pair_masks[pair.index])
 
     def expected_of(pair, condition, ids):
-        return reference_run(tiny, ids, pair.masks.get(condition))
+        return reference_run(
+            tiny, ids, pair_masks[pair.index] if condition == "masked" else NO_MASK
+        )
 
-    check_pass(model, pairs, (), expected_of)
-    check_generation(model, pairs, (), expected_of)
+    check_pass(model, pairs, changes, expected_of)
+    check_generation(model, pairs, changes, expected_of)
 
 
 @settings(max_examples=6)
@@ -192,11 +202,11 @@ def test_any_mask_gives_the_pass_and_the_generation_of_transformers(setup, pair_
 def test_a_patched_run_keeps_its_mask(setup, mask, position):
     """Patching in another token's embedding is the same as running with that token."""
     model, tiny = setup
-    ids = pairs_with(tiny, [None] * 3)[0].filled_ids
+    ids = pairs_of(tiny)[0].filled_ids
     other_ids = [*ids[:position], 7, *ids[position + 1 :]]
     backend, changed = backend_for(model), slice(position, position + 1)
     with torch.no_grad():
-        source, destination = record(backend, [other_ids, ids], [-1], ["resid"], [None, mask])
+        source, destination = record(backend, [other_ids, ids], [-1], ["resid"], [NO_MASK, mask])
         replacement = Replacement(0, "resid", changed, source.get(0, "resid")[changed])
         ((_, patched),) = run_patches(backend, destination, [[replacement]])
     assert_close(patched[0, 0], reference_run(tiny, other_ids, mask)[0][-1])
@@ -205,47 +215,63 @@ def test_a_patched_run_keeps_its_mask(setup, mask, position):
     assert_close(run_with_gradients(backend, destination, "z", position)[0][0], unpatched)
 
 
-@pytest.mark.parametrize(("position", "pair_index"), [(0, None), (15, None), (3, 1), (35, 2)])
-def test_edits_of_positions_are_those_of_hooks_on_transformers(setup, position, pair_index):
+# Position 40 is in the first prompt, and among the third one's new tokens.
+@pytest.mark.parametrize("positions", [{0: 0, 1: 0, 2: 0}, {0: 40, 1: 15, 2: 40}, {1: 3}])
+def test_combined_interventions_equal_hooks_and_masks_on_transformers(setup, positions):
     model, tiny = setup
-    pairs = pairs_with(tiny, [None] * 3)
-    # Position 40 is in the first prompt, and among the third one's new tokens.
-    positions, entries = [position, 40], {(position + 1, 5): 9.0, (40, 2): -7.0}
-    edits = zero_values(range(3), positions, pair_index) + set_block_output(1, entries, pair_index)
+    entries = {index: [(at + 1, 5, 9.0), (40, 2, -7.0)] for index, at in positions.items()}
+    n_kv_heads = 4 if tiny.family == "gptj" else 2
+    windowed = np.array([[True, False], [False, False], [True, True]])
 
-    def zero(module, inputs, values):
-        values[:, [at for at in positions if at < values.shape[1]]] = 0
+    def halve(keys, hook):
+        return keys / 2
 
-    def overwrite(module, inputs, output):
+    parts = [
+        sl.keep_window(9, first=2, heads=windowed.repeat(n_kv_heads // 2, 1)),
+        sl.hide_keys([4], after=8),
+        ZeroValues(positions),
+        SetActivations(1, entries),
+    ]
+    # The rotation is linear, so halving keys after it is the same as halving them before it.
+    if halves_keys := tiny.family == "llama" and len(positions) == 1:
+        parts.append(sl.Condition("half", hooks=[("blocks.2.attn.hook_rot_k", halve)]))
+    changes = sl.combine(*parts, name="masked").changes(model)
+    window = Window(9, 2, tuple(map(tuple, windowed.tolist())))
+    mask = KeyMask((HiddenKeys(range(4, 5), range(8, 999)),), (window,))
+
+    def zero(position, module, inputs, values):
+        values[:, position : position + 1] = 0
+
+    def overwrite(own_entries, module, inputs, output):
         residual = output[0] if isinstance(output, tuple) else output
-        for (at, dimension), value in entries.items():
+        for at, dimension, value in own_entries:
             residual[:, at : at + 1, dimension] = value
 
     def expected_of(pair, condition, ids):
+        if condition != "masked":
+            return reference_run(tiny, ids, NO_MASK)
         with ExitStack() as stack:
-            if condition == "masked" and pair_index in (None, pair.index):
-                for name, module in tiny.reference.named_modules():
-                    if name.endswith("v_proj"):
-                        stack.enter_context(module.register_forward_hook(zero))
-                    if name.endswith(("layers.1", "h.1")):
-                        stack.enter_context(module.register_forward_hook(overwrite))
-            return reference_run(tiny, ids, None)
+            for name, module in tiny.reference.named_modules():
+                hook = None
+                if name.endswith("v_proj") and pair.index in positions:
+                    hook = partial(zero, positions[pair.index])
+                if name.endswith(("layers.1", "h.1")):
+                    hook = partial(overwrite, entries.get(pair.index, ()))
+                if name.endswith("2.self_attn.k_proj") and halves_keys:
+                    hook = lambda module, inputs, keys: keys / 2  # noqa: E731
+                if hook:
+                    stack.enter_context(module.register_forward_hook(hook))
+            return reference_run(tiny, ids, mask)
 
-    check_pass(model, pairs, edits, expected_of)
-    check_generation(model, pairs, edits, expected_of)
+    check_pass(model, pairs_of(tiny), changes, expected_of)
+    check_generation(model, pairs_of(tiny), changes, expected_of)
 
 
-@pytest.mark.parametrize(
-    ("mask", "unseen"),
-    [
-        (KeyMask((HiddenKeys(range(4, 9)),), skips_tokens=True), range(4, 9)),
-        (KeyMask((HiddenKeys(range(4, 9), range(9, 99)),), skips_tokens=True), range(4, 9)),
-        # Through three layers, a window of 3 reaches 6 tokens back.
-        (KeyMask(window=3, n_first=2, skips_tokens=True), range(2, 13)),
-    ],
-)
+@pytest.mark.parametrize("queries", [range(99), range(9, 99)])
 @torch.no_grad()
-def test_hidden_tokens_do_not_pass_through_a_recurrent_layer(tiny_of, mask, unseen):
+def test_hidden_tokens_do_not_pass_through_a_recurrent_layer(tiny_of, queries):
+    unseen = range(4, 9)
+    mask = KeyMask((HiddenKeys(unseen, queries, skips_tokens=True),))
     backend, ids = backend_for(tiny_of("qwen3_5_text").model), list(range(30, 50))
 
     def logits_with_other_tokens_at(positions):

@@ -8,13 +8,14 @@ from transformer_lens import HookedTransformer, HookedTransformerConfig
 
 import sinklens as sl
 from sinklens.analyses.base.inputs import check_pairs
+from sinklens.analyses.base.interventions.activations import overwriting
 from sinklens.engine import passes, sizing
-from sinklens.engine.edits import zero_values
 from sinklens.engine.passes import Observer, run_pass
+from sinklens.engine.runs import Changes
 from sinklens.models.hooked.fused import FusedBackend
+from sinklens.models.masks import KeyMask, Window, skipping
 from sinklens.models.memory import residual_bytes
 from sinklens.models.parts import Part
-from sinklens.prompts.masks import KeyMask
 from sinklens.prompts.templates import PLACES
 from tests.conftest import FAMILIES
 from tests.oracles import hook_count, hooked_run, transformers_run
@@ -92,7 +93,7 @@ def tokens_run(monkeypatch):
     return counts
 
 
-def pairs_with_examples(pair, where, masks=None):
+def pairs_with_examples(pair, where):
     """Eight pairs with 100 common tokens in this part, 5 of filler, and 3 of their own."""
     examples, filler = tuple(range(100, 200)), (9,) * 5
     pairs = []
@@ -103,7 +104,7 @@ def pairs_with_examples(pair, where, masks=None):
             "question": ((), ((), filler), examples + problem),
             "filler": ((), (examples + problem[:2], filler + examples + problem[:2]), problem[2:]),
         }[where]
-        parts = {"prefix": prefix, "question": question, "masks": masks or {}, "answer": None}
+        parts = {"prefix": prefix, "question": question, "answer": None}
         fillers = {"plain": fillers[0], "filled": fillers[1], "changed": fillers[1]}
         pairs.append(replace(pair, index=index, fillers=fillers, **parts))
     return pairs
@@ -142,29 +143,34 @@ def test_a_common_start_is_run_once_in_a_condition(
 
 
 @pytest.mark.parametrize(
-    ("masks", "edits"),
-    [({"changed": KeyMask(window=98, n_first=4)}, []), ({}, zero_values(range(3), [102]))],
+    "changes",
+    [
+        Changes(mask_of=lambda _: KeyMask(windows=(Window(98, 4),))),
+        Changes([overwriting(0, "attn.hook_v", [(102, slice(None), 0.0)])]),
+    ],
 )
-def test_the_tokens_before_a_mask_or_an_edit_are_shared(llama, tokens_run, masks, edits):
-    pairs = pairs_with_examples(llama.pairs[0], "prefix", masks)
-    run_pass(llama.model, pairs, {"changed": edits}, [LastLogits("filled", "changed")])
+def test_the_tokens_before_a_mask_or_an_edit_are_shared(llama, tokens_run, changes):
+    pairs = pairs_with_examples(llama.pairs[0], "prefix")
+    run_pass(llama.model, pairs, {"changed": changes}, [LastLogits("filled", "changed")])
     assert sum(tokens_run) == 100 + 8 * (2 + 2 * (5 + 1))
 
 
 def test_a_long_prompt_under_a_mask_and_edits_runs_in_query_blocks(llama, tokens_run, monkeypatch):
     monkeypatch.setattr(sizing, "_TOKENS", 16)
-    pairs = pairs_with_examples(llama.pairs[0], "question", {"changed": KeyMask(window=4)})
-    run_pass(llama.model, pairs[:1], {"changed": zero_values([0], [0])}, [LastLogits("changed")])
+    pairs = pairs_with_examples(llama.pairs[0], "question")
+    edit = overwriting(0, "attn.hook_v", [(0, slice(None), 0.0)])
+    changes = Changes([edit], lambda _: KeyMask(windows=(Window(4),)))
+    run_pass(llama.model, pairs[:1], {"changed": changes}, [LastLogits("changed")])
     assert sum(tokens_run) == 108 and max(tokens_run) <= 32
 
 
 def test_a_mask_is_refused_where_it_would_not_hide(llama):
     model = sl.load_model(llama.folder, device="cpu", backend="transformers")
     model.cfg.lacks[Part.KEY_MASKS] = "it leaks"
-    mask = KeyMask(window=4, skips_tokens=True)
-    pairs = pairs_with_examples(llama.pairs[0], "prefix", {"changed": mask})
+    pairs = pairs_with_examples(llama.pairs[0], "prefix")
+    changes = Changes(mask_of=lambda _: skipping(range(3, 5)))
     with pytest.raises(sl.SinklensError, match="it leaks"):
-        run_pass(model, pairs, {}, [LastLogits("changed")])
+        run_pass(model, pairs, {"changed": changes}, [LastLogits("changed")])
 
 
 @pytest.mark.parametrize("weight", ["W_Q", "_W_V"])

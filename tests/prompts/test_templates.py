@@ -8,6 +8,7 @@ from hypothesis import assume, given
 from hypothesis import strategies as st
 
 import sinklens as sl
+from sinklens.analyses.base.conditions import POSITION
 from sinklens.prompts.tokens import token_texts
 from tests.prompts.test_pairs import MODELS, TEXT, model_with
 from tests.tiny import CHAT_TEMPLATE, tokenizer_of
@@ -126,7 +127,7 @@ def test_joined_text_is_tokenised_as_one_string(real):
     (pair,) = sl.make_pairs(model, ["Find x."], sl.Filler(slashes), **options)
     assert pair.filled_ids == encoded(model, f"Box it.{slashes}Find x.")
     assert pair.plain_ids == encoded(model, "Box it.Find x.")
-    position, hidden = pair.ids("position"), pair.masks["position"].hidden[0].keys
+    position, hidden = pair.ids("position"), POSITION.mask(pair).hidden[0].keys
     assert position[: hidden.start] + position[hidden.stop :] == pair.plain_ids
     assert len(position) == len(pair.filled_ids)
     for analysis in (sl.measure_attention, sl.measure_sinks, sl.patch_heads, sl.patch_filler):

@@ -12,7 +12,7 @@ import xarray as xr
 from pydantic import PositiveInt
 from torch import Tensor
 
-from sinklens.analyses.base.conditions import Controls, as_conditions, prepared
+from sinklens.analyses.base.conditions import Controls, any_runs_whole, as_conditions, prepared
 from sinklens.analyses.base.declaration import Analysis, DefaultPrompts, Obstacle
 from sinklens.analyses.base.logits import answer_logprob
 from sinklens.analyses.base.measurement import Setup
@@ -80,8 +80,8 @@ def measure_answers(
 
 def _answers_under(setup: Setup) -> xr.Dataset:
     model = setup.model
-    scores = score_gold(model, setup.pairs, setup.edits)
-    result = ANSWERS.new_result(prompt=setup.prompts, condition=list(setup.edits))
+    scores = score_gold(model, setup.pairs, setup.changes)
+    result = ANSWERS.new_result(prompt=setup.prompts, condition=list(setup.changes))
     for label, pair, by_condition in zip(setup.prompts, setup.pairs, scores, strict=True):
         result.put("question", storable(pair.prompt.question), prompt=label)
         result.put("answer", storable(pair.prompt.answer or ""), prompt=label)
@@ -172,7 +172,7 @@ def score_answers(
         return []
     scores = _Scorer(model, pairs, conditions).scores
     # A full stop after 1 may be the start of 1.5, which only the token after it can tell.
-    for condition, edits in conditions.items():
+    for condition, changes in conditions.items():
         unsettled = {}
         for row, pair in enumerate(pairs):
             score, tokens = scores[row][condition], pair.answer.scored if pair.answer else ()
@@ -182,7 +182,7 @@ def score_answers(
             if text.endswith(_MAY_CONTINUE_NUMBER) and text[-2:-1].isdigit():
                 unsettled[row] = replace(pair, answer=Answer((), (*tokens, score.next_token)))
         if unsettled:
-            further = _Scorer(model, list(unsettled.values()), {condition: edits}).scores
+            further = _Scorer(model, list(unsettled.values()), {condition: changes}).scores
             for row, by_condition in zip(unsettled, further, strict=True):
                 if added_text(model.tokenizer, [by_condition[condition].next_token])[:1].isdigit():
                     scores[row][condition] = replace(scores[row][condition], is_given=False)
@@ -247,7 +247,7 @@ def _plan(job: Job) -> list[Task]:
         return _answers_under(Setup(model, chunk, None, controls))
 
     with_controls, n_conditions = prepared(job.checkpoint, pairs, controls), 2 + len(controls)
-    runs_whole = any(control.hooks for control in controls)
+    runs_whole = any_runs_whole(controls)
     need = pass_need(job.cfg, with_controls, job.cfg.n_layers, n_conditions, True, runs_whole)
     cost = n_unshared_tokens(pairs) * n_conditions * job.cfg.n_layers
     decided_by = {"answers' controls": [control.name for control in controls]}

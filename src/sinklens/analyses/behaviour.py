@@ -13,10 +13,10 @@ import numpy as np
 import xarray as xr
 from pydantic import NonNegativeInt, PositiveInt
 
-from sinklens.analyses.base.arm import Arm
 from sinklens.analyses.base.conditions import Condition, Controls, as_conditions, noise_conditions
 from sinklens.analyses.base.declaration import Analysis
 from sinklens.analyses.base.inputs import Attributes, check_batch_size
+from sinklens.analyses.base.interventions.arm import Arm
 from sinklens.analyses.base.measurement import Setup
 from sinklens.analyses.base.settings import AnalysisSettings, Unkeyed
 from sinklens.analyses.base.tasks import Job, Task
@@ -150,14 +150,14 @@ def measure_behaviour(
     controls = [*as_conditions(controls), *noise_conditions(noise_seeds)]
     setup = Setup(model, pairs, None, controls, arm)
     with showing("behaviour", len(setup.pairs), progress):
-        return behaviour_under(setup, list(setup.edits), decoding, batch_size, server)
+        return behaviour_under(setup, list(setup.changes), decoding, batch_size, server)
 
 
 def check_servable(
     controls: Sequence[Condition], arm: Arm | None, hooks: Sequence[str] = ()
 ) -> None:
     """Refuse what was asked for by name, and needs more of the model than a server shows."""
-    refused = [control.name for control in controls if control.changes_the_model]
+    refused = [control.name for control in controls if control.interventions]
     if arm:
         refused.append("arm")
     refused += [f"your hook on {name}" for name in hooks]
@@ -170,12 +170,12 @@ def check_servable(
 
 def _servable(controls: Sequence[Condition], has_arm: bool) -> list[Condition]:
     """Return the controls that a server can run, and warn of what is skipped."""
-    skipped = [f"the {control.name} control" for control in controls if control.changes_the_model]
+    skipped = [f"the {control.name} control" for control in controls if control.interventions]
     if has_arm:
         skipped.append("ARM")
     if skipped:
         warn(f"Generation skips {' and '.join(skipped)}: a server cannot run hooks.")
-    return [control for control in controls if not control.changes_the_model]
+    return [control for control in controls if not control.interventions]
 
 
 def pass_at_k(n_samples: int, n_right: int, k: int) -> float:
@@ -237,7 +237,7 @@ def _local(setup: Setup, conditions: Sequence[str], decoding: Decoding, size: in
     for start, condition in steps(product(range(0, len(jobs), size), conditions)):
         batch = jobs[start : start + size]
         requests = [request_for(pairs[row], condition, sample) for row, sample in batch]
-        generated = generate(model, requests, condition, setup.edits[condition], n_new, choose)
+        generated = generate(model, requests, condition, setup.changes[condition], n_new, choose)
         for (row, sample), request, ids in zip(batch, requests, generated, strict=True):
             text, finished = request.stopping.read(ids)
             values = {"generated_ids": ids, "finished": finished, "n_tokens": len(ids)}
@@ -354,7 +354,9 @@ def _plan(job: Job) -> list[Task]:
     need = generation_need(job.cfg, longest(pairs) + decoding.max_new_tokens, batch_size)
     controls, arm, server = list(job.controls), job.arm, settings.remote()
     if server:
-        named = [control for control in controls if control.name in job.given or control.hooks]
+        named = [
+            control for control in controls if control.name in job.given or not control.is_built_in
+        ]
         check_servable(named, arm if "arm" in job.given else None)
         controls, arm = _servable(controls, arm is not None), None
         server.check_revision(job.checkpoint.given.revision)

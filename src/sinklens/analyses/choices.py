@@ -13,10 +13,16 @@ from jaxtyping import Float
 from pydantic import NonNegativeInt, PositiveInt
 from torch import Tensor
 
-from sinklens.analyses.base.arm import Arm
-from sinklens.analyses.base.conditions import Controls, as_conditions, noise_conditions, prepared
+from sinklens.analyses.base.conditions import (
+    Controls,
+    any_runs_whole,
+    as_conditions,
+    noise_conditions,
+    prepared,
+)
 from sinklens.analyses.base.declaration import Analysis, DefaultPrompts, Obstacle
 from sinklens.analyses.base.inputs import check_pairs, prompt_labels
+from sinklens.analyses.base.interventions.arm import Arm
 from sinklens.analyses.base.logits import log_probabilities
 from sinklens.analyses.base.measurement import Measurement, Setup
 from sinklens.analyses.base.settings import AnalysisSettings, Unkeyed
@@ -115,7 +121,7 @@ def measure_choices(
     )
     reader, labels = _Letters(setup), prompt_labels(pairs)
     with showing("choices", len(pairs), progress):
-        run_pass(model, setup.pairs, setup.edits, [reader])
+        run_pass(model, setup.pairs, setup.changes, [reader])
 
     n_letters = max(len(pair.prompt.choices) for pair in pairs)
     result = ResultBuilder(
@@ -283,7 +289,7 @@ def _plan(job: Job) -> list[Task]:
 
     controls = [*job.controls, *noise_conditions(n_seeds)]
     with_controls = prepared(job.checkpoint, pairs, controls)
-    runs_whole = job.arm is not None or any(control.hooks for control in controls)
+    runs_whole = job.arm is not None or any_runs_whole(controls)
     need = pass_need(job.cfg, with_controls, job.cfg.n_layers, 3 + len(controls), True, runs_whole)
     n_tokens = sum(len(p.plain_ids) + sum(map(len, p.fillers.values())) for p in with_controls)
     n_orders = len(pairs[0].prompt.choices) if settings.rotate else 1

@@ -118,7 +118,7 @@ class Displacement(Measurement):
         check_choice("baseline", baseline, BASELINES)
         super().__init__(setup)
         warn_if_processed(self.model, "its values, and so its displacement")
-        if BASELINES[baseline].masks_keys:
+        if BASELINES[baseline].interventions:
             require(self.model, [Part.KEY_MASKS], f"The {baseline} baseline")
         self.baseline = baseline
         baselines = list(BASELINES) if POSITION in setup.controls else [baseline]

@@ -13,10 +13,10 @@ import xarray as xr
 from jaxtyping import Float
 from torch import Tensor
 
-from sinklens.analyses.base.arm import Arm
 from sinklens.analyses.base.conditions import Controls
 from sinklens.analyses.base.declaration import Analysis
 from sinklens.analyses.base.inputs import Layers
+from sinklens.analyses.base.interventions.arm import Arm
 from sinklens.analyses.base.measurement import Measurement, Setup
 from sinklens.analyses.base.measuring import measure_alone
 from sinklens.analyses.base.settings import AnalysisSettings

@@ -5,9 +5,9 @@ from collections.abc import Iterable, Mapping
 import xarray as xr
 from torch import Tensor
 
-from sinklens.analyses.base.arm import Arm
 from sinklens.analyses.base.conditions import Controls
 from sinklens.analyses.base.declaration import Analysis
+from sinklens.analyses.base.interventions.arm import Arm
 from sinklens.analyses.base.logits import answer_logprob, kl_divergence, log_probabilities
 from sinklens.analyses.base.measurement import Measurement, Setup
 from sinklens.analyses.base.measuring import measure_alone

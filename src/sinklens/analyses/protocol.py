@@ -25,6 +25,7 @@ from sinklens.analyses.base.inputs import as_list, check_pairs, provenance
 from sinklens.analyses.base.settings import AnalysisSettings, Unkeyed
 from sinklens.analyses.base.tasks import Job, Task
 from sinklens.analyses.sweep import Doses, make_doses
+from sinklens.engine.runs import Changes
 from sinklens.engine.sizing import pass_need
 from sinklens.errors import SinklensError, check_choice
 from sinklens.limits import DOSED_PROMPTS, DOSES, check_limit
@@ -144,7 +145,7 @@ def _score_doses(model: Model, doses: Doses) -> xr.Dataset:
 def _scores(
     model: Model, pairs: Sequence[Pair], condition: str
 ) -> Float[np.ndarray, "correct_and_logprob prompt"]:
-    scores = [each.get(condition) for each in score_gold(model, pairs, {condition: ()})]
+    scores = [each.get(condition) for each in score_gold(model, pairs, {condition: Changes()})]
     return np.array([(x.is_given, x.logprob) if x else (np.nan, np.nan) for x in scores], float).T
 
 

@@ -182,7 +182,7 @@ class _Dose(Measurement):
         self.last_z: list[dict[int, Tensor]] = [{} for _ in self.pairs]
         self.logits: dict[int, Tensor] = {}
         self.logprobs: dict[int, Tensor] = {}
-        run_pass(self.model, self.pairs, setup.edits, [self])
+        run_pass(self.model, self.pairs, setup.changes, [self])
         self.accuracy = None
         if decoding:
             answers = behaviour_under(setup, [condition], decoding, CHUNK_SIZE)

@@ -1,19 +1,18 @@
-"""Causal attention of one run's queries to all the keys so far.
+"""Causal attention of one run's queries to all the keys so far. No other code masks attention.
 
-Masks are built for that run's queries alone and are shared by all heads, so memory grows with the
-length of a prompt and not with its square.
+Masks are built for that run's queries alone, so memory grows with the length of a prompt and not
+with its square.
 """
 
 from collections.abc import Callable
 
 import torch
 import torch.nn.functional as F
-from jaxtyping import Float
+from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 from sinklens.engine.runs import Run
 from sinklens.models.backend import PATTERN, SCORES
-from sinklens.prompts.masks import KeyMask
 
 
 def attend(
@@ -21,6 +20,7 @@ def attend(
     keys: Float[Tensor, "batch kv_head key d_head"],
     values: Float[Tensor, "batch kv_head key d_value"],
     run: Run,
+    layer: int,
     hook: Callable[[str, Tensor], Tensor] | None,
     scale: float,
     window: int | None = None,
@@ -32,6 +32,7 @@ def attend(
     Args:
         query, keys, values: The queries belong to the last of the keys' tokens.
         run: The run of those queries, which says what is hidden from them.
+        layer: The block's number.
         hook: Gets the scores and then the pattern, each after its hook name, and returns what to go
             on with. Without one, torch's fused attention can be used.
         scale: The factor on the product of a query and a key.
@@ -45,28 +46,30 @@ def attend(
     heads_per_kv_head = n_heads // n_kv_heads
     # The heads that share a KV head are stacked as its queries, so that no key is repeated.
     query = query.reshape(batch, n_kv_heads, heads_per_kv_head * n_queries, -1)
-    mask = _additive_mask(run, query, n_queries, n_keys, window)
+    mask = _causal_mask(query, n_queries, n_keys, window)
+    if (is_hidden := _hidden_keys(run, layer, n_queries, query.device)) is not None:
+        mask = mask.masked_fill(is_hidden, -torch.inf)
     # In half precision the two ways differ by more than many effects, so all runs take the same.
     can_fuse = not soft_cap and sinks is None and query.dtype.itemsize >= 4
     if hook is None and can_fuse:
-        if mask.ndim == 2:
-            mask = mask.repeat(heads_per_kv_head, 1)
+        if n_queries > 1:
+            mask = mask.tile(heads_per_kv_head, 1)
         z = F.scaled_dot_product_attention(query, keys, values, mask, scale=scale)
         return z.reshape(batch, n_heads, n_queries, -1)
 
-    scores = (query @ keys.mT).view(batch, n_heads, n_queries, n_keys)
+    scores = (query @ keys.mT).unflatten(2, (heads_per_kv_head, n_queries))
     if soft_cap:
         scores, scale = (scores * (scale / soft_cap)).tanh(), soft_cap
-    scores = torch.add(mask, scores, alpha=scale)
+    scores = torch.add(mask.unsqueeze(-3), scores, alpha=scale).flatten(1, 2)
     if hook:
         scores = hook(SCORES, scores)
     if sinks is None:
         pattern = scores.softmax(-1)
     else:
         sink_scores = sinks.view(-1, 1, 1).expand(batch, -1, n_queries, 1).to(scores.dtype)
-        if run.mask and run.mask.learned_sinks_until < n_keys:
-            queries = torch.arange(n_keys - n_queries, n_keys, device=scores.device)[:, None]
-            sink_scores = sink_scores.where(queries < run.mask.learned_sinks_until, -torch.inf)
+        if (first_blind := run.masks[0].learned_sinks_until) < n_keys:
+            queries = _key_positions(run, scores.device)[..., -n_queries:].mT
+            sink_scores = sink_scores.where(queries < first_blind, -torch.inf)
         pattern = torch.cat([scores, sink_scores], -1).softmax(-1)[..., :-1].contiguous()
     if any(edit.hook_name == SCORES for edit in run.edits):
         # As in TransformerLens, a query whose every key is masked attends to nothing.
@@ -77,29 +80,53 @@ def attend(
     return z.view(batch, n_heads, n_queries, -1)
 
 
-def _additive_mask(
-    run: Run, like: Float[Tensor, "..."], n_queries: int, n_keys: int, window: int | None
-) -> Float[Tensor, "..."]:
-    """Return 0 where a query sees a key and -inf elsewhere, in the dtype and device of `like`."""
+def mask_scores(scores: Float[Tensor, "batch head query key"], run: Run, layer: int) -> None:
+    """Set the hidden keys' scores to -inf in place, for a block that attends by itself.
+
+    This is done on the scores because zeros in TransformerLens's `attention_mask` would also
+    renumber the positions.
+    """
+    if (is_hidden := _hidden_keys(run, layer, scores.shape[2], scores.device)) is not None:
+        by_kv_head = scores.unflatten(1, (is_hidden.shape[1], -1))
+        by_kv_head.masked_fill_(is_hidden.unsqueeze(2), -torch.inf)
+
+
+def _causal_mask(
+    like: Float[Tensor, "..."], n_queries: int, n_keys: int, window: int | None
+) -> Float[Tensor, "query key"]:
+    """Return 0 where the model lets a query see a key and -inf elsewhere, made like `like`."""
     first_query = n_keys - n_queries
     all_hidden = like.new_full((n_queries, n_keys), -torch.inf)
     mask = all_hidden.triu(first_query + 1)
     if window is not None and n_keys > window:
         mask += all_hidden.tril(first_query - window)
-    if run.mask:
-        hide_keys(mask, run.mask)
-    if run.cache.visible is not None:
-        return mask.where(run.cache.visible[:, None, None, :n_keys], -torch.inf)
     return mask
 
 
-def hide_keys(scores: Float[Tensor, "*heads query key"], mask: KeyMask) -> None:
-    """Set the scores that the mask hides to -inf, in place.
+def _hidden_keys(
+    run: Run, layer: int, n_queries: int, device: torch.device
+) -> Bool[Tensor, "#batch #kv_head query key"] | None:
+    """Return what the run's masks and padding hide from its queries, or None if that is nothing."""
+    if run.hidden_keys is not None:
+        return run.hidden_keys
+    if not any(run.padding) and all(mask.first_query >= run.stop for mask in run.masks):
+        return None
+    keys = _key_positions(run, device)
+    queries = keys[..., -n_queries:].mT
+    if len(set(run.masks)) == 1:
+        is_hidden = run.masks[0].hides(layer, queries, keys)
+    else:
+        by_row = zip(run.masks, queries, keys, strict=True)
+        rows = [mask.hides(layer, own_queries, own_keys) for mask, own_queries, own_keys in by_row]
+        is_hidden = torch.stack(torch.broadcast_tensors(*rows))
+    is_hidden = is_hidden | (keys < 0)
+    # A step of generation has many rows and one query, so it is cheap to keep for the next layer.
+    if n_queries == 1 and all(mask.is_same_in_all_heads for mask in run.masks):
+        run.hidden_keys = is_hidden
+    return is_hidden
 
-    The queries belong to the last of the keys' tokens. This is done on the scores because zeros in
-    TransformerLens's `attention_mask` would also renumber the positions.
-    """
-    n_queries, n_keys = scores.shape[-2:]
-    if mask.first_query < n_keys:
-        keys = torch.arange(n_keys, device=scores.device)
-        scores.masked_fill_(mask.hides(keys[n_keys - n_queries :, None], keys), -torch.inf)
+
+def _key_positions(run: Run, device: torch.device) -> Int[Tensor, "#batch 1 1 key"]:
+    """Return the position of each key in its own sequence. Padding has negative ones."""
+    padding = torch.tensor(run.padding, device=device)
+    return torch.arange(run.stop, device=device) - padding[:, None, None, None]

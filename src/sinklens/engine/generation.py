@@ -15,7 +15,7 @@ from torch import Tensor
 
 from sinklens.engine.layers import embed, run_layers, unembed
 from sinklens.engine.prompt_runs import RunMaker
-from sinklens.engine.runs import Edit, KeysOrValues, KVCache, Run
+from sinklens.engine.runs import Changes, KeysOrValues, KVCache, Run
 from sinklens.engine.stopping import Stopping
 from sinklens.models.backend import Backend, checking_finite_once
 from sinklens.models.backend_choice import backend_for
@@ -23,7 +23,6 @@ from sinklens.models.devices import double, full_precision
 from sinklens.models.kernels import sorted_rows
 from sinklens.models.model import Model
 from sinklens.progress import steps
-from sinklens.prompts.masks import KeyMask
 from sinklens.prompts.pairs import Pair
 
 Chooser = Callable[[Tensor, Sequence[np.random.Generator]], Tensor]
@@ -64,7 +63,7 @@ def generate(
     model: Model,
     requests: Sequence[Request],
     condition: str,
-    edits: Sequence[Edit],
+    changes: Changes,
     max_new_tokens: int,
     choose: Chooser,
 ) -> list[list[int]]:
@@ -72,14 +71,16 @@ def generate(
 
     The condition's mask and edits act on the new tokens as they do on the prompt.
     """
-    backend = backend_for(model, {edit.hook_name for edit in edits})
+    backend = backend_for(model, {edit.hook_name for edit in changes.edits})
     is_batched = backend.can_pack and not any(
-        edit.is_user_hook or edit.pair_index is not None for edit in edits
+        edit.is_user_hook or edit.pair_index is not None for edit in changes.edits
     )
     batches = [requests] if is_batched else [[request] for request in requests]
     generated = []
     for batch in steps(batches):
-        logits, ending = _read_prompts(backend, batch, condition, edits, max_new_tokens, is_batched)
+        logits, ending = _read_prompts(
+            backend, batch, condition, changes, max_new_tokens, is_batched
+        )
         generated += _decode(backend, ending, logits, batch, max_new_tokens, choose)
         # The next prompt needs the room that these keys and values take.
         del ending
@@ -90,7 +91,7 @@ def _read_prompts(
     backend: Backend,
     requests: Sequence[Request],
     condition: str,
-    edits: Sequence[Edit],
+    changes: Changes,
     max_new_tokens: int,
     is_batched: bool,
 ) -> tuple[Float[Tensor, "batch vocab"], Run]:
@@ -98,16 +99,19 @@ def _read_prompts(
     # The samples of one prompt have the same pair, which is read once.
     pairs = {id(request.pair): request.pair for request in requests}
     maker = RunMaker(backend, list(pairs.values()), shares_questions=True)
-    prompts = {key: maker.runs(pair, condition, edits) for key, pair in pairs.items()}
+    prompts = {key: maker.runs(pair, condition, changes) for key, pair in pairs.items()}
     runs = list(dict.fromkeys(run for prompt in prompts.values() for run in prompt.in_order))
     last_runs = [prompts[id(request.pair)].private[-1] for request in requests]
     no_tokens = torch.empty(0, 0, 0)
     if is_batched:
         cache = _PaddedCache(last_runs, max_new_tokens)
-        ending = Run(no_tokens, cache, cache.prompt_width, edits)
+        masks = [run.masks[0] for run in last_runs]
+        ending = Run(
+            no_tokens, cache, cache.prompt_width, changes.edits, masks, padding=cache.padding
+        )
     else:
         (last,) = last_runs
-        ending = Run(no_tokens, last.cache, last.stop, last.edits, last.mask)
+        ending = Run(no_tokens, last.cache, last.stop, last.edits, last.masks)
     for layer in range(backend.cfg.n_layers):
         for _ in run_layers(backend, runs, [layer]):
             pass
@@ -149,6 +153,8 @@ def _decode(
         ]
         if 0 < len(unfinished_rows) < len(running) and isinstance(ending.cache, _PaddedCache):
             ending.cache.keep(unfinished_rows)
+            ending.masks = [ending.masks[row] for row in unfinished_rows]
+            ending.padding = [ending.padding[row] for row in unfinished_rows]
         running = [running[row] for row in unfinished_rows]
     return generated
 
@@ -157,12 +163,14 @@ def _next_logits(
     backend: Backend, ending: Run, tokens: Int[Tensor, "batch 1"], start: int
 ) -> Float[Tensor, "batch vocab"]:
     """Run each sequence's newest token, which has `start` keys before it, and return its logits."""
-    cache, padding = ending.cache, []
-    if isinstance(cache, _PaddedCache):
-        cache.apply_masks(start)
-        padding = cache.padding
     run = embed(
-        backend, tokens, cache, start=start, edits=ending.edits, mask=ending.mask, padding=padding
+        backend,
+        tokens,
+        ending.cache,
+        start=start,
+        edits=ending.edits,
+        masks=ending.masks,
+        padding=ending.padding,
     )
     with checking_finite_once(backend.cfg):
         for _ in run_layers(backend, [run], range(backend.cfg.n_layers)):
@@ -180,31 +188,16 @@ class _PaddedCache(KVCache):
         n_steps: How many new tokens to leave room for.
     """
 
-    visible: Tensor
-
     def __init__(self, last_runs: Sequence[Run], n_steps: int) -> None:
         super().__init__()
         self.prompt_width = max(run.stop for run in last_runs)
         self.padding = [self.prompt_width - run.stop for run in last_runs]
-        self.masks: list[KeyMask | None] = [run.mask for run in last_runs]
+        self.n_steps = n_steps
         self.n_filled: dict[int, int] = {}
-        is_token = torch.arange(self.prompt_width + n_steps) >= torch.tensor(self.padding)[:, None]
-        self.visible = is_token.to(last_runs[0].residual.device)
-
-    def apply_masks(self, column: int) -> None:
-        """Update `visible` for the queries in this column of the buffer, from each row's mask."""
-        if not any(self.masks):
-            return
-        positions = np.arange(self.visible.shape[1]) - np.array(self.padding)[:, None]
-        visible = positions >= 0
-        for row, mask in enumerate(self.masks):
-            if mask:
-                visible[row] &= ~mask.hides(positions[row, column], positions[row])
-        self.visible = torch.from_numpy(visible).to(self.visible.device)
 
     def fill(self, layer: int, prompts: Sequence[tuple[KeysOrValues, KeysOrValues]]) -> None:
         """Make one layer's buffer, and put each prompt's keys and values in it."""
-        n_rows, n_keys = self.visible.shape
+        n_rows, n_keys = len(prompts), self.prompt_width + self.n_steps
         keys, values = (
             like.new_zeros(n_rows, like.shape[1], n_keys, like.shape[3]) for like in prompts[0]
         )
@@ -228,6 +221,3 @@ class _PaddedCache(KVCache):
                 if new_row != row:
                     keys[new_row], values[new_row] = keys[row], values[row]
             self.keys_and_values[layer] = keys[: len(rows)], values[: len(rows)]
-        self.visible = self.visible[list(rows)]
-        self.padding = [self.padding[row] for row in rows]
-        self.masks = [self.masks[row] for row in rows]

@@ -17,7 +17,7 @@ import torch.nn.functional as F
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from sinklens.engine.attention import attend, hide_keys
+from sinklens.engine.attention import attend, mask_scores
 from sinklens.engine.runs import Activations, KVCache, Run
 from sinklens.engine.sizing import pack
 from sinklens.errors import SinklensError
@@ -264,16 +264,16 @@ class _BlockTap(_Tap):
         else:
             self.positions = torch.cat([run.positions().flatten() for run in runs])[None]
         # This is for a back end that computes attention itself, which gets one run at a time.
-        self.mask = runs[0].mask
-        if self.mask:
+        self.mask = runs[0].masks[0]
+        if self.mask.first_query < runs[0].stop:
             self.hook_names.add(SCORES)
         if attention_only:
             self.hook_names.add(Z)
 
     def __call__(self, hook_name: str, activation: Float[Tensor, "..."]) -> Float[Tensor, "..."]:
         # Scores come here only from a back end that computes attention itself.
-        if hook_name == SCORES and self.mask:
-            hide_keys(activation, self.mask)
+        if hook_name == SCORES:
+            mask_scores(activation, self.runs[0], self.layer)
         activation = super().__call__(hook_name, activation)
         if hook_name == Z and self.attention_only and self.has_used_cache:
             check_finite(self.cfg, activation, f"The head output of layer {self.layer}")
@@ -293,7 +293,7 @@ class _BlockTap(_Tap):
             hook_names = {*self.reads, *(edit.hook_name for edit in self.edits[index])}
             hook = partial(self.edit_and_keep, index) if hook_names & {SCORES, PATTERN} else None
             keys, values = self._extend_cache(index, new_keys, new_values)
-            z = attend(queries.transpose(1, 2), keys, values, run, hook, **options)
+            z = attend(queries.transpose(1, 2), keys, values, run, self.layer, hook, **options)
             outputs.append(z.transpose(1, 2))
         return self(Z, self.join(outputs))
 

@@ -18,9 +18,9 @@ from torch import Tensor
 
 from sinklens.engine.layers import VALUES, missing_hook, run_layers, summed_loss, unembed
 from sinklens.engine.prompt_runs import PromptRuns, RunMaker, common_start, needs_whole_prompts
-from sinklens.engine.runs import Activations, Edit, Run
+from sinklens.engine.runs import Activations, Changes, Run
 from sinklens.engine.sizing import CARRIED_BYTES, CHUNK_SIZE, pass_need
-from sinklens.models.backend import PATTERN, RESID_PRE, SCORES, Backend, Z
+from sinklens.models.backend import KEYS, PATTERN, RESID_PRE, SCORES, Backend, V, Z
 from sinklens.models.backend_choice import backend_for
 from sinklens.models.config import has_learned_sinks
 from sinklens.models.devices import at_least_single, full_precision
@@ -31,10 +31,10 @@ from sinklens.progress import steps
 from sinklens.prompts.answers import read_positions
 from sinklens.prompts.pairs import Pair
 
-Conditions = Mapping[str, Sequence[Edit]]
-"""The edits of each condition that has any, by the name under which the pairs hold its filler."""
+Conditions = Mapping[str, Changes]
+"""What each condition changes, if anything, by the name under which the pairs hold its filler."""
 
-_UP_TO_Z = {RESID_PRE, "attn.hook_q", "attn.hook_k", "attn.hook_v", SCORES, PATTERN, Z, VALUES}
+_UP_TO_Z = {RESID_PRE, "attn.hook_q", "attn.hook_k", KEYS, V, SCORES, PATTERN, Z, VALUES}
 
 
 @dataclass(frozen=True)
@@ -69,9 +69,7 @@ class QueryBlock:
             return at_least_single(activation[:, rows, : self.queries.stop])
         if hook_name == VALUES:
             return at_least_single(activation[:, : self.queries.stop])
-        # At hook_rot_k, TransformerLens has the earlier tokens' keys before this run's.
-        n_tokens = self.activations.stop - start
-        return at_least_single(activation[-n_tokens:][rows])
+        return at_least_single(activation[rows])
 
     @cached_property
     def pattern(self) -> Float[Tensor, "head query key"]:
@@ -163,15 +161,17 @@ def run_pass(
 ) -> None:
     """Run the pairs in every condition that an observer needs, and show them to the observers.
 
-    A condition's tokens and mask come from each pair, and its edits from `conditions`. The pass
+    A condition's tokens come from each pair, and what it changes from `conditions`. The pass
     stops after the last layer that is read. No batch spans two chunks of `chunk_size` pairs, so a
     pair's numbers do not depend on which other chunks are run with it.
     """
     cfg = model.cfg
     conditions = {
-        name: conditions.get(name, ()) for observer in observers for name in observer.conditions
+        name: conditions.get(name, Changes())
+        for observer in observers
+        for name in observer.conditions
     }
-    edits = [edit for of_condition in conditions.values() for edit in of_condition]
+    edits = [edit for changes in conditions.values() for edit in changes.edits]
     reads = {hook_name for observer in observers for hook_name in observer.reads} - {VALUES}
     backend = backend_for(model, reads | {edit.hook_name for edit in edits})
     layers_read = {layer for observer in observers for layer in observer.layers}
@@ -221,9 +221,9 @@ def _batches(
         chunk = pairs[first_row : first_row + chunk_size]
         # The start that all prompts share is carried once, however many of them the batch has.
         n_common = sum(
-            common_start(chunk, name, edits, shares_questions)
-            for name, edits in conditions.items()
-            if not needs_whole_prompts(backend, edits)
+            common_start(chunk, name, changes, shares_questions)
+            for name, changes in conditions.items()
+            if not needs_whole_prompts(backend, changes.edits)
         )
         rows: list[int] = []
         n_tokens = n_common
@@ -283,8 +283,8 @@ class _Batch:
         for row in rows:
             answer = pairs[row].answer_inputs if with_answers else ()
             self.prompts[row] = {
-                name: maker.runs(pairs[row], name, edits, answer)
-                for name, edits in conditions.items()
+                name: maker.runs(pairs[row], name, changes, answer)
+                for name, changes in conditions.items()
             }
             for name, prompt in self.prompts[row].items():
                 for run in prompt.in_order:
@@ -346,7 +346,7 @@ class _Batch:
         hook_point = self.model.hook_dict.get(f"blocks.{layer}.{PATTERN}")
         if self.backend.has_user_code and hook_point is not None and hook_point._forward_hooks:
             return False
-        edits = self.conditions[condition]
+        edits = self.conditions[condition].edits
         return not any(edit.layer == layer and edit.hook_name == PATTERN for edit in edits)
 
     def _show_context(

@@ -19,15 +19,16 @@ from sinklens.engine.layers import embed, missing_hook, run_block, run_layers, u
 from sinklens.engine.prompt_runs import check_can_mask
 from sinklens.engine.runs import Edit, KVCache, Run
 from sinklens.engine.sizing import CARRIED_BYTES, most_tokens
-from sinklens.models.backend import PATTERN, RESID_POST, RESID_PRE, SCORES, Backend, Z
+from sinklens.models.backend import KEYS, PATTERN, RESID_POST, RESID_PRE, SCORES, Backend, V, Z
+from sinklens.models.masks import NO_MASK, KeyMask
 from sinklens.models.memory import residual_bytes
 from sinklens.progress import steps
-from sinklens.prompts.masks import KeyMask
 
 SITES = {
     "resid": RESID_PRE,
-    "k": "attn.hook_k",
-    "v": "attn.hook_v",
+    "k": KEYS,
+    "unrotated_k": "attn.hook_k",
+    "v": V,
     "scores": SCORES,
     "pattern": PATTERN,
     "z": Z,
@@ -60,7 +61,7 @@ class Recording:
 
     ids: Sequence[int]
     read: Sequence[int]
-    mask: KeyMask | None = None
+    mask: KeyMask = NO_MASK
     cache: KVCache = field(default_factory=KVCache)
     inputs: list[Tensor] = field(default_factory=list)
     activations: list[dict[str, Tensor]] = field(default_factory=list)
@@ -137,14 +138,14 @@ def record(
     sequences: Sequence[Sequence[int]],
     read: Sequence[int],
     sites: Collection[str] = (),
-    masks: Sequence[KeyMask | None] = (),
+    masks: Sequence[KeyMask] = (),
 ) -> list[Recording]:
     """Run the sequences, each under its entry of any `masks`, and record them at these sites."""
     recordings = {}
-    for ids, mask in zip(sequences, masks or [None] * len(sequences), strict=True):
+    for ids, mask in zip(sequences, masks or [NO_MASK] * len(sequences), strict=True):
         check_can_mask(backend, mask)
         recording = Recording(ids, read, mask)
-        recordings[embed(backend, ids, recording.cache, mask=mask)] = recording
+        recordings[embed(backend, ids, recording.cache, masks=[mask])] = recording
     runs, hook_names = list(recordings), {SITES[site] for site in sites}
     for layer in range(backend.cfg.n_layers):
         for run, recording in recordings.items():
@@ -253,7 +254,9 @@ def _patched_run(backend: Backend, recorded: Recording, patches: Sequence[Patch]
     residual = recorded.inputs[layer][:, position:].repeat(len(patches), 1, 1)
     cache = KVCache((known or recorded).cache, position, stores=False)
     carried = recorded.carried_at(slice(position, None), len(patches))
-    return Run(residual, cache, position, edits, recorded.mask, first_layer=layer, carried=carried)
+    return Run(
+        residual, cache, position, edits, [recorded.mask], first_layer=layer, carried=carried
+    )
 
 
 def _run_last_block(backend: Backend, first_read: int, run: Run) -> None:
@@ -280,7 +283,7 @@ def run_with_gradients(
     """
     start = 0 if backend.has_user_code else first_position
     residual = recorded.inputs[0][:, start:].detach().requires_grad_()
-    run = Run(residual, KVCache(recorded.cache, start, stores=False), start, mask=recorded.mask)
+    run = Run(residual, KVCache(recorded.cache, start, stores=False), start, masks=[recorded.mask])
     run.carried = recorded.carried_at(slice(start, None))
     layers, hook_name = range(backend.cfg.n_layers), SITES[site]
     by_layer = [

@@ -10,11 +10,11 @@ from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 
 from sinklens.engine.layers import embed
-from sinklens.engine.runs import Edit, KVCache, Run
+from sinklens.engine.runs import Changes, Edit, KVCache, Run
 from sinklens.engine.sizing import longest, most_tokens
 from sinklens.models.backend import Backend
+from sinklens.models.masks import NO_MASK, KeyMask
 from sinklens.models.parts import Part, require
-from sinklens.prompts.masks import KeyMask
 from sinklens.prompts.pairs import Pair
 from sinklens.prompts.tokens import n_shared
 
@@ -48,7 +48,7 @@ def needs_whole_prompts(backend: Backend, edits: Sequence[Edit]) -> bool:
 
 
 def common_start(
-    pairs: Sequence[Pair], condition: str, edits: Sequence[Edit], shares_questions: bool
+    pairs: Sequence[Pair], condition: str, changes: Changes, shares_questions: bool
 ) -> int:
     """Return how many first tokens are computed once for all these pairs in this condition."""
     if len(pairs) < 2:
@@ -58,19 +58,19 @@ def common_start(
     else:
         n_common = n_shared(pair.context(condition) for pair in pairs)
     # Prompts also part where a mask or an edit that is not the same for all of them first acts.
-    masks = {pair.masks.get(condition) for pair in pairs}
+    masks = set(map(changes.mask_of, pairs))
     if len(masks) > 1:
-        n_common = min(n_common, *(mask.first_query for mask in masks if mask))
+        n_common = min(n_common, *(mask.first_query for mask in masks))
     indices = {pair.index for pair in pairs}
-    for edit in edits:
+    for edit in changes.edits:
         if edit.pair_index in indices:
             n_common = min(n_common, edit.first_position or 0)
     return n_common if n_common >= _FEWEST_SHARED else 0
 
 
-def check_can_mask(backend: Backend, mask: KeyMask | None) -> None:
+def check_can_mask(backend: Backend, mask: KeyMask) -> None:
     """Refuse a mask for a model in which hidden tokens would still reach later ones."""
-    if mask is not None and mask.skips_tokens:
+    if mask.of_recurrent_layers.hidden:
         require(backend, [Part.KEY_MASKS], "Hiding keys from attention")
 
 
@@ -90,29 +90,29 @@ class RunMaker:
         self._runs_up_to: dict[Hashable, list[Run]] = {}
 
     def runs(
-        self, pair: Pair, condition: str, edits: Sequence[Edit], answer: tuple[int, ...] = ()
+        self, pair: Pair, condition: str, changes: Changes, answer: tuple[int, ...] = ()
     ) -> PromptRuns:
         """Return the pair's runs in this condition, with the tokens of `answer` at the end."""
-        ids, mask = tuple(pair.ids(condition)), pair.masks.get(condition)
+        ids, mask = tuple(pair.ids(condition)), changes.mask_of(pair)
         check_can_mask(self._backend, mask)
         if condition not in self._n_common:
             self._n_common[condition] = common_start(
-                self._pairs, condition, edits, self._shares_questions
+                self._pairs, condition, changes, self._shares_questions
             )
-        edits = [edit for edit in edits if edit.pair_index in (None, pair.index)]
+        edits = [edit for edit in changes.edits if edit.pair_index in (None, pair.index)]
         if needs_whole_prompts(self._backend, edits):
             # The prompt runs as in `model(tokens)`, and the answer after it as in generation.
             cache = KVCache()
-            runs = [embed(self._backend, ids, cache, edits=edits, mask=mask)]
+            runs = [embed(self._backend, ids, cache, edits=edits, masks=[mask])]
             if answer:
                 runs.append(
-                    embed(self._backend, answer, cache, start=len(ids), edits=edits, mask=mask)
+                    embed(self._backend, answer, cache, start=len(ids), edits=edits, masks=[mask])
                 )
             return PromptRuns([], runs)
 
         shareable: list[Run] = []
-        for cut in self._cuts(pair, condition, edits):
-            mask_so_far = mask if mask and mask.first_query < cut else None
+        for cut in self._cuts(pair, condition, mask, edits):
+            mask_so_far = mask if mask.first_query < cut else NO_MASK
             edits_so_far = tuple(edit for edit in edits if (edit.first_position or 0) < cut)
             key = ids[:cut], mask_so_far, edits_so_far
             if key not in self._runs_up_to:
@@ -123,7 +123,7 @@ class RunMaker:
         n_keys = longest([pair]) + len(answer)
         return PromptRuns(shareable, self._continue(shareable, ids + answer, n_keys, mask, edits))
 
-    def _cuts(self, pair: Pair, condition: str, edits: Sequence[Edit]) -> list[int]:
+    def _cuts(self, pair: Pair, condition: str, mask: KeyMask, edits: Sequence[Edit]) -> list[int]:
         """Return the positions at which this prompt's shareable runs end, in order."""
         context = pair.context(condition)
         cuts = {self._n_common[condition], pair.filler_slice(condition).start}
@@ -131,11 +131,9 @@ class RunMaker:
         for other_context in map(pair.context, pair.fillers):
             if context[: len(other_context)] == other_context:
                 cuts.add(len(other_context))
-        first_changes = [edit.first_position or 0 for edit in edits]
-        if mask := pair.masks.get(condition):
-            first_changes.append(mask.first_query)
-        if first_changes and min(first_changes) < max(cuts):
-            cuts.add(min(first_changes))
+        first_change = min([mask.first_query, *(edit.first_position or 0 for edit in edits)])
+        if first_change < max(cuts):
+            cuts.add(first_change)
         return sorted(cuts - {0})
 
     def _continue(
@@ -143,7 +141,7 @@ class RunMaker:
         earlier: list[Run],
         ids: tuple[int, ...],
         n_keys: int,
-        mask: KeyMask | None,
+        mask: KeyMask,
         edits: Sequence[Edit],
     ) -> list[Run]:
         """Return runs for the ids that follow `earlier`, each short enough that its attention over
@@ -153,6 +151,6 @@ class RunMaker:
         cache = KVCache(earlier[-1].cache if earlier else None, first)
         backend, size = self._backend, most_tokens(self._backend.cfg, n_keys)
         return [
-            embed(backend, ids[start : start + size], cache, start=start, mask=mask, edits=edits)
+            embed(backend, ids[start : start + size], cache, start=start, masks=[mask], edits=edits)
             for start in range(first, len(ids), size)
         ]

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from sinklens.engine.layers import run_layers
 from sinklens.engine.prompt_runs import RunMaker
+from sinklens.engine.runs import Changes
 from sinklens.engine.sizing import CHUNK_SIZE, longest, most_tokens
 from sinklens.models.backend import Backend
 from sinklens.models.config import ModelConfig
@@ -35,7 +36,7 @@ def block_outputs(
     for start in range(0, len(pairs), CHUNK_SIZE):
         chunk = pairs[start : start + CHUNK_SIZE]
         maker = RunMaker(backend, chunk, shares_questions=False)
-        batches.append([maker.runs(pair, "filled", ()).in_order for pair in chunk])
+        batches.append([maker.runs(pair, "filled", Changes()).in_order for pair in chunk])
     prompts = [runs for batch in batches for runs in batch]
     outputs = prompts[0][0].residual.new_empty(len(positions[0]), len(pairs), backend.cfg.d_model)
     for layer in steps(range(max(layers) + 1)):

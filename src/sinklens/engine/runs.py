@@ -13,7 +13,8 @@ import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
-from sinklens.prompts.masks import KeyMask
+from sinklens.models.masks import NO_MASK, KeyMask
+from sinklens.prompts.pairs import Pair
 
 KeysOrValues = Float[Tensor, "batch kv_head _ _"]
 
@@ -43,6 +44,14 @@ class Edit:
     pair_index: int | None = None
 
 
+@dataclass(frozen=True)
+class Changes:
+    """What a condition does to the model: its edits, and the mask that it gives each pair."""
+
+    edits: Sequence[Edit] = ()
+    mask_of: Callable[[Pair], KeyMask] = lambda pair: NO_MASK
+
+
 class KVCache:
     """The keys and values of a sequence so far, by layer.
 
@@ -51,9 +60,6 @@ class KVCache:
         n_shared: How many of the first positions are read from `shared`.
         stores: Whether to store new keys and values. A run that nothing follows need not.
     """
-
-    visible: Bool[Tensor, "batch key"] | None = None
-    """In a padded batch, the keys that each sequence's newest token may see."""
 
     def __init__(
         self, shared: "KVCache | None" = None, n_shared: int = 0, stores: bool = True
@@ -99,9 +105,10 @@ class Run:
         cache: The keys and values of the tokens before them.
         start: How many keys come before the first token, padding included.
         edits: The changes to make to these tokens' activations.
-        mask: What is hidden from these tokens' queries, besides the future.
+        masks: What is hidden from their queries, besides the future: one mask for all sequences, or
+            one for each.
         first_layer: The first layer to run. A patched run starts where its patch is.
-        padding: For a padded batch, how many of each sequence's first keys are padding.
+        padding: How many of the first keys are padding, in all sequences or in each.
         carried: What later blocks need of these tokens besides the residual, as [batch, pos, ...].
     """
 
@@ -109,10 +116,12 @@ class Run:
     cache: KVCache
     start: int = 0
     edits: Sequence[Edit] = ()
-    mask: KeyMask | None = None
+    masks: Sequence[KeyMask] = (NO_MASK,)
     first_layer: int = 0
-    padding: Sequence[int] = ()
+    padding: Sequence[int] = (0,)
     carried: dict[str, Tensor] = field(default_factory=dict)
+    hidden_keys: Bool[Tensor, "..."] | None = field(default=None, init=False)
+    """Attention may keep here what the masks and the padding hide, for the next layer."""
 
     @property
     def n_tokens(self) -> int:
@@ -125,9 +134,8 @@ class Run:
     @property
     def starts(self) -> list[int]:
         """The position of each sequence's first token, which does not count padding."""
-        if self.padding:
-            return [self.start - n_padding for n_padding in self.padding]
-        return [self.start] * len(self.residual)
+        starts = [self.start - n_padding for n_padding in self.padding]
+        return starts * (len(self.residual) // len(starts))
 
     def positions(self) -> Int[Tensor, "batch pos"]:
         return torch.tensor(self.starts)[:, None] + torch.arange(self.residual.shape[1])

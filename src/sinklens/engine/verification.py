@@ -16,11 +16,11 @@ from sinklens.engine.runs import KVCache
 from sinklens.errors import SinklensError
 from sinklens.models.devices import check_precision, full_precision
 from sinklens.models.hooks import hooked, user_hooks
+from sinklens.models.masks import NO_MASK, KeyMask, skipping
 from sinklens.models.parts import Part
 from sinklens.models.wrapped.anatomy import dissect
 from sinklens.models.wrapped.backend import TransformersBackend
 from sinklens.models.wrapped.model import TransformersModel, twin
-from sinklens.prompts.masks import KeyMask, hiding_from_later
 
 _N_TOKENS = 13
 # The engine runs this many tokens first, and the rest from their KV cache.
@@ -104,7 +104,7 @@ def _masks_hide_tokens(
 ) -> bool:
     """Whether masking the tokens in which the prompts differ makes their later logits agree."""
     try:
-        first, second = _engine_logits(model, tokens, hiding_from_later(_DIFFERING))
+        first, second = _engine_logits(model, tokens, skipping(_DIFFERING))
     except Exception:
         return False
     return _relative_gap(first, second) <= tolerance
@@ -135,7 +135,7 @@ def _reference_logits(
 
 
 def _engine_logits(
-    model: TransformersModel, tokens: Int[Tensor, "batch pos"], mask: KeyMask | None = None
+    model: TransformersModel, tokens: Int[Tensor, "batch pos"], mask: KeyMask = NO_MASK
 ) -> Float[Tensor, "batch after_prefix vocab"]:
     """Run the prompts as analyses do: side by side, each as a prefix and then its continuation."""
     backend = TransformersBackend(model, has_user_code=False, with_hooks=False)
@@ -144,7 +144,7 @@ def _engine_logits(
         prefix_cache = KVCache()
         prefix = embed(backend, ids[:_N_PREFIX], prefix_cache)
         cache = KVCache(prefix_cache, _N_PREFIX)
-        continuation = embed(backend, ids[_N_PREFIX:], cache, start=_N_PREFIX, mask=mask)
+        continuation = embed(backend, ids[_N_PREFIX:], cache, start=_N_PREFIX, masks=[mask])
         runs += [prefix, continuation]
         continuations.append(continuation)
     for _ in run_layers(backend, runs, range(model.cfg.n_layers)):

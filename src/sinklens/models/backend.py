@@ -18,10 +18,12 @@ from torch import Tensor
 from sinklens.errors import SinklensError
 from sinklens.models.config import ModelConfig
 from sinklens.models.devices import dtype_name
-from sinklens.prompts.masks import KeyMask
+from sinklens.models.masks import KeyMask
 
 RESID_PRE, RESID_POST = "hook_resid_pre", "hook_resid_post"
 SCORES, PATTERN, Z = "attn.hook_attn_scores", "attn.hook_pattern", "attn.hook_z"
+KEYS, V = "attn.hook_rot_k", "attn.hook_v"
+"""The new tokens' keys and values as they enter the KV cache, after any norm and rotation."""
 ACT = "mlp.hook_act"
 """What leaves an MLP's non-linearity. In a gated MLP that is act(gate), which has no hook."""
 
@@ -70,7 +72,7 @@ class BlockTap(Tap, Protocol):
     """
 
     positions: Tensor
-    mask: KeyMask | None
+    mask: KeyMask
 
     def carried(self, name: str) -> Float[Tensor, "batch pos ..."]:
         """Return what was given to `carry` under this name, for these tokens."""

@@ -4,7 +4,6 @@ import json
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import replace
 from functools import partial
 from types import SimpleNamespace
 from typing import Any
@@ -15,7 +14,6 @@ from sinklens.prompts.chat import ChatFormat, ends_in_thinking
 from sinklens.prompts.continuation import added_text, closing_marks
 from sinklens.prompts.fillers import Filler, UnknownFiller, other_than
 from sinklens.prompts.grading.outcomes import final_result
-from sinklens.prompts.masks import hiding_from_later
 from sinklens.prompts.pairs import Pair, check_fits, fingerprint, label_of
 from sinklens.prompts.prompt import Prompt, as_turns
 from sinklens.prompts.reading.prompts import read_prompts
@@ -156,8 +154,6 @@ def make_pairs(
             prefix_parts=prefix_parts,
             asked=_asked(model, writer, prefix + middles["plain"] + question, bos),
         )
-        start = pair.filler_slice("position").start
-        pair = replace(pair, masks={"position": hiding_from_later(range(start, start + len(gap)))})
         check_fits(model.cfg, pair)
         pairs.append(pair)
     _warn_of_unknown_answers(pairs)

@@ -12,7 +12,6 @@ from typing import Any
 
 from sinklens.errors import DoesNotFit, SinklensError, check_choice
 from sinklens.prompts.answers import Answer
-from sinklens.prompts.masks import KeyMask
 from sinklens.prompts.prompt import Prompt
 from sinklens.prompts.tokens import decode, token_texts
 
@@ -40,7 +39,6 @@ class Pair:
         stop_strings: Where a generation ends: at a next question, or where the prompt's quote does.
         ends_in_thinking: Whether the prompt has opened the model's thinking and not closed it.
         space: What joins an answer to the prompt, which is a space or nothing.
-        masks: What is hidden from attention, for each condition that hides something.
         prefix_parts: Where the examples have the filler too, the prefix cut at each of its places.
             `prefix` is then that of the plain prompt.
         asked: The positions in the plain prompt of the question's own text, with any choices.
@@ -59,7 +57,6 @@ class Pair:
     stop_strings: tuple[str, ...] = ()
     ends_in_thinking: bool = False
     space: str = " "
-    masks: Mapping[str, KeyMask] = field(default_factory=dict)
     prefix_parts: tuple[tuple[int, ...], ...] = ()
     asked: range = range(0)
 
@@ -127,7 +124,7 @@ class Pair:
         for name in conditions or ("plain", "filled", *controls):
             parts = (self.before_filler(name), self.fillers[name], self.question)
             before, filler, after = (self._tokens(each, ids) for each in parts)
-            hidden = ", some hidden from those after them" if name in self.masks else ""
+            hidden = ", some hidden from those after them" if name in ("position", "blind") else ""
             lines += [f"{name}: {len(self.ids(name)):,} tokens{hidden}"]
             lines += [f"  {before}{f'⟦{filler}⟧' if filler else '|' * bool(before)}{after}"]
         if self.answer:

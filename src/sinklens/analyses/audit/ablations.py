@@ -5,23 +5,20 @@ writes the activation again. So the sinks are measured again under each.
 """
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any
 
 import numpy as np
 import pandas as pd
 import xarray as xr
 
 from sinklens.analyses.audit.survey import LayerSinks, SinkCounts, SinkObserver
-from sinklens.analyses.base.conditions import Condition
+from sinklens.analyses.base.conditions import Condition, keep_window
 from sinklens.analyses.base.declaration import ResultSpec
-from sinklens.analyses.base.key_conditions import hide_keys, hide_learned_sinks, keep_window
+from sinklens.analyses.base.interventions.activations import SetActivations, ZeroValues
+from sinklens.analyses.base.interventions.keys import HideLearnedSinks, HideOwnKey
 from sinklens.analyses.base.measurement import Setup
 from sinklens.analyses.base.sink_rules import is_massive
 from sinklens.analyses.loss import Loss
-from sinklens.engine.edits import set_block_output, zero_values
 from sinklens.engine.passes import run_pass
-from sinklens.engine.runs import Edit
 from sinklens.models.model import Model
 from sinklens.prompts.pairs import Pair
 from sinklens.results.sink_audit import (
@@ -53,28 +50,6 @@ SINK_ABLATIONS = ResultSpec(
 )
 
 
-@dataclass(frozen=True)
-class _EditCondition(Condition):
-    """The plain window, under edits that the batched pass can make."""
-
-    made: Sequence[Edit] = ()
-
-    def edits(self, model: Model) -> list[Edit]:
-        return list(self.made)
-
-
-@dataclass(frozen=True)
-class _HideCondition(Condition):
-    """The plain window, with the key at its own one of `positions` hidden."""
-
-    positions: Mapping[int, int] = field(default_factory=dict)
-    after: int = 0
-
-    def prepare(self, model: Any, pairs: Sequence[Pair]) -> list[Pair]:
-        hidings = [hide_keys(self.positions[x.index], self.name, after=self.after) for x in pairs]
-        return [hiding.prepare(model, [x])[0] for hiding, x in zip(hidings, pairs, strict=True)]
-
-
 def ablate(
     model: Model, windows: Sequence[Pair], survey: xr.Dataset, window: int, first: Sequence[int]
 ) -> xr.Dataset:
@@ -83,17 +58,20 @@ def ablate(
     rates = survey["token_sink_rate"].mean("prompt")
     ordinary = min(set(_CONTROL_POSITIONS) - {sink}, key=lambda at: (float(rates[at]), at))
     positions = sink_positions(survey)
-    controls = _of_keys(model, dict.fromkeys(positions, ordinary), CONTROL)
+    controls = _of_keys(dict.fromkeys(positions, ordinary), CONTROL)
     if sink == LEARNED:
         # A learned sink has no values, so they need no control.
-        of_sink = [hide_learned_sinks("hidden"), hide_learned_sinks("hidden_late", FORMED_AFTER)]
-        of_sink += controls[:2]
+        of_sink = [
+            Condition("hidden", interventions=[HideLearnedSinks()]),
+            Condition("hidden_late", interventions=[HideLearnedSinks(FORMED_AFTER)]),
+            *controls[:2],
+        ]
     else:
-        of_sink = _of_keys(model, positions, "") + controls
+        of_sink = _of_keys(positions, "") + controls
     entries = _changed_entries(survey.sel(layer=layer))
     why_no_mean = _why_no_mean(entries)
     for target in ("zero",) if why_no_mean else ("zero", "mean"):
-        of_sink += _of_activations(entries, layer, windows, target)
+        of_sink += _of_activations(entries, layer, target)
     in_windows = [
         keep_window(window, n_first, f"window_first_{n_first}") for n_first in (0, *first)
     ]
@@ -110,9 +88,9 @@ def ablate(
     again = _SinksAgain(setup, watched, layer)
     others = [name for name in loss.conditions if name not in watched]
     loss.conditions = watched
-    run_pass(model, setup.pairs, setup.edits, [loss, again])
+    run_pass(model, setup.pairs, setup.changes, [loss, again])
     loss.conditions = others
-    run_pass(model, setup.pairs, setup.edits, [loss])
+    run_pass(model, setup.pairs, setup.changes, [loss])
 
     result.put("loss", loss.dataset()["loss"].values)
     if not why_no_mean:
@@ -137,16 +115,12 @@ def ablate(
     return SINK_ABLATIONS.describe(result.dataset(attrs))
 
 
-def _of_keys(model: Model, positions: Mapping[int, int], ending: str) -> list[Condition]:
+def _of_keys(positions: Mapping[int, int], ending: str) -> list[Condition]:
     """Return the conditions that hide one key of each window, and that zero its values."""
-    layers = range(model.cfg.n_layers)
-    no_values = [
-        edit for index, at in positions.items() for edit in zero_values(layers, [at], index)
-    ]
     return [
-        _HideCondition(f"hidden{ending}", positions=positions),
-        _HideCondition(f"hidden_late{ending}", positions=positions, after=FORMED_AFTER),
-        _EditCondition(f"values_zero{ending}", made=no_values),
+        Condition(f"hidden{ending}", interventions=[HideOwnKey(positions)]),
+        Condition(f"hidden_late{ending}", interventions=[HideOwnKey(positions, FORMED_AFTER)]),
+        Condition(f"values_zero{ending}", interventions=[ZeroValues(positions)]),
     ]
 
 
@@ -190,9 +164,7 @@ def _why_no_mean(entries: pd.DataFrame) -> str:
     return ""
 
 
-def _of_activations(
-    entries: pd.DataFrame, layer: int, windows: Sequence[Pair], target: str
-) -> list[Condition]:
+def _of_activations(entries: pd.DataFrame, layer: int, target: str) -> list[Condition]:
     """Return the condition that sets the entries to "zero" or to their "mean", and its control."""
     conditions: list[Condition] = []
     for kind, ending in (("largest", ""), ("ordinary", CONTROL)):
@@ -200,13 +172,13 @@ def _of_activations(
         if target == "mean":
             table["target"] = table[f"{kind}_mean"]
             table = table.dropna(subset=["largest_mean", "target"])
-        edits = []
-        for window in windows:
-            own = table[table["prompt"] == window.index]
-            places = zip(own["largest_position"], own[f"{kind}_dimension"], strict=True)
-            values = dict(zip(places, own["target"].tolist(), strict=True))
-            edits += set_block_output(layer, values, window.index)
-        conditions.append(_EditCondition(f"activation_{target}{ending}", made=edits))
+        columns = ["largest_position", f"{kind}_dimension", "target"]
+        by_window = {
+            prompt: list(own[columns].itertuples(index=False, name=None))
+            for prompt, own in table.groupby("prompt")
+        }
+        setting = SetActivations(layer, by_window)
+        conditions.append(Condition(f"activation_{target}{ending}", interventions=[setting]))
     return conditions
 
 

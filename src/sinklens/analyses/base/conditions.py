@@ -1,30 +1,33 @@
 """Conditions: the versions of a prompt that an analysis compares.
 
-The plain run, the filled run, each control and ARM are all `Condition`s. One gives each pair the
-tokens and any mask under its name, and gives the engine any edits to make as the model runs.
+A condition is a name, a filler and any number of interventions. The plain run, the filled run, each
+control and ARM are all conditions.
 """
 
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field, replace
-from functools import cache, partial
+from collections.abc import Iterable, Sequence
+from dataclasses import KW_ONLY, dataclass, replace
+from functools import cache, partial, reduce
+from numbers import Integral
+from operator import or_
 from typing import Any
 
-from jaxtyping import Float
-from torch import Tensor
+import numpy as np
 
-from sinklens.analyses.base.arm import Arm
-from sinklens.engine.runs import Edit
-from sinklens.errors import SinklensError, check_choice, explained, warn
-from sinklens.models.config import ModelConfig
+from sinklens.analyses.base.inputs import as_list
+from sinklens.analyses.base.interventions.hooks import Hooks
+from sinklens.analyses.base.interventions.intervention import Intervention
+from sinklens.analyses.base.interventions.keys import BlindFiller, HideFiller, HideKeys, KeepWindow
+from sinklens.engine.runs import Changes
+from sinklens.errors import SinklensError, check_choice, warn
+from sinklens.models.masks import NO_MASK, KeyMask
 from sinklens.models.model import Model
-from sinklens.models.parts import ModelOrCheckpoint, Part, missing_part
+from sinklens.models.parts import ModelOrCheckpoint
 from sinklens.prompts.fillers import Filler
-from sinklens.prompts.masks import HiddenKeys, KeyMask
 from sinklens.prompts.pairs import ALL_CONTROLS, CONTROLS, Pair, check_aligned, check_fits
 from sinklens.prompts.tokens import tokenizer_of
 from sinklens.results.noise import NOISE
 
-_RESERVED_NAMES = ("plain", "filled", "arm", *ALL_CONTROLS)
+_BUILT_IN_NAMES = ("plain", "filled", "arm", *ALL_CONTROLS)
 
 
 @dataclass(frozen=True)
@@ -38,47 +41,62 @@ class Condition:
         hooks: (name, function) pairs, as TransformerLens's `run_with_hooks` takes them. A function
             in the name's place chooses every hook for which it returns True. Each prompt then runs
             whole and alone, so a hook may index positions.
+        interventions: What is done to the model, in order. `combine` gathers those of several
+            conditions.
+        tokens_of: The built-in condition whose tokens it has, in place of a `filler`.
     """
 
     name: str
     filler: Filler | None = None
     hooks: Sequence[Any] = ()
+    _: KW_ONLY
+    interventions: Sequence[Intervention] = ()
+    tokens_of: str | None = None
 
     def __post_init__(self) -> None:
-        if not isinstance(self.name, str) or not self.name.strip() or self.name in _RESERVED_NAMES:
-            raise SinklensError(
-                f"A condition cannot be named {self.name!r}. Give it a name other than "
-                f"{', '.join(_RESERVED_NAMES)}."
-            )
+        if self.tokens_of is None:
+            _check_name(self.name)
         if not isinstance(self.filler, Filler | None):
             raise SinklensError(
                 f"Expected a Filler, got {self.filler!r}. Write sinklens.Filler({self.filler!r})."
             )
-        object.__setattr__(self, "hooks", tuple(self.hooks))
-        for hook in self.hooks:
-            if not (isinstance(hook, tuple | list) and len(hook) == 2 and callable(hook[1])):
-                raise SinklensError(
-                    f'The hooks of {self.name!r} must be a list like [("blocks.3.attn.hook_q", '
-                    f"function)]; got {hook!r}."
-                )
+        hooks, interventions = Hooks(self.name, tuple(self.hooks)), tuple(self.interventions)
+        if hooks.hooks:
+            others = [other for other in interventions if not isinstance(other, Hooks)]
+            interventions = (hooks, *others)
+        object.__setattr__(self, "hooks", hooks.hooks)
+        object.__setattr__(self, "interventions", interventions)
 
     @property
-    def changes_the_model(self) -> bool:
-        """Whether it is more than another prompt, so that a server cannot run it."""
-        return bool(self.hooks)
+    def is_built_in(self) -> bool:
+        return self.name in _BUILT_IN_NAMES
+
+    def is_spelled_in(self, pairs: Sequence[Pair]) -> bool:
+        """Whether the tokenizer had tokens for the built-in control whose tokens this one has."""
+        return all((self.tokens_of or "plain") in pair.fillers for pair in pairs)
 
     def obstacle(self, model: ModelOrCheckpoint, pairs: Sequence[Pair]) -> str | None:
         """Say why it cannot be run for this model and these pairs, or return None."""
-        return None
+        if not self.is_spelled_in(pairs):
+            return "its tokenizer has no tokens for that control's text"
+        if self.filler is None:
+            # An intervention on positions is judged on this condition's own tokens.
+            tokens = self.tokens_of or "plain"
+            pairs = [_with_tokens(pair, "filled", pair.fillers[tokens]) for pair in pairs]
+        reasons = (intervention.obstacle(model, pairs) for intervention in self.interventions)
+        return next(filter(None, reasons), None)
 
     def changes_nothing(self, model: Model) -> bool:
-        """Whether this model already does to itself what the condition would do."""
-        return False
+        """Whether it has interventions, and yet must equal the plain run on this model."""
+        if self.filler or self.tokens_of or not self.interventions:
+            return False
+        return all(intervention.changes_nothing(model) for intervention in self.interventions)
 
     def prepare(self, model: Any, pairs: Sequence[Pair]) -> list[Pair]:
         """Return the pairs, with this condition's tokens beside their others."""
         if self.filler is None:
-            return [self._with_tokens(pair, pair.fillers["plain"]) for pair in pairs]
+            tokens = self.tokens_of or "plain"
+            return [_with_tokens(pair, self.name, pair.fillers[tokens]) for pair in pairs]
         check_aligned(pairs, same_prefix=False)
         if self.filler.kind == "question" and any(pair.prefix_parts for pair in pairs):
             raise SinklensError(
@@ -89,157 +107,158 @@ class Condition:
         for pair in pairs:
             question = pair.prompt.question if self.filler.kind == "question" else ""
             ids = filler_ids(len(pair.fillers["filled"]), question)
-            prepared_pairs.append(self._with_tokens(pair, ids))
+            prepared_pairs.append(_with_tokens(pair, self.name, ids))
             check_fits(model.cfg, prepared_pairs[-1])
         return prepared_pairs
 
-    def _with_tokens(self, pair: Pair, ids: tuple[int, ...]) -> Pair:
-        return replace(pair, fillers={**pair.fillers, self.name: ids})
+    def mask(self, pair: Pair) -> KeyMask:
+        """Return all that its interventions hide from attention, in a pair that has its tokens."""
+        masks = (intervention.mask(pair, self.name) for intervention in self.interventions)
+        return reduce(or_, masks, NO_MASK)
+
+    def changes(self, model: Model) -> Changes:
+        """Return what the engine is to do to the model under this condition."""
+        edits = [edit for intervention in self.interventions for edit in intervention.edits(model)]
+        return Changes(edits, self.mask)
 
     def describe(self, model: Model, pair: Pair) -> str:
-        """Say what it is, for a result's attributes. A built-in one needs no words."""
-        words = ["no filler"]
+        """Say what it is, for a result's attributes."""
+        phrases = [intervention.describe(model) for intervention in self.interventions]
         if self.filler:
-            words = [self.filler.describe(len(pair.fillers[self.name]))]
-        edits = self.edits(model)
-        words += [f"hook on {_full_name(edit)}" for edit in edits[:3]]
-        return ", ".join(words) + (f" and {len(edits) - 3} more" if edits[3:] else "")
-
-    def edits(self, model: Model) -> list[Edit]:
-        """Return the changes to activations that the engine makes as the model runs."""
-        edits = []
-        for chosen, function in self.hooks:
-            if callable(chosen):
-                names = list(filter(chosen, model.hook_dict))
-            else:
-                check_choice(f"hook (of the condition {self.name!r})", chosen, model.hook_dict)
-                names = [chosen]
-            if not names:
-                raise SinklensError(f"A filter of the condition {self.name!r} chooses no hook.")
-            for name in names:
-                _check_active(model.cfg, name)
-                in_block = name.startswith("blocks.")
-                layer, point = name.split(".", 2)[1:] if in_block else (None, name)
-                change = partial(self._call, function, model.hook_dict[name])
-                edits.append(
-                    Edit(None if layer is None else int(layer), point, change, is_user_hook=True)
-                )
-        return edits
-
-    def _call(
-        self, function: Callable[..., Any], point: Any, activation: Float[Tensor, "..."], _: object
-    ) -> Float[Tensor, "..."] | None:
-        where = f"The hook on {point.name} of the condition {self.name!r}"
-        try:
-            changed = function(activation, hook=point)
-        except Exception as error:
-            raise SinklensError(f"{where} raised {explained(error)}") from error
-        if changed is not None and getattr(changed, "shape", None) != activation.shape:
-            raise SinklensError(
-                f"{where} must return None or a tensor of the shape that it gets, "
-                f"{tuple(activation.shape)}."
-            )
-        return changed
+            phrases.insert(0, self.filler.describe(len(pair.fillers[self.name])))
+        elif self.tokens_of not in (None, "plain"):
+            phrases.insert(0, f"the tokens of the {self.tokens_of} run")
+        elif pair.fillers["filled"] or not phrases:
+            phrases.insert(0, "no filler")
+        return ", ".join(phrases)
 
 
-@dataclass(frozen=True)
-class BuiltInCondition(Condition):
-    """A condition whose tokens, and any mask, `make_pairs` has put into every pair."""
-
-    masks_keys: bool = False
-
-    def __post_init__(self) -> None:
-        """It may have a reserved name."""
-
-    @property
-    def changes_the_model(self) -> bool:
-        return self.masks_keys
-
-    def obstacle(self, model: ModelOrCheckpoint, pairs: Sequence[Pair]) -> str | None:
-        if not self.is_spelled_in(pairs):
-            return "its tokenizer has no tokens for that control's text"
-        return missing_part(model, [Part.KEY_MASKS]) if self.masks_keys else None
-
-    def is_spelled_in(self, pairs: Sequence[Pair]) -> bool:
-        return all(self.name in pair.fillers for pair in pairs)
-
-    def prepare(self, model: Any, pairs: Sequence[Pair]) -> list[Pair]:
-        return list(pairs)
-
-    def describe(self, model: Model, pair: Pair) -> str:
-        return ""
+def _check_name(name: object) -> None:
+    if not isinstance(name, str) or not name.strip() or name in _BUILT_IN_NAMES:
+        raise SinklensError(
+            f"A condition cannot be named {name!r}. Give it a name other than "
+            f"{', '.join(_BUILT_IN_NAMES)}."
+        )
 
 
-@dataclass(frozen=True)
-class ArmCondition(BuiltInCondition):
-    """The plain prompt, with ARM applied to one layer's MLP."""
-
-    name: str = "arm"
-    arm: Arm = field(default_factory=Arm)
-
-    @property
-    def changes_the_model(self) -> bool:
-        return True
-
-    def edits(self, model: Model) -> list[Edit]:
-        return [self.arm.edit(model)]
+def _with_tokens(pair: Pair, condition: str, ids: tuple[int, ...]) -> Pair:
+    return replace(pair, fillers={**pair.fillers, condition: ids})
 
 
-@dataclass(frozen=True)
-class BlindCondition(BuiltInCondition):
-    """The filled prompt, where the filler cannot see the question. Later tokens see everything."""
-
-    name: str = "blind"
-    masks_keys: bool = True
-
-    def is_spelled_in(self, pairs: Sequence[Pair]) -> bool:
-        return True
-
-    def prepare(self, model: Any, pairs: Sequence[Pair]) -> list[Pair]:
-        check_aligned(pairs, same_prefix=False)
-        blinded = []
-        for pair in pairs:
-            filler = range(*pair.filler_span)
-            # The first token stays in sight: it is the sink, without which a model breaks down.
-            question = range(max(pair.asked_when_filled.start, 1), filler.start)
-            mask = KeyMask((HiddenKeys(question, filler),), skips_tokens=True)
-            masks = {**pair.masks, self.name: mask}
-            blinded.append(replace(self._with_tokens(pair, pair.fillers["filled"]), masks=masks))
-        return blinded
-
-
-PLAIN, FILLED = BuiltInCondition("plain"), BuiltInCondition("filled")
-POSITION = BuiltInCondition("position", masks_keys=True)
-"""The filler is there but hidden from later tokens, so that only their positions change."""
-_BUILT_IN_CONTROLS = {
-    control.name: control
-    for control in (
+PLAIN, FILLED = Condition("plain", tokens_of="plain"), Condition("filled", tokens_of="filled")
+POSITION = Condition("position", interventions=[HideFiller()], tokens_of="position")
+BUILT_IN = {
+    condition.name: condition
+    for condition in (
+        PLAIN,
+        FILLED,
         POSITION,
-        BuiltInCondition("other_filler"),
-        BuiltInCondition("prose"),
-        BlindCondition(),
+        Condition("other_filler", tokens_of="other_filler"),
+        Condition("prose", tokens_of="prose"),
+        Condition("blind", interventions=[BlindFiller()], tokens_of="filled"),
     )
 }
 
 Controls = Iterable[str | Condition] | str | Condition | bool | None
 
-_SWITCHES = {
-    "hook_result": "use_attn_result",
-    "hook_attn_in": "use_attn_in",
-    "hook_mlp_in": "use_hook_mlp_in",
-    **dict.fromkeys(("hook_q_input", "hook_k_input", "hook_v_input"), "use_split_qkv_input"),
-}
+
+def hide_keys(
+    positions: Iterable[int] | int, name: str | None = None, *, after: int = 0
+) -> Condition:
+    """Return the plain prompt as a condition in which no later query sees these keys.
+
+    A token still sees itself, and all keep their positions. A hybrid's recurrent layers have no
+    keys, and are left as they are.
+
+    Args:
+        positions: The keys to hide, in every layer and head. They count from 0, any BOS included.
+        name: The condition's label.
+        after: How many of the first queries still see them. A sink that is hidden from the start
+            can form again at the next token.
+    """
+    chosen = sorted({whole_number("A position", position, 0) for position in as_list(positions)})
+    if not chosen:
+        raise SinklensError("Give hide_keys one position or more, as in hide_keys([0]).")
+    hiding = HideKeys(tuple(chosen), whole_number("after", after, 0))
+    default_name = "hide_" + "_".join(map(str, chosen)) + (f"_after_{after}" if after else "")
+    return Condition(name or default_name, interventions=[hiding])
 
 
-def _check_active(cfg: ModelConfig, name: str) -> None:
-    """TransformerLens lists some hooks that it never calls until they are switched on."""
-    switch = _SWITCHES.get(name.rpartition(".")[2])
-    if switch and not getattr(cfg, switch):
-        raise SinklensError(f"{name} is never called unless you set model.cfg.{switch} = True.")
+def keep_window(
+    n_keys: int, first: int = 0, name: str | None = None, *, heads: Any = None
+) -> Condition:
+    """Return the plain prompt as a condition in which each query sees only its nearest keys.
+
+    It leaves what a KV cache of that size would hold, so a layer with a sliding window of its own
+    sees no more than before. Positions stay as they were. StreamingLLM (Xiao et al., arXiv
+    2309.17453) renumbers them.
+
+    Args:
+        n_keys: How many of its last keys a query sees, itself included.
+        first: How many of the sequence's first keys it sees as well.
+        name: The condition's label.
+        heads: Booleans over [layer, KV head], which are True where the head is windowed. The others
+            see every key. By default, all are windowed.
+    """
+    n_keys, first = whole_number("A window's size", n_keys, 1), whole_number("first", first, 0)
+    default_name = f"window_{n_keys}" + (f"_first_{first}" if first else "")
+    if heads is not None:
+        heads = _by_layer_and_head(heads)
+        default_name += f"_on_{sum(map(sum, heads))}_heads"
+    return Condition(name or default_name, interventions=[KeepWindow(n_keys, first, heads)])
 
 
-def _full_name(edit: Edit) -> str:
-    return edit.hook_name if edit.layer is None else f"blocks.{edit.layer}.{edit.hook_name}"
+def _by_layer_and_head(heads: Any) -> tuple[tuple[bool, ...], ...]:
+    if "layer" in getattr(heads, "dims", ()):
+        heads = heads.transpose("layer", ...)
+    table = np.array(as_list(heads), dtype=object)
+    if table.ndim != 2 or not table.size or not all(type(cell) is bool for cell in table.flat):
+        raise SinklensError(
+            "heads must be booleans with a row for each layer and a column for each KV head, which "
+            "are True where the head is windowed."
+        )
+    return tuple(map(tuple, table.tolist()))
+
+
+def whole_number(what: str, value: Any, least: int) -> int:
+    if not isinstance(value, Integral) or isinstance(value, bool) or int(value) < least:
+        raise SinklensError(f"{what} must be a whole number from {least} up; got {value!r}.")
+    return int(value)
+
+
+def combine(*conditions: Condition | Intervention | str, name: str | None = None) -> Condition:
+    """Return one condition that has the interventions of all of these, in order.
+
+    Args:
+        conditions: Conditions, an `Arm`, or the names of built-in ones. "filled" stands for the
+            pairs' own filler. At most one of them may have a filler.
+        name: The condition's label. By default, theirs are joined by plus signs.
+    """
+    parts = []
+    for given in conditions:
+        if isinstance(given, Intervention):
+            parts.append(Condition(given.kind, interventions=[given], tokens_of="plain"))
+        elif isinstance(given, Condition):
+            parts.append(given)
+        else:
+            check_choice("condition to combine", given, BUILT_IN)
+            parts.append(BUILT_IN[given])
+    if not parts:
+        raise SinklensError("Give combine the conditions to combine, each as its own argument.")
+    with_filler = [part for part in parts if part.filler or part.tokens_of not in (None, "plain")]
+    if len({(part.filler, part.tokens_of) for part in with_filler}) > 1:
+        raise SinklensError(
+            f"{' and '.join(repr(part.name) for part in with_filler)} have different fillers, and "
+            "a prompt has room for one. Combine only one of them."
+        )
+    name = "+".join(part.name for part in parts) if name is None else name
+    _check_name(name)
+    return Condition(
+        name,
+        with_filler[0].filler if with_filler else None,
+        interventions=[intervention for part in parts for intervention in part.interventions],
+        tokens_of=with_filler[0].tokens_of if with_filler else None,
+    )
 
 
 def as_conditions(controls: Controls) -> list[Condition]:
@@ -249,8 +268,8 @@ def as_conditions(controls: Controls) -> list[Condition]:
     by_name: dict[str, Condition] = {}
     for control in [controls] if isinstance(controls, str | Condition) else controls:
         if not isinstance(control, Condition):
-            check_choice("control", control, _BUILT_IN_CONTROLS)
-            control = _BUILT_IN_CONTROLS[control]
+            check_choice("control", control, ALL_CONTROLS)
+            control = BUILT_IN[control]
         if by_name.setdefault(control.name, control) != control:
             raise SinklensError(f"Two conditions are named {control.name!r}. Rename one.")
     return list(by_name.values())
@@ -260,7 +279,7 @@ def spelled_controls(controls: Controls, pairs: Sequence[Pair]) -> list[Conditio
     """Leave out, with a warning, the built-in controls whose text the tokenizer cannot spell."""
     kept = []
     for control in as_conditions(controls):
-        if isinstance(control, BuiltInCondition) and not control.is_spelled_in(pairs):
+        if control.is_built_in and not control.is_spelled_in(pairs):
             warn(
                 f"The control {control.name} is left out: this tokenizer has no tokens for its "
                 "text."
@@ -280,8 +299,17 @@ def noise_conditions(n_seeds: int) -> list[Condition]:
 
 
 def prepared(model: Any, pairs: Sequence[Pair], conditions: Iterable[Condition]) -> list[Pair]:
-    """Return the pairs with the tokens and masks of all these conditions."""
+    """Return the pairs with the tokens of all these conditions."""
     pairs = list(pairs)
     for condition in conditions:
         pairs = condition.prepare(model, pairs)
     return pairs
+
+
+def any_runs_whole(conditions: Iterable[Condition]) -> bool:
+    """Whether one of these conditions has to see each prompt in one piece."""
+    return any(
+        intervention.runs_whole
+        for condition in conditions
+        for intervention in condition.interventions
+    )

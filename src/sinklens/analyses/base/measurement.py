@@ -11,11 +11,9 @@ import xarray as xr
 from jaxtyping import Float
 from torch import Tensor
 
-from sinklens.analyses.base.arm import Arm, arm_attrs, as_arm
 from sinklens.analyses.base.conditions import (
     FILLED,
     PLAIN,
-    ArmCondition,
     Condition,
     Controls,
     prepared,
@@ -29,6 +27,7 @@ from sinklens.analyses.base.inputs import (
     prompt_labels,
     provenance,
 )
+from sinklens.analyses.base.interventions.arm import Arm
 from sinklens.engine.passes import Observer
 from sinklens.errors import SinklensError, warn
 from sinklens.models.devices import double
@@ -51,7 +50,7 @@ class Setup:
 
     Attributes:
         controls: The conditions besides plain, filled and ARM.
-        edits: Each condition's edits by its name: plain, filled, the controls and any ARM.
+        changes: What plain, filled, each control and any ARM do to the model, by their names.
         prompts: Each pair's label along the `prompt` dimension.
         n_examples: How many of the first prompts get what figures show of single prompts.
     """
@@ -67,8 +66,9 @@ class Setup:
     ) -> None:
         checked = check_pairs(model, pairs)
         self.model, self.layers = model, check_layers(model.cfg, layers)
-        self.controls, self.arm = spelled_controls(controls, checked), as_arm(arm)
-        for control in self.controls:
+        self.controls = spelled_controls(controls, checked)
+        self.arm = arm if isinstance(arm, Arm) else Arm() if arm else None
+        for control in self.conditions[2:]:
             if obstacle := control.obstacle(model, checked):
                 raise SinklensError(
                     f"The {control.name} control cannot be done for {model.cfg.model_name}: "
@@ -77,13 +77,15 @@ class Setup:
             if control.changes_nothing(model):
                 warn(f"{control.name} equals the plain run: {control.describe(model, checked[0])}.")
         self.pairs = prepared(model, checked, self.controls)
-        self.edits = {condition.name: condition.edits(model) for condition in self.conditions}
+        self.changes = {condition.name: condition.changes(model) for condition in self.conditions}
         self.prompts, self.n_examples = prompt_labels(self.pairs), max(n_examples, 0)
 
     @property
     def conditions(self) -> list[Condition]:
-        arm = [ArmCondition(arm=self.arm)] if self.arm else []
-        return [PLAIN, FILLED, *self.controls, *arm]
+        conditions = [PLAIN, FILLED, *self.controls]
+        if self.arm:
+            conditions.append(Condition("arm", interventions=[self.arm], tokens_of="arm"))
+        return conditions
 
     def without(self, ignored: Collection[str]) -> "Setup":
         """Return the setup of an analysis that ignores "layers", "controls" or "arm"."""
@@ -97,15 +99,21 @@ class Setup:
         return setup
 
     def attrs(self) -> Attributes:
-        """Return a result's provenance, with what the user's own conditions are."""
-        attrs = provenance(self.model, self.pairs) | arm_attrs(self.arm)
-        descriptions = [
-            f"{control.name}: {description}"
-            for control in self.controls
-            if (description := control.describe(self.model, self.pairs[0]))
-        ]
-        if descriptions:
-            attrs["own_conditions"] = "; ".join(descriptions)
+        """Return a result's provenance, with its conditions in words and as data."""
+        attrs = provenance(self.model, self.pairs)
+        if arm := self.arm:
+            attrs["arm"] = f"layer {arm.layer}, c {arm.c}, q {arm.q}, seed {arm.seed}"
+        if own := [control for control in self.controls if not control.is_built_in]:
+            attrs["own_conditions"] = "; ".join(
+                f"{control.name}: {control.describe(self.model, self.pairs[0])}" for control in own
+            )
+        parameters = {
+            control.name: [intervention.parameters() for intervention in control.interventions]
+            for control in own
+            if control.interventions
+        }
+        if parameters:
+            attrs["interventions"] = json.dumps(parameters)
         return attrs
 
 

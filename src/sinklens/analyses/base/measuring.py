@@ -6,10 +6,10 @@ from typing import Any
 
 import xarray as xr
 
-from sinklens.analyses.base.arm import Arm
 from sinklens.analyses.base.conditions import Controls
 from sinklens.analyses.base.declaration import Analysis
 from sinklens.analyses.base.inputs import Layers
+from sinklens.analyses.base.interventions.arm import Arm
 from sinklens.analyses.base.measurement import Setup
 from sinklens.analyses.base.user_analyses import analysis
 from sinklens.analyses.base.views import NotKept
@@ -84,7 +84,7 @@ def measure_together(
     while True:
         observers = [declaration.observer(setup, settings) for declaration, settings in analyses]
         with suppress(NotKept):
-            run_pass(setup.model, setup.pairs, setup.edits, observers, chunk_size)
+            run_pass(setup.model, setup.pairs, setup.changes, observers, chunk_size)
             return {
                 declaration.name: declaration.describe(observer.dataset())
                 for (declaration, _), observer in zip(analyses, observers, strict=True)

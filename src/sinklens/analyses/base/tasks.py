@@ -6,8 +6,8 @@ from typing import Any
 
 import xarray as xr
 
-from sinklens.analyses.base.arm import Arm
 from sinklens.analyses.base.conditions import Condition
+from sinklens.analyses.base.interventions.arm import Arm
 from sinklens.models.checkpoints.checkpoint import Checkpoint
 from sinklens.models.config import ModelConfig
 from sinklens.models.memory import Budget, Need

@@ -14,6 +14,7 @@ import torch
 import xarray as xr
 from torch import Tensor
 
+from sinklens.analyses.base.conditions import BUILT_IN
 from sinklens.analyses.base.declaration import ResultSpec
 from sinklens.analyses.base.inputs import (
     Attributes,
@@ -30,6 +31,7 @@ from sinklens.models.backend_choice import backend_for
 from sinklens.models.config import patternless
 from sinklens.models.devices import full_precision
 from sinklens.models.hooked.streaming import reserve
+from sinklens.models.masks import NO_MASK
 from sinklens.models.model import Model
 from sinklens.models.parts import Part, require
 from sinklens.progress import showing, steps
@@ -163,7 +165,7 @@ class Experiment:
         gradients: bool = False,
     ) -> Iterator[Runs]:
         """`source` is a condition, or for each pair the ids of another prompt."""
-        if isinstance(source, str) and source in self.pairs[0].masks:
+        if isinstance(source, str) and BUILT_IN[source].interventions:
             require(self.model, [Part.KEY_MASKS], f"Patching from the {source} control")
         for site, part in (("k", Part.KEYS), ("mlp", Part.MLP_OUTPUTS)):
             if site in source_points:
@@ -175,11 +177,11 @@ class Experiment:
             answer = pair.answer if self.answers else None
             tail, read = list(answer.inputs if answer else ()), read_positions(answer)
             if isinstance(source, str):
-                ids, mask = pair.ids(source), pair.masks.get(source)
+                ids, mask = pair.ids(source), BUILT_IN[source].mask(pair)
             else:
-                ids, mask = list(source[row]), None
+                ids, mask = list(source[row]), NO_MASK
             both = [ids + tail, pair.ids(destination) + tail]
-            masks = [mask, pair.masks.get(destination)]
+            masks = [mask, BUILT_IN[destination].mask(pair)]
             origin, target = record(self.backend, both, read, {*source_points, "z"}, masks)
             scorer = Scorer(origin.logits, target.logits, answer, self.metric, pair.label)
             self._put_baselines(result, row, scorer)

@@ -116,7 +116,9 @@ def patch_filler(
     experiment.include_metrics(result, axes)
     cells = [dict(zip(axes, labels, strict=True)) for labels in product(*axes.values())]
     with experiment.running("patching"):
-        for runs in experiment.runs(result, source, "filled", points):
+        for runs in experiment.runs(
+            result, source, "filled", [_point(name, donor) for name in points]
+        ):
             patches = [
                 _edits(runs, donor, starts[runs.row], {"site": site} | cell, segments or 1, onward)
                 for cell in cells
@@ -236,6 +238,11 @@ def _head_axis(
     return {name: sorted(set(chosen))}
 
 
+def _point(name: str, donor: Filler | str) -> str:
+    """Return the engine's site. Keys from other positions must not bring their rotation along."""
+    return "unrotated_k" if name == "k" and donor in ("mean", TRANSPLANT) else name
+
+
 def _edits(
     runs: Runs, donor: Filler | str, start: int, cell: dict[str, Any], n_segments: int, onward: bool
 ) -> list[Replacement]:
@@ -244,7 +251,8 @@ def _edits(
     span = slice(*(filler.start + length * edge // n_segments for edge in (segment, segment + 1)))
     stop = len(runs.source.activations) if onward else cell["layer"] + 1
     edits = []
-    for layer, point in product(range(cell["layer"], stop), SITES[cell["site"]]):
+    points = [_point(name, donor) for name in SITES[cell["site"]]]
+    for layer, point in product(range(cell["layer"], stop), points):
         # Up to the filler's end, the position control is the filled run.
         recorded = runs.source.get(layer, point)
         values = recorded[start:][span.start - filler.start : span.stop - filler.start]

@@ -8,10 +8,10 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import product
 
 import torch
 import xarray as xr
-from jaxtyping import Float
 from pydantic import NonNegativeInt, PositiveInt
 from torch import Tensor
 
@@ -25,15 +25,16 @@ from sinklens.analyses.answers import (
 )
 from sinklens.analyses.base.declaration import Analysis, Obstacle
 from sinklens.analyses.base.inputs import check_pairs, prompt_labels, provenance
+from sinklens.analyses.base.interventions.activations import overwriting
 from sinklens.analyses.base.settings import AnalysisSettings, Unkeyed
 from sinklens.analyses.base.tasks import Job, Results, Task
 from sinklens.analyses.decode.analysis import decoding_obstacle
 from sinklens.analyses.swap.donors import Donor, choose_donors
-from sinklens.engine.edits import replace_positions
 from sinklens.engine.passes import Observer, QueryBlock, run_pass
-from sinklens.engine.runs import Edit
+from sinklens.engine.runs import Changes, Edit
 from sinklens.engine.sizing import pass_need
 from sinklens.errors import SinklensError, Undefined
+from sinklens.models.backend import KEYS, V
 from sinklens.models.config import ModelConfig, patternless
 from sinklens.models.memory import key_value_bytes
 from sinklens.models.model import Model
@@ -46,7 +47,7 @@ from sinklens.results.filler_verdicts import holding_positions
 from sinklens.results.lookup import is_result_of
 from sinklens.results.variables import Interval, Question, Variable
 
-_HOOKS = ("attn.hook_k", "attn.hook_v")
+_HOOKS = (KEYS, V)
 _WHOLE = "whole"
 _DONOR_BYTES = 2**29
 
@@ -172,7 +173,7 @@ def _swap_batch(
         result.put("donor", labels[donor.row], prompt=labels[row])
         result.put("varied", ", ".join(donor.differs_in), prompt=labels[row])
         result.put("answer", storable(str(pair.prompt.answer)), prompt=labels[row])
-    scores = score_answers(model, list(trials.values()), {"filled": edits})
+    scores = score_answers(model, list(trials.values()), {"filled": Changes(edits)})
     for (row, name), score in zip(trials, scores, strict=True):
         result.put(name, score["filled"].is_given, prompt=labels[row])
 
@@ -204,15 +205,11 @@ class _FillerKeysAndValues(Observer):
     def edits(self, row: int, positions: Sequence[int], pair_index: int) -> list[Edit]:
         """Return the edits that give a prompt one donor's keys and values at these positions."""
         start, edits = self.donors[row].filler_span[0], []
-        in_prompt = [start + position for position in positions]
-        for layer in self.layers:
-            for hook_name in _HOOKS:
-                values = self._whole(row, layer, hook_name)[list(positions)]
-                edits += replace_positions(layer, hook_name, in_prompt, values, pair_index)
+        for layer, hook_name in product(self.layers, _HOOKS):
+            donors = torch.cat(self.parts[row, layer, hook_name])
+            if entries := [(start + at, slice(None), donors[at]) for at in positions]:
+                edits.append(overwriting(layer, hook_name, entries, pair_index))
         return edits
-
-    def _whole(self, row: int, layer: int, hook_name: str) -> Float[Tensor, "pos kv_head d_head"]:
-        return torch.cat(self.parts[row, layer, hook_name])
 
 
 class Settings(AnalysisSettings):

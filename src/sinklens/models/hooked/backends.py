@@ -8,19 +8,21 @@ has no code of the user's, the faster `FusedBackend` runs it instead.
 from collections.abc import Collection, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from types import SimpleNamespace
 
 import torch
+import torch.nn.functional as F
 from jaxtyping import Float, Int
 from torch import Tensor, nn
 from transformer_lens import HookedTransformer
 from transformer_lens.utilities.activation_functions import apply_softcap
 
-from sinklens.models.backend import ACT, Backend, BlockTap, Tap, check_finite
+from sinklens.models.backend import ACT, KEYS, Backend, BlockTap, Tap, check_finite
 from sinklens.models.hooked.fused import FusedBackend, can_fuse
 from sinklens.models.hooks import hooked, hooked_nonlinearity, user_hooks
 from sinklens.models.kernels import fast_products
 from sinklens.models.model import device_of
+
+_ByKVHead = Float[Tensor, "batch pos kv_head d_head"]
 
 
 def hooked_backend_for(model: HookedTransformer, hook_names: Collection[str] = ()) -> Backend:
@@ -54,9 +56,8 @@ class ModuleBackend:
     def block(
         self, layer: int, residual: Float[Tensor, "batch pos d_model"], tap: BlockTap
     ) -> Float[Tensor, "batch pos d_model"]:
-        block, start = self.model.blocks[layer], int(tap.positions[0, 0])
-        # TransformerLens asks only two things of a cache: its length, and to append to it.
-        cache = SimpleNamespace(past_keys=torch.empty(0, start), append=tap.extend)
+        block = self.model.blocks[layer]
+        cache = _Cache(tap, self.cfg.positional_embedding_type == "rotary")
 
         def check_scores(scores: Float[Tensor, "batch head query key"]) -> None:
             # TransformerLens would turn a row of NaN into zeros.
@@ -65,7 +66,8 @@ class ModuleBackend:
         checks = []
         if hasattr(block.attn, "hook_attn_scores"):
             checks.append((block.attn.hook_attn_scores, check_scores))
-        with hooked(checks), _tapped(block, tap), fast_products():
+        rotated = [(block.attn.hook_rot_k, cache.take_rotated)] if cache.is_rotary else []
+        with hooked(checks), hooked(rotated, first=True), _tapped(block, tap), fast_products():
             return block(residual.to(device_of(self.model, layer)), past_kv_cache_entry=cache)
 
     def unembed(
@@ -79,11 +81,37 @@ class ModuleBackend:
             return apply_softcap(model.unembed(residual), model.cfg.output_logits_soft_cap)
 
 
+class _Cache:
+    """Stands in for TransformerLens's cache, of which a block asks only its length and `append`.
+
+    TransformerLens caches keys before their rotation, and the engine after it. So in a rotary model
+    `append` returns zeros in the place of earlier tokens, and `take_rotated` fills them in.
+    """
+
+    def __init__(self, tap: BlockTap, is_rotary: bool) -> None:
+        self.tap, self.is_rotary, self.n_earlier = tap, is_rotary, int(tap.positions[0, 0])
+        self.past_keys = torch.empty(0, self.n_earlier)
+
+    def append(self, key: _ByKVHead, value: _ByKVHead) -> tuple[Tensor, Tensor]:
+        if not self.is_rotary:
+            return self.tap.extend(self.tap(KEYS, key), value)
+        padding = (0, 0, 0, 0, self.n_earlier, 0)
+        self.new_values, self.all_values = value, F.pad(value, padding)
+        return F.pad(key, padding), self.all_values
+
+    def take_rotated(self, padded_keys: _ByKVHead) -> Float[Tensor, "batch key kv_head d_head"]:
+        new_keys = self.tap(KEYS, padded_keys[:, self.n_earlier :])
+        keys, values = self.tap.extend(new_keys, self.new_values)
+        self.all_values.copy_(values)
+        # A user's hook on the model comes next, and may change them in place.
+        return keys.clone()
+
+
 @contextmanager
 def _tapped(module: nn.Module, tap: Tap) -> Iterator[None]:
     """Pass the activations that the tap asks for through it, while this module runs."""
     with ExitStack() as stack:
-        for hook_name in tap.hook_names:
+        for hook_name in set(tap.hook_names) - {KEYS}:
             hook = partial(tap, hook_name)
             if hook_name == ACT:
                 stack.enter_context(hooked_nonlinearity(module, hook))

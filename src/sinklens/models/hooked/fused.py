@@ -17,7 +17,18 @@ from transformer_lens.components.mlps.gated_mlp import GatedMLP
 from transformer_lens.components.mlps.mlp import MLP
 from transformer_lens.utilities.activation_functions import SUPPORTED_ACTIVATIONS, apply_softcap
 
-from sinklens.models.backend import ACT, PATTERN, RESID_POST, RESID_PRE, SCORES, BlockTap, Tap, Z
+from sinklens.models.backend import (
+    ACT,
+    KEYS,
+    PATTERN,
+    RESID_POST,
+    RESID_PRE,
+    SCORES,
+    BlockTap,
+    Tap,
+    V,
+    Z,
+)
 from sinklens.models.hooked.streaming import loaded_module
 from sinklens.models.kernels import linear, tanh_gelu
 from sinklens.models.model import checkpoint_behind, window_of
@@ -30,7 +41,7 @@ _UNSUPPORTED_SETTINGS = (
 )
 _HOOK_NAMES = {
     *(RESID_PRE, "hook_attn_out", "hook_resid_mid", "hook_mlp_out", RESID_POST),
-    *("attn.hook_q", "attn.hook_k", "attn.hook_v", SCORES, PATTERN, Z),
+    *("attn.hook_q", "attn.hook_k", "attn.hook_rot_q", KEYS, V, SCORES, PATTERN, Z),
     *("mlp.hook_pre", "mlp.hook_pre_linear", ACT, "mlp.hook_post"),
 }
 
@@ -107,18 +118,18 @@ class FusedBackend:
         if cfg.n_key_value_heads and not cfg.ungroup_grouped_query_attention:
             # W_K and W_V would repeat each KV head for all the heads that share it.
             key = tap("attn.hook_k", project(attn._W_K, attn._b_K))
-            value = tap("attn.hook_v", project(attn._W_V, attn._b_V))
+            value = project(attn._W_V, attn._b_V)
         else:
             key = tap("attn.hook_k", project(attn.W_K, attn.b_K))
-            value = tap("attn.hook_v", project(attn.W_V, attn.b_V))
+            value = project(attn.W_V, attn.b_V)
         if cfg.use_qk_norm:
             query, key = _norm(attn.q_norm, query), _norm(attn.k_norm, key)
         if cfg.positional_embedding_type == "rotary":
             query, key = _rotated(attn, tap.positions, query, key)
         z = tap.attend(
-            query,
-            key,
-            value,
+            tap("attn.hook_rot_q", query),
+            tap(KEYS, key),
+            tap(V, value),
             scale=1 / attn.attn_scale,
             window=window_of(self.model, layer),
             # TransformerLens writes -1 for no cap.

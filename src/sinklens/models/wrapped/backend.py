@@ -19,13 +19,23 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from sinklens.models.backend import PATTERN, RESID_POST, RESID_PRE, SCORES, BlockTap, Tap, Z
+from sinklens.models.backend import (
+    KEYS,
+    PATTERN,
+    RESID_POST,
+    RESID_PRE,
+    SCORES,
+    BlockTap,
+    Tap,
+    V,
+    Z,
+)
 from sinklens.models.hooks import hooked
 from sinklens.models.kernels import fast_products
+from sinklens.models.masks import KeyMask
 from sinklens.models.wrapped.attention import NAME, Intercepting, handing_to
 from sinklens.models.wrapped.model import TransformersModel, layers_of, twin
 from sinklens.models.wrapped.recording import first_tensor, hidden_of
-from sinklens.prompts.masks import KeyMask
 
 Call = tuple[tuple[Any, ...], dict[str, Any]]
 """The positional and the keyword arguments with which a layer is called."""
@@ -144,9 +154,9 @@ class TransformersBackend:
         with fast_products(), ExitStack() as stack:
             if not anatomy.attends:
                 self._show_nan(residual, tap)
-                if tap.mask and tap.mask.skips_tokens and anatomy.mixer:
+                if (mask := tap.mask.of_recurrent_layers).hidden and anatomy.mixer:
                     mixer = self.layers[layer].get_submodule(anatomy.mixer)
-                    hook = partial(_mask_recurrent_layer, tap.mask)
+                    hook = partial(_mask_recurrent_layer, mask, layer)
                     stack.enter_context(mixer.register_forward_hook(hook, with_kwargs=True))
             elif self.model.has_own_attention:
                 batch, n_tokens, _ = residual.shape
@@ -168,11 +178,7 @@ class TransformersBackend:
     ) -> Float[Tensor, "batch pos head d_value"]:
         """Hand a layer's attention to the engine. The query and key have already been rotated."""
         anatomy = self.model.layers[layer]
-        if "attn.hook_k" not in anatomy.points:
-            # No module gives the keys before their rotation, so they can be edited only here.
-            key = tap("attn.hook_k", key)
-        query, key = tap("attn.hook_rot_q", query), tap("attn.hook_rot_k", key)
-        value = tap("attn.hook_v", value)
+        query, key, value = tap("attn.hook_rot_q", query), tap(KEYS, key), tap(V, value)
         if any(later.keys_from == layer for later in self.model.layers):
             tap.carry(f"keys {layer}", key)
             tap.carry(f"values {layer}", value)
@@ -205,7 +211,7 @@ class TransformersBackend:
         per_kv_head = batch, n_tokens, cfg.n_key_value_heads, cfg.d_head
         shapes = dict.fromkeys((SCORES, PATTERN), (batch, cfg.n_heads, n_tokens, n_tokens))
         shapes |= dict.fromkeys((Z, "attn.hook_q", "attn.hook_rot_q"), per_head)
-        shapes |= dict.fromkeys(("attn.hook_k", "attn.hook_rot_k", "attn.hook_v"), per_kv_head)
+        shapes |= dict.fromkeys(("attn.hook_k", KEYS, V), per_kv_head)
         for hook_name in shapes.keys() & set(tap.hook_names):
             tap(hook_name, residual.new_full(shapes[hook_name], torch.nan))
         no_keys = residual.new_full(per_kv_head, torch.nan)
@@ -236,7 +242,7 @@ def _tap_intercepted(
     by_position = activation.transpose(1, 2)
     if name == "z":
         return tap(Z, by_position).transpose(1, 2)
-    values = tap("attn.hook_v", by_position)
+    values = tap(V, by_position)
     # This layer never reads the cache, which holds the values only for the analyses.
     tap.extend(values, values)
     return values.transpose(1, 2)
@@ -265,7 +271,9 @@ def _tap_resid_mid(
     return attention_output + (edited - (resid_pre + attention_output))
 
 
-def _mask_recurrent_layer(mask: KeyMask, mixer: Any, args: Any, kwargs: Any, output: Any) -> Any:
+def _mask_recurrent_layer(
+    mask: KeyMask, layer: int, mixer: Any, args: Any, kwargs: Any, output: Any
+) -> Any:
     """Make each token of a recurrent layer read only the tokens that the mask lets it see.
 
     This is a torch hook on the layer's mixer, which has no scores to mask. The mixer is run again,
@@ -273,7 +281,7 @@ def _mask_recurrent_layer(mask: KeyMask, mixer: Any, args: Any, kwargs: Any, out
     """
     inputs, (other_args, other_kwargs) = hidden_of(args, kwargs), _without_input(args, kwargs)
     positions = torch.arange(inputs.shape[1])
-    is_hidden = mask.hides(positions[:, None], positions)
+    is_hidden = mask.hides(layer, positions[:, None], positions)
     span_starts = positions[1:][(is_hidden[1:] != is_hidden[:-1]).any(-1)].tolist()
     masked = first_tensor(output).clone()
     for start, stop in pairwise([*span_starts, len(positions)]):

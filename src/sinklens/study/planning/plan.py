@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from sinklens.analyses.base.arm import Arm
 from sinklens.analyses.base.inputs import check_layers
+from sinklens.analyses.base.interventions.arm import Arm
 from sinklens.analyses.base.tasks import Task
 from sinklens.digests import digest
 from sinklens.engine.loading import open_model

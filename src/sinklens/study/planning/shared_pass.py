@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 
-from sinklens.analyses.base.arm import Arm
-from sinklens.analyses.base.conditions import Condition, prepared
+from sinklens.analyses.base.conditions import Condition, any_runs_whole, prepared
 from sinklens.analyses.base.inputs import check_layers
+from sinklens.analyses.base.interventions.arm import Arm
 from sinklens.analyses.base.measurement import N_EXAMPLES, Setup
 from sinklens.analyses.base.measuring import Configured, measure_together
 from sinklens.analyses.base.tasks import Results, Task
@@ -44,7 +44,7 @@ def pass_task(
     names = {"plain", "filled", study.baseline, *(control.name for control in controls)}
     n_conditions = len(names | {"arm"} if arm else names)
     n_layers = cfg.n_layers if reads_output else check_layers(cfg, study.layers)[-1] + 1
-    runs_whole = arm is not None or any(control.hooks for control in controls)
+    runs_whole = arm is not None or any_runs_whole(controls)
     need = pass_need(cfg, with_controls, n_layers, n_conditions, reads_output, runs_whole)
     chunks_at_once = 1
     if budget.streams(need):

@@ -6,7 +6,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from sinklens.analyses.base.arm import Arm
+from sinklens.analyses.base.interventions.arm import Arm
 from sinklens.analyses.base.tasks import Job, Results, Task
 from sinklens.errors import DoesNotFit, SinklensError, warn
 from sinklens.models.checkpoints.checkpoint import Checkpoint

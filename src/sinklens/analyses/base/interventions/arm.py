@@ -14,7 +14,8 @@ import torch
 from jaxtyping import Bool, Float
 from torch import Tensor, nn
 
-from sinklens.analyses.base.inputs import Attributes, check_layers
+from sinklens.analyses.base.inputs import check_layers
+from sinklens.analyses.base.interventions.intervention import Intervention
 from sinklens.engine.runs import Edit
 from sinklens.errors import SinklensError
 from sinklens.models.backend import ACT
@@ -24,13 +25,14 @@ from sinklens.models.hooks import hooked_nonlinearity
 from sinklens.models.kernels import sorted_rows
 from sinklens.models.model import Model, check_model
 from sinklens.models.parts import ModelOrCheckpoint, Part, missing_part
+from sinklens.prompts.pairs import Pair
 
 _MAD_TO_SIGMA = 1.4826
 _LEAST_SHARE, _MOST_SHARE = 0.02, 0.25
 
 
 @dataclass(frozen=True)
-class Arm:
+class Arm(Intervention):
     """ARM's settings, for the analyses that run it as a condition beside the filler.
 
     Args:
@@ -40,6 +42,7 @@ class Arm:
         seed: The seed from which the new sizes are drawn.
     """
 
+    kind, runs_whole = "arm", True
     layer: int = 0
     c: float = 0.13
     q: float = 99.5
@@ -88,15 +91,13 @@ class Arm:
         n_tied_wanted = count - is_below.sum(-1, keepdim=True)
         return is_below | (is_tied & (is_tied.cumsum(-1) <= n_tied_wanted))
 
-    def edit(self, model: Model) -> Edit:
-        layer = check_layers(model.cfg, self.layer)[0]
-        if why := self.obstacle(model):
-            raise SinklensError(
-                f"ARM cannot be done for {model.cfg.model_name}: {why}. Leave it out."
-            )
-        return Edit(layer, ACT, self.redistribute)
+    def edits(self, model: Model) -> list[Edit]:
+        return [Edit(check_layers(model.cfg, self.layer)[0], ACT, self.redistribute)]
 
-    def obstacle(self, model: ModelOrCheckpoint) -> str | None:
+    def describe(self, model: Model) -> str:
+        return f"ARM in layer {self.layer}"
+
+    def obstacle(self, model: ModelOrCheckpoint, pairs: Sequence[Pair] = ()) -> str | None:
         if self.layer in uncached_layers(model.cfg):
             return f"layer {self.layer} reads earlier tokens again, which ARM would then treat anew"
         return missing_part(model, [Part.MLP])
@@ -149,13 +150,3 @@ def arm(
     out when the model is given an attention mask. The other arguments are `Arm`'s.
     """
     return Arm(layer, c, q, seed).on(model)
-
-
-def as_arm(setting: Arm | bool | None) -> Arm | None:
-    return setting if isinstance(setting, Arm) else Arm() if setting else None
-
-
-def arm_attrs(setting: Arm | None) -> Attributes:
-    if setting is None:
-        return {}
-    return {"arm": f"layer {setting.layer}, c {setting.c}, q {setting.q}, seed {setting.seed}"}
