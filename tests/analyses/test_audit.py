@@ -18,12 +18,14 @@ from sinklens.analyses.audit.ablations import ablate
 from sinklens.analyses.audit.analysis import AUDIT
 from sinklens.analyses.audit.survey import survey_sinks
 from sinklens.engine import layers, sizing
+from sinklens.results.findings.audit import findings
 from sinklens.results.sink_audit import (
     has_sink,
     main_sink,
     massive_layer,
     peaks_by_layer,
     sink_shares,
+    undone,
 )
 from tests.oracles import masked_logits, transformers_run
 from tests.tiny import save_tiny, tokenizer_of
@@ -35,6 +37,10 @@ QUERY, KEY = torch.arange(N_TOKENS)[:, None], torch.arange(N_TOKENS)
 def loss_of(reference, window, hidden=None):
     ids = window.plain_ids
     return float(F.cross_entropy(masked_logits(reference, ids, hidden)[:-1], torch.tensor(ids[1:])))
+
+
+def found(survey):
+    return {finding.key: finding for finding in findings({"audit": survey})}
 
 
 def visible_text(page):
@@ -253,11 +259,11 @@ def test_a_sink_at_no_fixed_position_is_hidden_in_each_window(with_sink, surveye
     np.testing.assert_allclose(loss, expected, atol=1e-4)
 
 
-def test_the_last_block_counts_where_it_alone_has_a_massive_activation(surveyed, tmp_path):
+def test_the_last_block_counts_where_it_alone_has_a_massive_activation(surveyed):
     survey = surveyed[1].copy(deep=True)
     survey["peak_activation"][:, -1], survey["n_massive"][:, -1] = 5000, 1
-    text = visible_text(sl.write_report(tmp_path / "report.html", survey))
-    assert "largest activation averages 5,000 (massive)" in text and massive_layer(survey) == 2
+    peak = found(survey)["massive_activation"]
+    assert (peak.verdict, peak.estimate.mean, massive_layer(survey)) == ("yes", 5000, 2)
     survey["peak_activation"][:, 1], survey["n_massive"][:, 1] = 2000, 1
     assert float(peaks_by_layer(survey).max()) == 2000
 
@@ -281,8 +287,7 @@ def test_smollm2_keeps_its_sink_under_a_sliding_window(tmp_path):
     model = sl.load_model(folder)
     survey = AUDIT.describe(survey_sinks(model, sl.make_windows(model, limit=1), 0))
     assert main_sink(survey) == 0 and sink_shares(survey)[0] > 0.7
-    text = visible_text(sl.write_report(tmp_path / "report.html", survey))
-    assert "Attention slides over 64 keys in 30 of 30 layers. Once the first token is out" in text
+    assert "Attention slides over 64 keys in 30 of 30 layers" in found(survey)["late_sink"].note
 
 
 def test_a_grown_and_streamed_audit_equals_a_whole_one(audit, cli, tmp_path):
@@ -300,7 +305,7 @@ def test_owen_et_als_figures_for_gpt2(cli, real, reference_data, tmp_path):
     """Owen et al. (arXiv 2503.22329) report these peaks, and a small rise in loss without one."""
     flags = ["--text", reference_data / "wikitext-2-test.txt", "--window-tokens", 64, "--limit", 2]
     flags += ["--bos", "--set", "audit.first=[4]", "--out", tmp_path]
-    said = cli("run", "audit", "--model", "openai-community/gpt2", *flags).output
+    assert cli("run", "audit", "--model", "openai-community/gpt2", *flags).exit_code == 0
     run = sl.load_run(tmp_path)
     largest = run["audit"].sel(prompt=0, rank=0, layer=slice(2, 9))
     published = [2480, 2672, 2816, 2912, 2976, 3008, 3024, 3040]
@@ -308,7 +313,8 @@ def test_owen_et_als_figures_for_gpt2(cli, real, reference_data, tmp_path):
     assert (largest["largest_dimension"] == 447).all()
     loss = run["sink_ablations"]["loss"].mean("prompt").to_series()
     assert abs(loss["activation_zero"] - loss["plain"]) < 0.05 and "activation_mean" not in loss
-    assert loss["hidden"] > loss["plain"] + 1 and "build a peak" in said
+    assert loss["hidden"] > loss["plain"] + 1
+    assert "build a peak" in undone(run["sink_ablations"], "activation_zero")
 
 
 @pytest.mark.slow

@@ -95,7 +95,8 @@ def test_learned_sinks_are_counted_and_hidden(cli, tmp_path):
     (window,) = sl.make_windows(sl.load_model(tmp_path / "model"), n_tokens=N_TOKENS, limit=1)
 
     on_sinks = float(eager_run(reference, window.plain_ids)[1][..., -1].mean())
-    assert f"100% of the heads rest on their learned sink. Those take {on_sinks:.0%}" in said
+    assert "rest on their learned sink is 100%" in said
+    assert f"learned sinks take {on_sinks:.0%} of all attention" in said
     assert (run["audit"]["sink_rate"] == 1).all() and "sink_neurons" not in run
     ablations = run["sink_ablations"].isel(prompt=0)
     for condition, first_query in (("hidden", 0), ("hidden_late", 32)):

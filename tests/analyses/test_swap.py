@@ -24,7 +24,7 @@ def test_a_swapped_run_equals_transformers_with_the_donors_cache(tiny, backend):
     answer, (start, stop) = short_answer(pair, donor.prompt.answer), pair.filler_span
     edits = _FillerKeysAndValues(model, [donor]).edits(0, range(3), pair.index)
     (swapped,) = score_answers(model, [replace(pair, answer=answer)], {"filled": Changes(edits)})
-    (unswapped,) = score_answers(model, [replace(pair, answer=answer)], {"filled": ()})
+    (unswapped,) = score_answers(model, [replace(pair, answer=answer)], {"filled": Changes()})
 
     with torch.no_grad():
         own, donors = (

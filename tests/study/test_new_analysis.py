@@ -14,7 +14,7 @@ from sinklens.report.head.page import facts_of
 from tests.oracles import transformers_run
 
 MANUAL = (Path(__file__).parents[2] / "docs" / "contributing.md").read_text()
-(NEW_FILE,) = re.findall(r"```python\n(.*?)```", MANUAL, re.DOTALL)
+NEW_FILE, _ = re.findall(r"```python\n(.*?)```", MANUAL, re.DOTALL)
 
 # One process does it all, since each would spend most of its time on imports.
 _COMMANDS = """

@@ -1,6 +1,8 @@
 """Telling results apart. A name is not enough: a user's analysis may have a built-in one's."""
 
+import json
 from collections.abc import Mapping
+from typing import Any
 
 import xarray as xr
 
@@ -23,3 +25,8 @@ def is_result_of(result: xr.Dataset, *analyses: str) -> bool:
 def results_of(results: Results, analysis: str) -> list[xr.Dataset]:
     """Return every result of one built-in analysis."""
     return [result for result in results.values() if is_result_of(result, analysis)]
+
+
+def interventions_of(result: xr.Dataset) -> dict[str, list[dict[str, Any]]]:
+    """Map each condition that is not built in to the `kind` and parameters of its interventions."""
+    return json.loads(result.attrs.get("interventions", "{}"))

@@ -1,4 +1,6 @@
-"""The new sinks of a result, as a list, and what tracing them found."""
+"""The peaks and new sinks of a result, and what tracing them found."""
+
+from collections.abc import Sequence
 
 import numpy as np
 import pandas as pd
@@ -6,9 +8,13 @@ import xarray as xr
 
 from sinklens.errors import SinklensError
 from sinklens.results.lookup import is_result_of
+from sinklens.results.means import commonest, estimate, highest
 from sinklens.results.statistics import mean_interval
+from sinklens.results.wording import listed, percent
 
 _PREFIX = "new_sink_"
+Neurons = Sequence[tuple[int, int, float]]
+"""Each neuron's layer, number and share, the largest first."""
 
 
 def list_new_sinks(sinks: xr.Dataset) -> pd.DataFrame:
@@ -53,3 +59,34 @@ def commonest_units(trace: xr.Dataset, layer: str, unit: str, share: str) -> pd.
     table = rows.groupby([layer, unit])[share].agg(n_sinks="size", share="sum")
     table["share"] /= trace.sizes["sink"]
     return table.sort_values("share", ascending=False)
+
+
+def mean_over_sinks(trace: xr.Dataset, variable: str) -> xr.Dataset:
+    """Return the mean of a traced variable, with its interval over the prompts that have a sink."""
+    by_prompt = trace[variable].groupby(trace["prompt_index"]).mean()
+    return mean_interval(by_prompt.rename(prompt_index="prompt"))
+
+
+def first_tokens_neurons(trace: xr.Dataset) -> Neurons:
+    names = ("first_token_neuron_layer", "first_token_neuron", "first_token_contribution")
+    return list(zip(*(trace[name].values.tolist() for name in names), strict=True))
+
+
+def neurons_in_words(neurons: Neurons, n_named: int = 3) -> str:
+    return listed(
+        f"neuron {neuron} of layer {layer} ({percent(share)})"
+        for layer, neuron, share in neurons[:n_named]
+    )
+
+
+def highest_peak(sinks: xr.Dataset) -> xr.Dataset:
+    """Return the plain run's mean peak, with its `layer`, in the layer where it is highest."""
+    return highest(estimate(sinks.sel(condition="plain"), "peak_activation"))
+
+
+def peak_site(sinks: xr.Dataset, condition: str, layer: int) -> str:
+    """Name the commonest site over prompts, since a mean of dimensions would mean nothing."""
+    peaks = sinks[["peak_dimension", "peak_position"]].sel(condition=condition, layer=layer)
+    (dimension, position), n_there = commonest(*peaks.values())
+    total = sinks.sizes["prompt"]
+    return f"dimension {dimension}, position {position}, in {n_there:,} of {total:,} prompts"

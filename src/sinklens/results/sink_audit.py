@@ -1,8 +1,14 @@
 """What follows from a sink audit: the main sink, its cost, and what a window must keep."""
 
+import json
+from typing import Any
+
 import xarray as xr
 
+from sinklens.results.lookup import Results, interventions_of
+from sinklens.results.means import commonest
 from sinklens.results.paired import paired_summary
+from sinklens.results.wording import number, percent
 
 CONTROL = "_control"
 """This ends the name of each intervention's control."""
@@ -16,6 +22,12 @@ VARYING = -2
 """This stands for each window's own strongest token, such as its first full stop in Pythia."""
 LEAST_SHARE = 0.1
 """A model has a sink if one token, or the learned sinks, are that for this share of heads."""
+LEAST_MARKED = 0.01
+"""A token is named or marked as a sink if it is one for this share of heads."""
+
+
+def tokens_of(survey: xr.Dataset) -> list[list[str]]:
+    return [json.loads(text) for text in survey["tokens"].values]
 
 
 def sink_shares(survey: xr.Dataset) -> dict[int, float]:
@@ -25,13 +37,13 @@ def sink_shares(survey: xr.Dataset) -> dict[int, float]:
     # Each window's best does no worse than one position, so it counts only if it does much better.
     if (of_own_best := float(rates.max("token").mean())) >= max(shares.values()) + LEAST_SHARE:
         shares[VARYING] = of_own_best
-    return shares | {LEARNED: share_above_threshold(survey, "learned_sink_score")}
+    return shares | {LEARNED: float(share_above_threshold(survey, "learned_sink_score").mean())}
 
 
-def share_above_threshold(survey: xr.Dataset, variable: str) -> float:
-    """Return the share of the heads that have this score for which it is a sink's."""
-    scores = survey[variable]
-    return int((scores > survey.attrs["sink_threshold"]).sum()) / max(int(scores.count()), 1)
+def share_above_threshold(survey: xr.Dataset, variable: str) -> xr.DataArray:
+    """Return, for each window, the share of the heads with this score for which it is a sink's."""
+    scores, heads = survey[variable], ["layer", "head"]
+    return (scores > survey.attrs["sink_threshold"]).sum(heads) / scores.count(heads).clip(min=1)
 
 
 def main_sink(survey: xr.Dataset) -> int:
@@ -49,6 +61,21 @@ def sink_positions(survey: xr.Dataset) -> dict[int, int]:
 
 def has_sink(survey: xr.Dataset) -> bool:
     return max(sink_shares(survey).values()) >= LEAST_SHARE
+
+
+def main_sink_shares(survey: xr.Dataset) -> xr.DataArray:
+    """Return, for each window, the share of heads that rest on the main sink."""
+    if main_sink(survey) == LEARNED:
+        return share_above_threshold(survey, "learned_sink_score")
+    positions = xr.DataArray(list(sink_positions(survey).values()), dims="prompt")
+    return survey["token_sink_rate"].sel(token=positions, drop=True)
+
+
+def worth_showing(results: Results) -> Results:
+    """Leave out the mechanism and the ablations of a sink that is not there."""
+    if "audit" in results and not has_sink(results["audit"]):
+        return {"audit": results["audit"]}
+    return results
 
 
 def peaks_by_layer(survey: xr.Dataset) -> xr.DataArray:
@@ -75,15 +102,23 @@ def loss_changes(ablations: xr.Dataset) -> xr.Dataset:
     return paired_summary(loss.drop_sel(condition="plain") - loss.sel(condition="plain", drop=True))
 
 
-def recovered_by_first(ablations: xr.Dataset) -> dict[int, float]:
-    """Map each number of first tokens to the share of the window's added loss that they undo."""
-    loss = ablations["loss"].mean("prompt").to_series()
-    kept = {
-        int(name.removeprefix("window_first_")): value
-        for name, value in loss.items()
-        if name.startswith("window_first_")
+def kept_windows(ablations: xr.Dataset) -> dict[str, dict[str, Any]]:
+    """Map each condition that keeps a window to its `n_keys` and `first`."""
+    return {
+        name: interventions[0]
+        for name, interventions in interventions_of(ablations).items()
+        if interventions[0]["kind"] == "keep_window"
     }
-    added = kept[0] - loss["plain"]
-    if added <= 0:
-        return {}
-    return {n_first: (kept[0] - value) / added for n_first, value in kept.items() if n_first}
+
+
+def undone(ablations: xr.Dataset, name: str) -> str:
+    """Say how the model gets its sink back under an intervention, or return "" if it does not."""
+    plain, changed = ablations.sel(condition="plain"), ablations.sel(condition=name)
+    other_rate = float(changed["other_sink_rate"].mean())
+    if other_rate > float(plain["other_sink_rate"].mean()) + LEAST_SHARE:
+        (position,), n_there = commonest(changed["other_sink_position"])
+        where = f"at position {position}" if 2 * n_there > plain.sizes["prompt"] else "elsewhere"
+        return f"a sink forms again {where}, for {percent(other_rate)} of the heads"
+    if name == "activation_zero" and changed["later_peak"].mean() > plain["later_peak"].mean() / 2:
+        return f"later blocks build a peak of {number(float(changed['later_peak'].mean()))} again"
+    return ""

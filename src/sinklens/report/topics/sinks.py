@@ -1,7 +1,7 @@
 """Sinks and massive activations, under each condition."""
 
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from math import log10
@@ -17,18 +17,19 @@ from sinklens.report.charts import Curve, draw
 from sinklens.report.selections import with_dimensions
 from sinklens.report.settings import provenance_rows
 from sinklens.report.topic import PromptMeasure, PromptPart, Topic
-from sinklens.report.topics.trace import neurons_in_words
 from sinklens.report.viewer.tokens import visible
 from sinklens.results.lookup import Results
-from sinklens.results.means import commonest, estimate, highest, overall
-from sinklens.results.new_sinks import list_new_sinks, traced_sinks
+from sinklens.results.new_sinks import (
+    highest_peak,
+    list_new_sinks,
+    neurons_in_words,
+    peak_site,
+    traced_sinks,
+)
 from sinklens.results.wording import (
     condition_label,
-    count,
-    listed,
     number,
     percent,
-    without_and_with,
 )
 
 _ROWS = 20
@@ -92,44 +93,17 @@ def peak_activation(sinks: xr.Dataset) -> go.Figure:
     figure, layers = _PEAK.figure(sinks), sinks["layer"].values.tolist()
     for name in sinks["condition"].values.tolist():
         figure.update_traces(
-            text=[_peak_site(sinks, name, layer) for layer in layers],
+            text=[peak_site(sinks, name, layer) for layer in layers],
             hovertemplate="%{y:,.4~r} at %{text}",
             selector={"name": style.as_text(condition_label(name))},
         )
-    layer, size = _highest_peak(sinks)
+    peak = highest_peak(sinks)
+    layer, size = int(peak["layer"]), float(peak["mean"])
     third = 3 * (layer - layers[0]) // (layers[-1] - layers[0] + 1)
-    text = _peak_site(sinks, "plain", layer).partition(", in ")[0]
+    text = peak_site(sinks, "plain", layer).partition(", in ")[0]
     arrow = {"ax": 0, "ay": -22, "arrowwidth": 1, "xanchor": ("left", "center", "right")[third]}
     figure.add_annotation(x=layer, y=log10(size), text=text, **arrow)
     return figure.update_yaxes(type="log", tickformat=",~r", dtick="D2", zeroline=False)
-
-
-def _highest_peak(sinks: xr.Dataset) -> tuple[int, float]:
-    peak = highest(estimate(sinks.sel(condition="plain"), "peak_activation"))
-    return int(peak["layer"]), float(peak["mean"])
-
-
-def _peak_site(sinks: xr.Dataset, condition: str, layer: int) -> str:
-    """The commonest site over prompts, since a mean of dimensions would mean nothing."""
-    peaks = sinks[["peak_dimension", "peak_position"]].sel(condition=condition, layer=layer)
-    (dimension, position), n = commonest(*peaks.values())
-    total = sinks.sizes["prompt"]
-    return f"dimension {dimension}, position {position}, in {n:,} of {total:,} prompts"
-
-
-def _findings(results: Results) -> list[str]:
-    sinks = results["sinks"]
-    layer, size = _highest_peak(sinks)
-    having = (sinks["n_new_sinks"] > 0).sum("prompt").to_series()
-    controls = having.drop(["plain", "filled"]).items()
-    others = "; ".join(f"{condition_label(str(name))} {n:,}" for name, n in controls)
-    rate = without_and_with(overall(sinks, "sink_rate"), of="heads")
-    return [
-        f"The first token is a sink for {rate}. Without it, the largest activation is "
-        f"{number(size)}, after layer {layer} ({_peak_site(sinks, 'plain', layer)}).",
-        f"The filler turns a question token into a new sink in {having['filled']:,} of "
-        f"{count(sinks.sizes['prompt'], 'prompt')}.{others and f' Controls: {others}.'}",
-    ]
 
 
 def _blocks(results: Results, options: Options) -> list[Block]:
@@ -176,33 +150,24 @@ def _new_sinks(sinks: xr.Dataset, trace: xr.Dataset | None) -> Table | Note:
             repr(row["token"]),
             row["index"],
             row["layer"],
-            f"{number(row['plain_norm'])} → {number(row['norm'])}",
-            f"{percent(row['plain_attention'])} → {percent(row['attention'])}",
+            *(number(row["plain_norm"]), number(row["norm"])),
+            *(percent(row["plain_attention"]), percent(row["attention"])),
         ]
         for row in shown.to_dict("records")
     ]
     caption = (
-        f"{meaning} Arrows lead from the plain run. The layer is where the norm stands out most; "
+        f"{meaning} The layer is where the norm stands out most; "
         "attention is from later tokens, averaged over heads, in its strongest layer. The filler's "
         "come first, by norm, with up to 8 for each prompt and condition."
     )
-    columns = ["Prompt", "Condition", "Token", "Index in question", "Layer", "Norm", "Attention"]
+    columns = ["Prompt", "Condition", "Token", "Index in question", "Layer"]
+    columns += ["Plain norm", "Norm", "Plain attention", "Attention"]
     if trace is not None:
         links, columns = _top_neurons(sinks, trace), [*columns, "Traced to"]
         for row, sink in zip(rows, shown.to_dict("records"), strict=True):
             link = links.get((sink["prompt"], sink["index"]))
             row.append(link if link and sink["condition"] == "filled" else "not traced")
     return Table("New sinks", caption, columns, rows, _ROWS)
-
-
-def _peaks_compared(runs: Sequence[tuple[str, Results]]) -> list[str]:
-    peaks = [
-        f"{number(_highest_peak(result)[1])} in {label}"
-        for label, results in runs
-        for name, result in results.items()
-        if name in ("sinks", "sinks alone") and "peak_activation" in result
-    ]
-    return [f"On the prompts, the largest activation is {listed(peaks)}."] if peaks else []
 
 
 def _prompt_parts(results: Results) -> Callable[[int], PromptPart]:
@@ -225,9 +190,7 @@ SINKS = Topic(
     "Sinks",
     ("sinks",),
     _blocks,
-    _findings,
     order=30,
-    compared_in_words=_peaks_compared,
     prompt_measures=(PromptMeasure("sinks", "n_new_sinks", "New sinks", "{:.0f}".format, rank=70),),
     prompt_parts=_prompt_parts,
     settings=partial(

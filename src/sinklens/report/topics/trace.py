@@ -1,6 +1,6 @@
 """New sinks traced to their neurons, beside the first token's sink."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 import plotly.graph_objects as go
 import xarray as xr
@@ -12,13 +12,17 @@ from sinklens.report.charts import Line, bar_chart, line_chart, lines_of
 from sinklens.report.topic import PromptMeasure, PromptPart, Topic
 from sinklens.report.viewer.tokens import visible
 from sinklens.results.lookup import Results
-from sinklens.results.means import commonest
-from sinklens.results.new_sinks import commonest_units, output_recovered, traced_sinks
+from sinklens.results.new_sinks import (
+    commonest_units,
+    first_tokens_neurons,
+    mean_over_sinks,
+    neurons_in_words,
+    traced_sinks,
+)
 from sinklens.results.statistics import mean_interval
-from sinklens.results.wording import count, listed, number, percent, quote
+from sinklens.results.wording import number, percent
 
-_ROWS, _SECONDARY = 8, 0.9
-_NONE = "The filler makes no new sinks in these prompts, so there are none to trace."
+_ROWS = 8
 _RUNS = {
     "_plain": ("plain", style.BLUE),
     "": ("filler", style.RED),
@@ -32,14 +36,12 @@ def sink_norms(trace: xr.Dataset) -> go.Figure:
     return _bars(trace, "norm", "Residual norm")
 
 
-def _means(trace: xr.Dataset, variable: str) -> xr.Dataset:
-    by_prompt = trace[variable].groupby(trace["prompt_index"]).mean()
-    return mean_interval(by_prompt.rename(prompt_index="prompt"))
-
-
 def _bars(trace: xr.Dataset, stem: str, label: str) -> go.Figure:
     runs = {stem + ending: look for ending, look in _RUNS.items() if stem + ending in trace}
-    bars = [Line(name, _means(trace, x), colour) for x, (name, colour) in runs.items()]
+    bars = [
+        Line(name, mean_over_sinks(trace, variable), colour)
+        for variable, (name, colour) in runs.items()
+    ]
     return bar_chart(bars, label)
 
 
@@ -75,64 +77,12 @@ def _shown(trace: xr.Dataset) -> int:
     return int(trace["prompt_index" if trace.sizes["sink"] else "prompt"].values[0])
 
 
-def _first_tokens(trace: xr.Dataset) -> dict[tuple[int, int], float]:
-    columns = (
-        trace[f"first_token_{x}"].values.tolist()
-        for x in ("neuron_layer", "neuron", "contribution")
-    )
-    return {(layer, neuron): share for layer, neuron, share in zip(*columns, strict=True)}
-
-
-def _new_sinks(trace: xr.Dataset) -> str:
-    """What became a sink, and the neurons that make it."""
-    if not (n_sinks := trace.sizes["sink"]):
-        return _NONE
-    (token, layer), n = commonest(trace["sink_token"], trace["sink_layer"])
-    top = commonest_units(trace, "neuron_layer", "neuron", "contribution").head(2)
-    units = listed(f"neuron {neuron} of layer {at}" for at, neuron in top.index)
-    return (
-        f"The filler makes {count(n_sinks, 'new sink')}, in {int((trace['n_sinks'] > 0).sum())} of "
-        f"{count(trace.sizes['prompt'], 'prompt')}. {'All' if n == n_sinks > 1 else n} "
-        f"form{'s' * (n == 1)} in layer {layer}, at the token {token!r}. "
-        f"Of the change in their residuals, {percent(top['share'].sum())} comes from {units}."
-    )
-
-
-def _findings(results: Results) -> list[str]:
-    trace = results["trace"]
-    n_top, n_sinks = trace.sizes["rank"], trace.sizes["sink"]
-    norms = [number(float(trace[f"first_token_norm{x}"])) for x in ("", "_patched", "_random")]
-    (layer, neuron), share = next(iter(_first_tokens(trace).items()))
-    first = (
-        f"The first token's norm jumps to {norms[0]} in layer "
-        f"{int(trace['first_token_sink_layer'])}. "
-        f"Neuron {neuron} of layer {layer} writes {percent(share)} of it. With its top {n_top} "
-        f"neurons at zero it is {norms[1]}, and with {n_top} random ones {norms[2]}."
-    )
-    if not n_sinks:
-        return [_NONE, first]
-    norms = [number(float(_means(trace, f"norm{x}")["mean"])) for x in _RUNS]
-    top, others = (output_recovered(trace).sel(patch=x) for x in ("patched", "random"))
-    return [
-        _new_sinks(trace),
-        f"Their mean norm is {norms[1]}, against {norms[0]} without the filler. With their top "
-        f"{n_top} neurons patched to plain values it is {norms[2]}, and with random ones "
-        f"{norms[3]}.",
-        f"That patch undoes {'part' if top['ci_low'] > 0 else 'no clear part'} of the filler's "
-        f"effect on the output: {quote(top, percent)} of its KL divergence, against "
-        f"{quote(others, percent)} with random neurons.",
-        f"{first} A new sink shares {number(float(trace['n_shared'].mean()))} of its top {n_top} "
-        f"neurons with it on average, and {int((trace['cosine'] > _SECONDARY).sum())} of the "
-        f"{n_sinks} point its way, with a cosine above {_SECONDARY}.",
-    ]
-
-
 def _blocks(results: Results, options: Options) -> list[Block]:
     trace, layer = results["trace"], _layer_shown(results["trace"])
     where = f"in prompt {_shown(trace)}. Positions are each run's own."
     rate = (
-        "The share of all heads that give a position more than 0.3 of their attention from there "
-        f"on, {where} The last tokens have few queries, so any of them can pass."
+        "The share of all heads that give a position more than 0.3 of their attention from the "
+        f"later tokens, {where} The last tokens have few queries, so any of them can pass."
     )
     depth = "averaged over layers" if layer is None else f"after layer {layer}"
     cosine = f"Each position's residual against the first token's, {depth}, {where}"
@@ -155,13 +105,6 @@ def _blocks(results: Results, options: Options) -> list[Block]:
         _feeders(trace),
         *positions,
     ]
-
-
-def neurons_in_words(neurons: Sequence[tuple[int, int, float]], n_named: int = 3) -> str:
-    return listed(
-        f"neuron {neuron} of layer {layer} ({percent(share)})"
-        for layer, neuron, share in neurons[:n_named]
-    )
 
 
 def _each_sink(trace: xr.Dataset) -> Table:
@@ -199,15 +142,15 @@ def _prompt_parts(results: Results) -> Callable[[int], PromptPart]:
 
 
 def _neurons(trace: xr.Dataset) -> Table:
-    first = _first_tokens(trace)
+    first = {(layer, neuron): share for layer, neuron, share in first_tokens_neurons(trace)}
     table = commonest_units(trace, "neuron_layer", "neuron", "contribution")
     rows = [
-        [*unit, int(n_sinks), percent(share), percent(first[unit]) if unit in first else "-"]
+        [*unit, int(n_sinks), percent(share), percent(first[unit]) if unit in first else None]
         for unit, (n_sinks, share) in zip(table.index, table.values, strict=True)
     ]
     caption = (
         "A share is the neuron's part of the change in a sink's residual, averaged over sinks. "
-        "A dash marks one that is not among the first token's top neurons. "
+        "The last column is empty for one that is not among the first token's top neurons. "
         f"All heads together write {percent(float(trace['heads_share'].mean()))} directly."
     )
     columns = [
@@ -239,19 +182,11 @@ def _feeders(trace: xr.Dataset) -> Table:
     )
 
 
-def _headline(results: Results) -> list[str]:
-    if len(results) == 1:
-        return _findings(results)[:3]
-    return [_new_sinks(results["trace"])]
-
-
 TRACE = Topic(
     "Sinks traced",
     ("trace",),
     _blocks,
-    _findings,
     order=40,
-    headline=_headline,
     prompt_measures=(PromptMeasure("trace", "n_sinks", "Sinks traced", "{:.0f}".format, rank=75),),
     prompt_parts=_prompt_parts,
 )

@@ -1,0 +1,137 @@
+"""What filler does to sinks: the first token's, the new ones, and the neurons behind them."""
+
+from collections.abc import Iterator
+from functools import partial
+
+import xarray as xr
+
+from sinklens.results.experiment import experiment_of
+from sinklens.results.findings.finding import Control, Estimate, Finding, Unit
+from sinklens.results.lookup import Results, results_of
+from sinklens.results.means import commonest, overall
+from sinklens.results.new_sinks import (
+    commonest_units,
+    first_tokens_neurons,
+    highest_peak,
+    mean_over_sinks,
+    neurons_in_words,
+    output_recovered,
+    peak_site,
+)
+from sinklens.results.wording import condition_label, count, listed, number
+
+_SECONDARY = 0.9
+
+
+def findings(results: Results) -> list[Finding]:
+    found = [finding for sinks in results_of(results, "sinks") for finding in _of_sinks(sinks)]
+    for trace in results_of(results, "trace"):
+        found += _of_trace(trace, is_alone=len(results) == 1)
+    return found
+
+
+def _of_sinks(sinks: xr.Dataset) -> Iterator[Finding]:
+    finding = partial(
+        Finding, experiment=experiment_of(sinks), evidence="sinks", count=sinks.sizes["prompt"]
+    )
+    rates = overall(sinks, "sink_rate")
+    yield finding(
+        key="first_token_sink_rate",
+        question="Does the first token stay a sink?",
+        measure="the share of heads that rest on it under the filler",
+        estimate=Estimate.of(rates.sel(condition="filled")),
+        unit=Unit.SHARE,
+        controls=(Control("the plain run", Estimate.of(rates.sel(condition="plain"))),),
+    )
+    peak = highest_peak(sinks)
+    layer = int(peak["layer"])
+    yield finding(
+        key="peak_activation",
+        question="How large do activations get?",
+        measure="the mean of the plain prompts' largest",
+        estimate=Estimate.of(peak),
+        note=f"It lies after layer {layer}, in {peak_site(sinks, 'plain', layer)}.",
+    )
+    having = (sinks["n_new_sinks"] > 0).sum("prompt").to_series()
+    yield finding(
+        key="new_sinks",
+        question="Does the filler make new sinks?",
+        measure="the number of prompts in which a question token becomes one",
+        estimate=Estimate(float(having["filled"])),
+        unit=Unit.COUNT,
+        controls=tuple(
+            Control(condition_label(str(name)), Estimate(float(n_prompts)))
+            for name, n_prompts in having.drop(["plain", "filled"]).items()
+        ),
+    )
+
+
+def _of_trace(trace: xr.Dataset, is_alone: bool) -> Iterator[Finding]:
+    finding = partial(Finding, experiment=experiment_of(trace), evidence="sinks-traced")
+    making = partial(finding, key="traced", question="What makes the new sinks?", is_headline=True)
+    if not (n_sinks := trace.sizes["sink"]):
+        yield making(note="The filler makes none in these prompts, so there are none to trace.")
+        yield first_token_finding(trace, "first_token_neurons", "sinks-traced")
+        return
+    n_top, n_having = trace.sizes["rank"], int((trace["n_sinks"] > 0).sum())
+    (token, layer), n_alike = commonest(trace["sink_token"], trace["sink_layer"])
+    units = commonest_units(trace, "neuron_layer", "neuron", "contribution").head(2)
+    neurons = listed(f"neuron {neuron} of layer {at}" for at, neuron in units.index)
+    yield making(
+        measure=f"the share of the change in their residuals that comes from {neurons}",
+        estimate=Estimate(float(units["share"].sum())),
+        unit=Unit.SHARE,
+        note=f"The filler makes {count(n_sinks, 'new sink')}, in {n_having} of "
+        f"{count(trace.sizes['prompt'], 'prompt')}, and {n_alike} of them in layer {layer} at the "
+        f"token {token!r}.",
+    )
+    runs = {"norm_random": "random ones", "norm": "no patch", "norm_plain": "the plain run"}
+    yield finding(
+        key="traced_norm",
+        question="Do they go without those neurons?",
+        measure=f"their norm with their top {n_top} neurons at plain values",
+        estimate=Estimate.of(mean_over_sinks(trace, "norm_patched")),
+        count=n_having,
+        controls=tuple(
+            Control(run, Estimate(float(mean_over_sinks(trace, variable)["mean"])))
+            for variable, run in runs.items()
+        ),
+        note=f"On average {number(float(trace['n_shared'].mean()))} of those are among the first "
+        f"token's, and {int((trace['cosine'] > _SECONDARY).sum())} of the {n_sinks} sinks point "
+        f"its way, with a cosine above {_SECONDARY}.",
+        is_headline=is_alone,
+    )
+    recovered = output_recovered(trace)
+    top, random = (Estimate.of(recovered.sel(patch=patch)) for patch in ("patched", "random"))
+    yield finding(
+        key="traced_effect",
+        question="Do the new sinks carry a part of the filler's effect?",
+        verdict="yes" if top.ci_low > 0 else "undecided",
+        measure="the share of the output's KL divergence that this patch undoes",
+        estimate=top,
+        unit=Unit.SHARE,
+        count=n_having,
+        controls=(Control("random neurons", random),),
+        is_headline=is_alone,
+    )
+    yield first_token_finding(trace, "first_token_neurons", "sinks-traced")
+
+
+def first_token_finding(trace: xr.Dataset, key: str, evidence: str) -> Finding:
+    """Say which neurons make the first token's sink, as traced in the first prompt or window."""
+    experiment = experiment_of(trace)
+    return Finding(
+        key=key,
+        question="What makes the first token's sink?",
+        experiment=experiment,
+        evidence=evidence,
+        measure=f"the first token's norm with its top {trace.sizes['rank']} neurons at zero",
+        estimate=Estimate(float(trace["first_token_norm_patched"])),
+        controls=(
+            Control("random ones", Estimate(float(trace["first_token_norm_random"]))),
+            Control("none", Estimate(float(trace["first_token_norm"]))),
+        ),
+        note=f"In the first {experiment.sample} it jumps in layer "
+        f"{int(trace['first_token_sink_layer'])}, most of all from "
+        f"{neurons_in_words(first_tokens_neurons(trace), 2)}.",
+    )
