@@ -14,14 +14,6 @@ from tests.report.patching_results import heads_result, swap_result
 from tests.report.results import attention_result, displacement_result
 
 
-def test_what_holds_by_construction_is_not_quoted_as_a_finding():
-    assert "position shift" not in findings(attention_result())[0]
-    affine = findings(displacement_result())[1]
-    assert "layer 0 is affine by construction" in affine
-    assert affine.count("against the position control") == 1
-    assert "construction" not in findings(displacement_result(layers=(1, 2)))[1]
-
-
 @pytest.mark.parametrize("controls", [["position"], ["position", "prose"]])
 def test_the_baseline_is_not_its_own_control(controls):
     shift = displacement_result().sel(control=controls).assign_attrs(baseline="position")

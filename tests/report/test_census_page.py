@@ -5,11 +5,10 @@ import pytest
 
 from sinklens.report.blocks import Options, Table
 from sinklens.report.head.page import facts_of
-from sinklens.report.index import findings
 from sinklens.report.page import write_report
 from sinklens.report.settings import heading_name
 from sinklens.report.topics.census import CENSUS
-from sinklens.report.topics.relations import RELATIONS
+from sinklens.report.topics.relations import RELATIONS, relation_scores
 from tests.report.census_results import (
     census_result,
     labelled_result,
@@ -17,7 +16,6 @@ from tests.report.census_results import (
     responses_result,
     uncertain_result,
 )
-from tests.report.results import displacement_result
 
 
 def tables(section, result):
@@ -25,29 +23,17 @@ def tables(section, result):
     return [block.rows for block in blocks if isinstance(block, Table)]
 
 
-def test_findings_count_the_heads():
-    types, relations, responses = findings(census_result(), relations_result(), responses_result())
-    assert "4 general, 1 language, 2 semantic and 1 unnatural, and 4 with no pattern" in types
-    assert "Of 2 relations scored (1 more had too few pairs)" in relations
-    assert "implements 1," in relations and "0.90, for <b>bold</b> in layer 1, head 2" in relations
-    assert "3 absorb, 1 redistribute, 1 avoid and 6 neutral; 7 of 11 keep" in responses
-    assert "sinklens's own" in responses
-
-
 def test_confidence_is_reported_where_the_census_has_it():
-    assert "confidence is below 70% for 4 of them" in findings(uncertain_result())[0]
     facts = facts_of({"census": uncertain_result()})
     assert facts[0, 1].about == ["Type: general (confidence 69%)"]
     assert facts[0, 3].about == ["Type: language (confidence 99%)"]
-    assert "confidence" not in findings(census_result())[0]
     assert facts_of({"census": census_result()})[0, 1].about == ["Type: general"]
 
 
 def test_a_researchers_labels_are_counted_and_compared():
-    (finding,) = findings(labelled_result())
-    assert "Among 4 heads" in finding and "75% of them (Cohen's kappa 0.56)" in finding
     counts, confusion = tables(CENSUS, labelled_result())
-    assert counts[-2] == ["All ranges", "2 (67%)", "0 (0%)", "1 (33%)", "0 (0%)", 3, 1]
+    assert counts[-2] == ["All ranges", 2, 0, 1, 0, 3, 1, "67%", "0%", "33%", "0%"]
+    assert counts[-2][7].numbers == pytest.approx((200 / 3,))
     assert confusion[2] == ["semantic", 1, 0, 0, 0, 0, "0%"]
 
 
@@ -55,22 +41,14 @@ def test_each_relation_has_a_leader_or_is_not_scored():
     ((copy, rare, weak),) = tables(RELATIONS, relations_result())
     assert copy[1:] == ["general", 40, 1, "0.90", "1.2", 2, "0.50", "2.1"]
     assert rare[4:] == ["not scored", "", "", "not scored", ""]
-    assert weak[4:] == ["0.10", "2.0", 0, "0.00", "no head"]
+    assert weak[4:] == ["0.10", "2.0", 0, "0", "no head"]
+    assert copy[4].numbers == (0.9,)
 
 
-@pytest.mark.parametrize(
-    ("rows", "gap", "expected"),
-    [
-        (["gggg--ss"] * 3, 0.25, ["even within a layer (p < 0.001", "general heads, +25 perc"]),
-        (["gggg--ss"] * 3, 0, ["no clear sign"]),
-        (["g" * 8, "s" * 8, "-" * 8], 0.25, ["cannot be told from depth"]),
-    ],
-)
-def test_the_finding_says_whether_type_matters(rows, gap, expected):
-    census, shift = census_result(rows), displacement_result(n_heads=8)
-    general = census["function_type"] == "general"
-    shift["relative_norm"] = 0 * shift["relative_norm"] + 0.1 * shift["layer"] + gap * general
-    assert all(text in findings(census, shift)[-1] for text in expected)
+def test_the_map_names_no_head_where_a_layers_best_score_is_zero():
+    (cells,) = relation_scores(relations_result()).data
+    heads = [text.split(", ")[-1] for text in cells.hovertext[0]]
+    assert heads == ["no head", "head 2", "no head"]
 
 
 def test_a_page_from_weights_alone_does_not_speak_of_filler(tmp_path):

@@ -1,4 +1,4 @@
-"""Patching's figures, tables and findings, against results pooled by hand."""
+"""Patching's figures and tables, against results pooled by hand."""
 
 import numpy as np
 import pytest
@@ -7,7 +7,7 @@ from numpy.testing import assert_allclose
 from sinklens.errors import SinklensError
 from sinklens.report import figures
 from sinklens.report.page import write_report
-from sinklens.report.sections import by_analysis, findings, settings_rows
+from sinklens.report.sections import by_analysis, settings_rows
 from sinklens.report.topics.head_patching import top_heads_table
 from tests.report.patching_results import (
     HEADS,
@@ -69,18 +69,6 @@ def test_the_rank_correlation_is_spearmans():
     assert figure.layout.annotations[0].text.endswith(f"{1 - 6 * 2 * 11**2 / (12 * 143):.2f}")
 
 
-def test_findings_quote_the_data():
-    swap, *of_heads = findings(swap_result(), heads_result(), top_heads_result())
-    heads = " ".join(of_heads)
-    assert "1 in layer 0 by construction, and first below 0.5 in layer 2, at 0.20 [" in swap
-    # The two prompts lie 0.4 apart, so the standard error is 0.2, and t is 12.7.
-    assert "keys and values in layer 1, at 0.40 [-2.1, 2.9]" in swap
-    assert "layer 2, head 3" in heads and "projection 0.90 [" in heads
-    assert "at k = 2: 0.60 [-1.9, 3.1], against 0." in heads
-    assert "for 2 random heads in" in heads and "The best head alone recovers" in heads
-    assert "by construction" not in findings(swap_result(donor="zero", source="position"))[0]
-
-
 def test_estimates_are_marked_and_confirmed_heads_shown():
     estimated = heads_result(-HEADS, method="attribution")
     estimated["exact_recovery"] = estimated["recovery"].where(estimated["head"] == 3)
@@ -88,9 +76,6 @@ def test_estimates_are_marked_and_confirmed_heads_shown():
     assert table.columns[1] == "Recovery (estimate)" and table.columns[-1] == "Exact recovery"
     assert table.rows[0][0] == "Layer 2, head 3" and table.rows[4][0] == "Layer 1, head 3"
     assert [row[-1] for row in table.rows[:2]] == ["-0.45 [-3.0, 2.1]", "-"]
-    assert "is estimated, by attribution" in findings(estimated)[0]
-    estimated["exact_projection"] = -estimated["projection"]
-    assert "Patched exactly, its projection is -0.20 [" in findings(estimated)[0]
     assert "(estimate)" in figures.patching_map(estimated).data[0].colorbar.title.text
 
 

@@ -11,12 +11,7 @@ from sinklens.report.topics.behaviour import (
     output_kl,
     pass_at_k,
 )
-from sinklens.report.topics.census import (
-    displacement_by_type,
-    type_bars,
-    type_by_response,
-    type_map,
-)
+from sinklens.report.topics.census import type_bars, type_map
 from sinklens.report.topics.choices import letter_shares
 from sinklens.report.topics.decoding import decoding_map
 from sinklens.report.topics.displacement import affine_error, displacement_plane, terms
@@ -33,6 +28,7 @@ from sinklens.report.topics.sinks import peak_activation, sinks_by_layer
 from sinklens.report.topics.swaps import swap_rates
 from sinklens.report.topics.sweep import dose_response, revision_response
 from sinklens.report.topics.trace import sink_norms, sinks_by_position
+from sinklens.report.topics.types_and_filler import displacement_by_type, type_by_response
 from sinklens.report.viewer.notebook import head_view
 from sinklens.report.viewer.patterns import attention_pattern
 

@@ -1,10 +1,13 @@
 """A patch's effects, pooled over prompts."""
 
+from itertools import product
+
 import numpy as np
 import xarray as xr
 from scipy.stats import spearmanr
 
 from sinklens.errors import SinklensError, check_choice
+from sinklens.results.lookup import Results, results_of
 from sinklens.results.statistics import mean_interval, pooled
 
 RATIOS = ("recovery", "projection")
@@ -14,7 +17,7 @@ _SHARED_BY_METHODS = ("site", "source", "filler", "place", "instruction")
 
 
 def effect(result: xr.Dataset, variable: str) -> xr.Dataset:
-    """`mean`, `ci_low` and `ci_high`; of the change from the destination run, for `CHANGES`."""
+    """Return the mean and its interval. For `CHANGES`, they are of the change from unpatched."""
     check_choice("variable", variable, [str(name) for name in result.data_vars])
     if "prompt" not in result.dims:
         result = result.expand_dims("prompt")
@@ -36,12 +39,19 @@ def defined(result: xr.Dataset, variables: tuple[str, ...] = RATIOS + CHANGES) -
     return [variable for variable in variables if is_defined(result, variable)]
 
 
+def n_prompts(result: xr.Dataset, variable: str) -> int:
+    """Return the number of prompts on which the variable has any value."""
+    if variable not in result:
+        return 0
+    return int(result[variable].notnull().any(set(result[variable].dims) - {"prompt"}).sum())
+
+
 def is_estimate(result: xr.Dataset) -> bool:
     return result.attrs.get("method") == "attribution"
 
 
 def top_heads(result: xr.Dataset) -> list[tuple[int, int]]:
-    """The heads whose projection is largest in size, largest first."""
+    """Return the heads whose projection is largest in size, largest first."""
     if not is_defined(result, "projection"):
         return []
     means = pooled(result, "projection")["mean"].transpose("layer", "head")
@@ -56,7 +66,7 @@ def same_patch(first: xr.Dataset, second: xr.Dataset) -> bool:
 
 
 def random_heads(top_heads: xr.Dataset, variable: str) -> xr.Dataset:
-    """The mean effect by k of the random draws, with their lowest and highest as its ends.
+    """Return the random draws' mean effect by k, with their lowest and highest as its ends.
 
     An interval over prompts would leave out how much the draws differ, which is far more.
     """
@@ -66,7 +76,7 @@ def random_heads(top_heads: xr.Dataset, variable: str) -> xr.Dataset:
 
 
 def by_method(exact: xr.Dataset, estimated: xr.Dataset, variable: str) -> xr.Dataset:
-    """The `exact` and the `estimated` mean of each head that both results hold."""
+    """Return the `exact` and the `estimated` mean of each head that both results hold."""
     if is_estimate(exact) or not is_estimate(estimated) or not same_patch(exact, estimated):
         raise SinklensError(
             "Give an exact result of patch_heads, then an attribution result with the same site, "
@@ -78,8 +88,41 @@ def by_method(exact: xr.Dataset, estimated: xr.Dataset, variable: str) -> xr.Dat
 
 
 def rank_correlation(heads: xr.Dataset) -> float:
-    """Spearman's, of what `by_method` gives. NaN if either method ties all heads."""
+    """Return Spearman's correlation of what `by_method` gives, or NaN if a method ties all."""
     exact, estimated = heads["exact"].values, heads["estimated"].values
     if not (np.ptp(exact) and np.ptp(estimated)):
         return np.nan
     return float(spearmanr(exact, estimated).statistic)
+
+
+def is_onward(result: xr.Dataset) -> bool:
+    return result.attrs.get("layers_patched") == "this and all later"
+
+
+def is_by_head(swap: xr.Dataset) -> bool:
+    return "head" in swap.dims or "kv_head" in swap.dims
+
+
+def sites_of(result: xr.Dataset) -> list[str]:
+    """Return the result's sites, or the one selected from it."""
+    return result["site"].values.ravel().tolist() if "site" in result else [result.attrs["site"]]
+
+
+def filler_swaps(results: Results) -> list[xr.Dataset]:
+    """Return the results of `patch_filler`, from whole layers to the finest parts."""
+    swaps = results_of(results, "filler_patching")
+    return sorted(swaps, key=lambda swap: (is_by_head(swap), "segment" in swap.dims))
+
+
+def split(swap: xr.Dataset, *dimensions: str) -> list[xr.Dataset]:
+    """Return a result for each cell of those of these dimensions that it has."""
+    present = [name for name in dimensions if name in swap.dims]
+    cells = product(*(range(swap.sizes[name]) for name in present))
+    return [swap.isel(dict(zip(present, cell, strict=True))) for cell in cells]
+
+
+def gives_source(swap: xr.Dataset) -> bool:
+    """Whether the layer-0 patch of this one site turns the run into the donor's."""
+    complete = sites_of(swap) == ["resid"] or (sites_of(swap) == ["kv"] and is_onward(swap))
+    whole = "segment" not in swap.coords and not is_by_head(swap)
+    return complete and whole and swap.attrs["source"] == "donor" and 0 in swap["layer"]

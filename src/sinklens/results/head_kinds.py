@@ -1,17 +1,46 @@
 """Whether the filler moves some kinds of head more than others, by where the heads look."""
 
+from typing import NamedTuple
+
 import numpy as np
 import pandas as pd
 import xarray as xr
 
+from sinklens.results.lookup import Results
 from sinklens.results.statistics import N_RESAMPLES
 
-KINDS = ("previous_token", "duplicate_token", "induction")
+KINDS = {
+    "previous_token": "previous-token",
+    "duplicate_token": "duplicate-token",
+    "induction": "induction",
+}
 LEAST_SCORE = 0.3
 
 
+class Effect(NamedTuple):
+    analysis: str
+    title: str
+
+
+EFFECTS = {
+    "relative_norm": Effect("displacement", "displacement"),
+    "js_divergence": Effect("attention", "JS divergence"),
+    "filler_mass": Effect("attention", "attention on the filler"),
+}
+
+
+def effects_table(results: Results) -> list[pd.Series]:
+    """Return the rows of `effects_by_kind` for every effect measured, each with its `variable`."""
+    rows = []
+    for variable, effect in EFFECTS.items():
+        if effect.analysis in results:
+            table = effects_by_kind(results["head_scores"], results[effect.analysis][variable])
+            rows += [row for _, row in table.assign(variable=variable).iterrows()]
+    return rows
+
+
 def effects_by_kind(scores: xr.Dataset, effect: xr.DataArray) -> pd.DataFrame:
-    """A row per kind that has heads: their mean effect, and that of heads drawn from their layers.
+    """Return a row for each kind that has heads, with their mean effect and its control.
 
     Depth alone changes an effect, so the control shuffles each layer's heads. `p_value` is how
     often a shuffle lies as far from the shuffles' mean.

@@ -9,8 +9,10 @@ import xarray as xr
 
 from sinklens.errors import SinklensError
 from sinklens.results.labels import FUNCTION_TYPES
+from sinklens.results.lookup import Results
 from sinklens.results.statistics import N_RESAMPLES, mean_interval
 
+PATTERNS = [name for name in FUNCTION_TYPES if name != "none"]
 UNCERTAIN_BELOW = 0.7
 MEASURED_RECALL = {"general": 0.89, "language": 0.49, "semantic": 0.65, "unnatural": 0.76}
 """The share of each type that the classifier finds, among all of Pythia-1.4b's model-labelled
@@ -76,6 +78,13 @@ def is_by_classifier(census: xr.Dataset) -> bool:
     return "confidence" in census and "classifier_type" not in census
 
 
+def labeller(census: xr.Dataset) -> str:
+    source = census.attrs["labelled_by"]
+    return (
+        "labelled by sinklens's classifier" if source == "classifier" else f"labelled in {source}"
+    )
+
+
 def uncertain_counts(census: xr.Dataset, layer_ranges: int | Sequence[int]) -> xr.DataArray | None:
     """As `type_counts`, of the heads with an uncertain type.
 
@@ -91,6 +100,11 @@ def overlaps(census: xr.Dataset, other: xr.Dataset) -> bool:
     """Whether any labelled head was measured in the `other` result."""
     types = types_of(census, "function_type")
     return bool(((types != "") & types["layer"].isin(other["layer"].values)).any())
+
+
+def is_crossed(results: Results, analysis: str) -> bool:
+    """Whether the results hold a census and this analysis, with a labelled head in common."""
+    return {"census", analysis} <= set(results) and overlaps(results["census"], results[analysis])
 
 
 def in_common(census: xr.Dataset, other: xr.Dataset) -> tuple[xr.DataArray, xr.Dataset]:

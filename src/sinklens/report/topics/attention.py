@@ -33,16 +33,9 @@ from sinklens.report.topic import Head, HeadFigure, HeadMeasure, PromptMeasure, 
 from sinklens.report.viewer.patterns import Patterns, stored_patterns
 from sinklens.report.viewer.tokens import visible
 from sinklens.results.lookup import Results, results_of
-from sinklens.results.means import overall
 from sinklens.results.wording import (
-    count,
-    in_studies,
     number,
     percent,
-    quote,
-    quote_controls,
-    span,
-    without_and_with,
 )
 
 READING_PROFILES = (
@@ -94,46 +87,6 @@ _PLOTS = (
 )
 
 
-def _filler_share(attention: xr.Dataset) -> str:
-    uniform = percent(float(overall(attention, "uniform_filler_mass")["mean"]))
-    return (
-        "Averaged over heads, question tokens give the filler "
-        f"{quote(overall(attention, 'filler_mass'), percent)} of their attention, where uniform "
-        f"attention would give {uniform}."
-    )
-
-
-def _findings(results: Results) -> list[str]:
-    attention = results["attention"]
-    if not n_known(attention, "filler_mass"):
-        return ["No layer measured has an attention pattern."]
-    first_token = without_and_with(overall(attention, "first_token_mass"), of="their attention")
-    return [
-        # The position control hides the filler, so its mass is 0 by construction.
-        _filler_share(attention)
-        + quote_controls(attention, "filler_mass", percent, but="position"),
-        _strongest_head(attention),
-        f"The first token gets {first_token}."
-        + quote_controls(attention, "first_token_mass", percent),
-        "Among the tokens outside the filler, attention shifts by a Jensen-Shannon divergence of "
-        f"{quote(overall(attention, 'js_divergence'))} bits."
-        + quote_controls(attention, "js_divergence"),
-    ]
-
-
-def _strongest_head(attention: xr.Dataset) -> str:
-    mass = attention["filler_mass"].mean("prompt")
-    # The margin keeps rounding error from lifting a uniform head above uniform.
-    n_above = int((mass > attention["uniform_filler_mass"].mean("prompt") + 1e-6).sum())
-    layer, head = ranked_heads(attention, "filler_mass")[0]
-    return (
-        f"Of {count(int(mass.count()), 'head')} measured, {n_above or 'none'} "
-        f"{'give' if n_above > 1 else 'gives'} the filler more than uniform attention would. "
-        f"Layer {layer}, head {head} gives it the most: "
-        f"{quote(overall(attention.sel(layer=layer, head=head), 'filler_mass'), percent)}."
-    )
-
-
 def _blocks(results: Results, options: Options) -> list[Chart]:
     caption = "What heads give their learned sink, a score with no token behind it."
     learned = Curve("layer", "learned_sink_mass", caption=caption)
@@ -154,7 +107,7 @@ def profile(
     skip_first_token: bool = False,
     example: int = 0,
 ) -> go.Figure:
-    """Attention per key token, a column per head: those named, or those with most filler mass."""
+    """Draw attention per key token in the heads named, or in those with most filler mass."""
     return _draw_profiles(_columns(attention, heads, skip_first_token, example))
 
 
@@ -163,7 +116,7 @@ def compare_profiles(
     heads: Sequence[Sequence[int] | None] | None = None,
     skip_first_token: bool | Sequence[bool] = False,
 ) -> go.Figure:
-    """The profile figure with a column per model.
+    """Draw the profile figure with a column per model.
 
     `heads` holds one (layer, head) per model; None stands for its head with most filler mass.
     `skip_first_token` is one setting for all models, or one for each.
@@ -204,7 +157,7 @@ def _columns(
 
 def _draw_profiles(columns: list[_Column]) -> go.Figure:
     n_columns, breaks = len(columns), max(column.title.count("<br>") for column in columns)
-    titles = [each.title + "<br> " * (breaks - each.title.count("<br>")) for each in columns]
+    titles = [column.title + "<br> " * (breaks - column.title.count("<br>")) for column in columns]
     spacing = {"horizontal_spacing": 0.2 / n_columns, "vertical_spacing": 0.2}
     figure = style.panels(titles, False, rows=2, **spacing)
     for place, column in enumerate(columns, start=1):
@@ -278,26 +231,6 @@ def _curve(
     )
 
 
-def _headline(results: Results) -> list[str]:
-    attention = results["attention"]
-    return [_filler_share(attention)] if n_known(attention, "filler_mass") else []
-
-
-def _across(runs: Sequence[Results]) -> list[tuple[int, str]]:
-    measured = [each for results in runs for each in results_of(results, "attention")]
-    measured = [each for each in measured if n_known(each, "filler_mass")]
-    if not measured:
-        return []
-    given, even = (
-        span([float(each[name].mean()) for each in measured], percent)
-        for name in ("filler_mass", "uniform_filler_mass")
-    )
-    lead = in_studies(len(measured))
-    return [
-        (4, f"{lead}, the filler gets {given} of attention, where an even spread gives {even}.")
-    ]
-
-
 def _opening(results: Results, options: Options) -> list[Chart]:
     attention = results["attention"]
     batches = head_batches(attention, "filler_mass", options.heads)
@@ -364,11 +297,8 @@ ATTENTION = Topic(
     "Attention",
     ("attention",),
     _blocks,
-    _findings,
     order=10,
-    headline=_headline,
     opening=_opening,
-    across=_across,
     side_by_side=_side_by_side,
     head_measures=(
         HeadMeasure("attention", "filler_mass", "Attention on the filler", percent, leading=True),

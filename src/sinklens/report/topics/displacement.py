@@ -3,7 +3,7 @@
 The affine map is that of Shi et al. 2025, and the displacement plane is their Figure 3.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
@@ -23,23 +23,19 @@ from sinklens.report.heads import (
     choose_heads,
     head_batches,
     head_title,
-    ranked_heads,
     require_examples,
     select_example,
 )
 from sinklens.report.settings import provenance_rows
 from sinklens.report.topic import HeadFigure, HeadMeasure, PromptMeasure, Topic
 from sinklens.report.viewer.tokens import visible
-from sinklens.results.lookup import Results, results_of
-from sinklens.results.means import estimate, overall, without_own_baseline
+from sinklens.results.findings.attention import affine_errors
+from sinklens.results.lookup import Results
+from sinklens.results.means import estimate, without_own_baseline
 from sinklens.results.wording import (
     BASELINE_LABELS,
     CONTROL_LABELS,
-    in_studies,
     percent,
-    quote,
-    quote_controls,
-    span,
 )
 
 MAX_ARROWS, _FEWEST_TOKENS = 150, 4
@@ -56,79 +52,19 @@ _AFFINE = Curve(
 
 
 def terms(displacement: xr.Dataset) -> go.Figure:
-    """The signed shares of scale, bias, reweighting and value by layer. They sum to 1."""
+    """Draw the signed shares of scale, bias, reweighting and value by layer. They sum to 1."""
     return Curve("layer", "share", label=_SHARE).figure(displacement)
 
 
 def affine_error(displacement: xr.Dataset) -> go.Figure:
-    """The affine map's error by layer, against each baseline and under each control measured."""
+    """Draw the affine map's error by layer, against each baseline and under each control."""
     lines = []
-    for name, errors in _by_baseline(displacement).items():
+    for name, errors in affine_errors(displacement).items():
         means = estimate(errors, "affine_error", over=("head",))
         lines.append(Line(f"filler vs {name}", means, style.RED if name == "plain" else style.INK))
     if "control_affine_error" in without_own_baseline(displacement):
         lines += Curve("layer", "control_affine_error").lines(displacement)
     return layer_lines(lines, _AFFINE.label)
-
-
-def _by_baseline(displacement: xr.Dataset) -> dict[str, xr.Dataset]:
-    """For each baseline measured, a Dataset with its `affine_error`."""
-    if "affine_error_by_baseline" not in displacement:
-        return {displacement.attrs.get("baseline", "plain"): displacement}
-    errors = displacement["affine_error_by_baseline"]
-    return {
-        baseline: errors.sel(baseline=baseline, drop=True).to_dataset(name="affine_error")
-        for baseline in errors["baseline"].values.tolist()
-    }
-
-
-def _average_move(displacement: xr.Dataset) -> str:
-    average = quote(overall(displacement, "relative_norm"), percent)
-    return (
-        f"The filler moves a head's output by {average} of its size in "
-        f"{BASELINE_LABELS[displacement.attrs['baseline']]} on average."
-    )
-
-
-def _findings(results: Results) -> list[str]:
-    shift = results["displacement"]
-    if not n_known(shift, "relative_norm"):
-        return ["No layer measured has a head whose output could move."]
-    layer, head = ranked_heads(shift, "relative_norm")[0]
-    largest = overall(shift.sel(layer=layer, head=head), "relative_norm")
-    with_heads = shift["relative_norm"].notnull().any(["prompt", "head"])
-    return [
-        f"{_average_move(shift)}{quote_controls(shift, 'relative_norm', percent)} "
-        f"It moves layer {layer}, head {head} the most: {quote(largest, percent)}.",
-        _affine_finding(shift.isel(layer=with_heads)),
-    ]
-
-
-def _affine_finding(displacement: xr.Dataset) -> str:
-    first, *later = sorted(displacement["layer"].values.tolist())
-    by_baseline = _by_baseline(displacement)
-
-    def errors_in(layers: list[int], baselines: list[str]) -> str:
-        return " and ".join(
-            f"{quote(overall(by_baseline[name].sel(layer=layers), 'affine_error'), percent)} "
-            f"against {BASELINE_LABELS[name]}"
-            for name in baselines
-        )
-
-    sentences = [
-        "If the filler only scaled each output and added a bias, as Shi et al. claim of the first "
-        "layer, the affine error would be 0% of the displacement."
-    ]
-    if tested := [name for name in by_baseline if (first, name) != (0, "position")]:
-        sentences.append(f"In layer {first} it is {errors_in([first], tested)}.")
-    if len(tested) < len(by_baseline):
-        sentences.append(
-            "Against the position control, layer 0 is affine by construction, which is no test of "
-            "the claim."
-        )
-    if later:
-        sentences.append(f"Later layers average {errors_in(later, list(by_baseline))}.")
-    return " ".join(sentences)
 
 
 def _blocks(results: Results, options: Options) -> list[Block]:
@@ -139,7 +75,6 @@ def _blocks(results: Results, options: Options) -> list[Block]:
         "What scaling the output and adding a bias leaves unexplained, over the size of the "
         f"displacement from {baseline}. The affine claim holds in heads near 0."
     )
-    controls = " A control near the red line moves it just as far; effects do not add."
     shares = (
         "Scale: the output shrinks as attention leaves for the filler. Bias: the filler's own "
         "values are added. Reweighting: attention shifts among the other tokens. Value: those "
@@ -147,7 +82,9 @@ def _blocks(results: Results, options: Options) -> list[Block]:
         f"projection on the displacement from {baseline}, at {shift.attrs['space']}: it can be "
         "negative, and the four sum to 1."
     )
-    by_layer = moved + controls * ("control" in shift.dims)
+    by_layer = moved
+    if "control" in shift.dims:
+        by_layer += " A control near the red line moves it just as far; effects do not add."
     four = "The four terms of the displacement"
     notes = []
     if n_known(shift, "plane") and not _has_plane(shift):
@@ -168,9 +105,9 @@ def _blocks(results: Results, options: Options) -> list[Block]:
 def displacement_plane(
     displacement: xr.Dataset, heads: Heads | None = None, example: int = 0
 ) -> go.Figure:
-    """Each question token's output on a PCA plane, with an arrow from plain to filled.
+    """Draw each question token's output on a PCA plane, with an arrow from plain to filled.
 
-    A panel per head: those named, or the most displaced. Of a long question only `MAX_ARROWS`
+    The panels show the heads named, or the most displaced. Of a long question only `MAX_ARROWS`
     evenly spaced tokens are drawn, and the panel says so; the outlines enclose all of them.
     """
     require_examples(displacement, "plane", "displacement")
@@ -236,7 +173,7 @@ def _draw_plane(figure: go.Figure, head: xr.Dataset, row: int, column: int) -> N
 def _arrows(
     tails: Float[np.ndarray, "query component"], tips: Float[np.ndarray, "query component"]
 ) -> go.Scatter:
-    """All arrows in one trace, parted by gaps: an annotation each would be far slower to draw."""
+    """Return all arrows as one trace with gaps, since an annotation for each is far slower."""
     path = np.stack([tails, tips, np.full_like(tails, np.nan)], axis=1).reshape(-1, tails.shape[1])
     # An arrowhead longer than its shaft would overstate the move.
     extent = np.nan_to_num(np.ptp(np.concatenate([tails, tips]), axis=0)).max()
@@ -279,21 +216,6 @@ def _outline(points: Float[np.ndarray, "query component"], condition: str) -> go
         fillcolor=style.translucent(colour, 0.06),
         hoverinfo="skip",
     )
-
-
-def _headline(results: Results) -> list[str]:
-    shift = results["displacement"]
-    return [_average_move(shift)] if n_known(shift, "relative_norm") else []
-
-
-def _across(runs: Sequence[Results]) -> list[tuple[int, str]]:
-    measured = [each for results in runs for each in results_of(results, "displacement")]
-    measured = [each for each in measured if n_known(each, "relative_norm")]
-    if not measured:
-        return []
-    moves = span([float(overall(each, "relative_norm")["mean"]) for each in measured], percent)
-    lead = in_studies(len(measured))
-    return [(6, f"{lead}, the filler moves a head's output by {moves} of its size.")]
 
 
 def _has_plane(shift: xr.Dataset) -> bool:
@@ -345,11 +267,8 @@ DISPLACEMENT = Topic(
     "Displacement",
     ("displacement",),
     _blocks,
-    _findings,
     order=20,
-    headline=_headline,
     opening=_opening,
-    across=_across,
     head_measures=(
         HeadMeasure(
             "displacement",

@@ -17,14 +17,14 @@ from sinklens.results.effects import (
     effect,
     is_defined,
     is_estimate,
-    random_heads,
+    n_prompts,
     same_patch,
     top_heads,
 )
 from sinklens.results.lookup import Results, results_of
-from sinklens.results.means import highest
+from sinklens.results.patch_wording import label, site_name
 from sinklens.results.statistics import pooled
-from sinklens.results.wording import count, number, quote, span
+from sinklens.results.wording import count, quote
 
 _HEADS_NAMED = 12
 
@@ -33,75 +33,8 @@ def _by_head(results: Results) -> list[xr.Dataset]:
     return sorted(results_of(results, "patching"), key=is_estimate)
 
 
-def _findings(results: Results) -> list[str]:
-    sentences = []
-    for given, sentence in [
-        (_by_head(results), _best_head),
-        (results_of(results, "top_heads"), _heads_needed),
-        (results_of(results, "head_set"), _head_set),
-    ]:
-        sentences += [sentence(each) for each in given if is_defined(each, "recovery")][:1]
-    if not sentences:
-        first = next(results[name] for name in HEAD_PATCHING.analyses if name in results)
-        return [patches.undefined(first)]
-    return sentences[:2]
-
-
-def _best_head(patching: xr.Dataset) -> str:
-    best = highest(effect(patching, "projection"))
-    layer, head = best["layer"].item(), best["head"].item()
-    recovery = effect(patching, "recovery").sel(layer=layer, head=head)
-    moves = "is estimated, by attribution, to move" if is_estimate(patching) else "moves"
-    sentence = (
-        f"Of heads patched one at a time ({patches.label(patching)}), layer {layer}, head {head} "
-        f"{moves} the output furthest towards that of {patches.RUNS[patching.attrs['source']]}: "
-        f"projection {quote(best)}, recovery {quote(recovery)} "
-        f"({patches.prompts(patching, 'recovery')})."
-    )
-    median = float(effect(patching, "projection")["mean"].median())
-    sentence += f" A head picked at random has a median projection of {number(median)}."
-    # An estimate can have the wrong sign, so its check belongs beside it.
-    if is_defined(patching.sel(layer=layer, head=head), "exact_projection"):
-        exact = effect(patching, "exact_projection").sel(layer=layer, head=head)
-        sentence += f" Patched exactly, its projection is {quote(exact)}."
-    return sentence
-
-
-def _heads_needed(together: xr.Dataset) -> str:
-    top = effect(together, "recovery").sel(selection="top").sortby("k")
-    enough = top.isel(k=top["mean"] >= 0.5)
-    cell = enough.isel(k=0) if enough.sizes["k"] else highest(top)
-    k = cell["k"].item()
-    reach = "first reaches 0.5" if enough.sizes["k"] else "stays below 0.5, and is highest"
-    single = ""
-    if k > 1 and 1 in top["k"].values:
-        single = f" The best head alone recovers {quote(top.sel(k=1))}{_by_chance(together, 1)}."
-    return (
-        f"With the top k heads patched together, chosen on other prompts, recovery {reach} at "
-        f"k = {k}: {quote(cell)}{_by_chance(together, k)}.{single}"
-    )
-
-
-def _by_chance(together: xr.Dataset, k: int) -> str:
-    if (n_draws := together.sizes["selection"] - 1) < 1:
-        return ""
-    draws = random_heads(together, "recovery").sel(k=k)
-    ends = span([float(draws["ci_low"]), float(draws["ci_high"])], number)
-    return f", against {ends} for {count(k, 'random head')} in {count(n_draws, 'draw')}"
-
-
-def _head_set(head_set: xr.Dataset) -> str:
-    n_heads = len(head_set.attrs["heads"].split(", "))
-    positions = head_set.attrs["position_embedding"] == "patched"
-    return (
-        f"Patching a set of {count(n_heads, 'head')} ({patches.label(head_set)})"
-        f"{' and the position embedding' if positions else ''} gives a recovery of "
-        f"{quote(effect(head_set, 'recovery'))}."
-    )
-
-
 def _single_heads(results: Results, patching: xr.Dataset) -> list[Block]:
-    method = f"One head at a time gets the source's {patches.site_name(patching)} at the question."
+    method = f"One head at a time gets the source's {site_name(patching)} at the question."
     if patching.attrs["site"] == "pattern":
         method += " A pattern cannot carry the filler's own values."
     # Heads are ranked by projection, so that is the ratio to map. The table gives both.
@@ -119,7 +52,7 @@ def _agreement(exact: xr.Dataset, estimated: xr.Dataset) -> list[Chart]:
     caveat = "" if same_prompts else " The methods ran on different prompts, which lowers it."
     return [
         Chart(
-            f"Estimated against exact {variable}: {patches.label(exact)}",
+            f"Estimated against exact {variable}: {label(exact)}",
             "Each point is a head; on the dashed line, attribution equals exact patching. The rank "
             f"correlation is Spearman's, over heads, of their values pooled over prompts.{caveat}",
             attribution_scatter(exact, estimated, variable),
@@ -160,28 +93,32 @@ def top_heads_table(patching: xr.Dataset) -> Table:
     )
     columns = ["Head", *(patches.measure_name(patching, variable) for variable in variables)]
     title = "Top heads (estimates)" if is_estimate(patching) else "Top heads"
-    return Table(f"{title}: {patches.label(patching)}", caption, columns, rows)
+    return Table(f"{title}: {label(patching)}", caption, columns, rows)
 
 
 def head_sets_table(head_sets: list[xr.Dataset]) -> Table:
-    variables = [*RATIOS, *(name for name in CHANGES if any(name in each for each in head_sets))]
+    variables = [*RATIOS, *(name for name in CHANGES if any(name in patch for patch in head_sets))]
     rows = [
         [
-            _head_list(each.attrs["heads"]),
-            patches.label(each)
-            + (", with positions" if each.attrs["position_embedding"] == "patched" else ""),
-            patches.prompts(each, "recovery"),
-            *(_cell(effect(each, name)) if name in defined(each) else "-" for name in variables),
+            _head_list(patch.attrs["heads"]),
+            label(patch)
+            + (", with positions" if patch.attrs["position_embedding"] == "patched" else ""),
+            n_prompts(patch, "recovery"),
+            patch.sizes["prompt"],
+            *(_cell(effect(patch, name)) if name in defined(patch) else "-" for name in variables),
         ]
-        for each in head_sets
+        for patch in head_sets
     ]
     names = [patches.measure_name(head_sets[0], name) for name in variables]
     caption = (
         "Each row's heads (layer.head) are patched at once, at the question tokens; 'with "
         "positions' patches the position embedding too. A dash marks what is undefined or was not "
-        "measured. Brackets hold 95% intervals over prompts."
+        "measured. Brackets hold 95% intervals over prompts. A prompt is not pooled if its two "
+        "runs barely differ."
     )
-    return Table("Sets of heads", caption, ["Heads", "Patch", "Pooled over", *names], rows)
+    return Table(
+        "Sets of heads", caption, ["Heads", "Patch", "Prompts pooled", "Prompts run", *names], rows
+    )
 
 
 def _head_list(heads: str) -> str:
@@ -196,8 +133,8 @@ def _cell(means: xr.Dataset) -> str:
 
 def _blocks(results: Results, options: Options) -> list[Block]:
     blocks: list[Block] = [patches.DEFINITIONS]
-    blocks += [block for each in _by_head(results) for block in _single_heads(results, each)]
-    blocks += [block for each in results_of(results, "top_heads") for block in _top_k(each)]
+    blocks += [block for patch in _by_head(results) for block in _single_heads(results, patch)]
+    blocks += [block for patch in results_of(results, "top_heads") for block in _top_k(patch)]
     if head_sets := results_of(results, "head_set"):
         blocks.append(head_sets_table(head_sets))
     return blocks
@@ -215,7 +152,6 @@ HEAD_PATCHING = Topic(
     "Patching heads",
     ("patching", "top_heads", "head_set"),
     _blocks,
-    _findings,
     order=160,
     repeatable=("patching", "head_set"),
     head_facts=partial(patches.head_facts, analysis="patching"),

@@ -1,4 +1,4 @@
-"""What the two topics of patching share: a patch in words, and its figures.
+"""What the two topics of patching share: their figures, captions and settings.
 
 A figure's `variable` is "recovery", "projection", or another of the result's.
 """
@@ -29,24 +29,9 @@ from sinklens.results.effects import (
     rank_correlation,
 )
 from sinklens.results.lookup import Results, results_of
+from sinklens.results.patch_wording import RUNS, SITES, label, prompts, undefined
 from sinklens.results.wording import count, number
 
-SITES = {
-    "resid": "residual",
-    "k": "keys",
-    "v": "values",
-    "kv": "keys and values",
-    "z": "z",
-    "mlp": "MLP output",
-    "pattern": "pattern",
-}
-RUNS = {
-    "plain": "the plain run",
-    "filled": "the filled run",
-    "donor": "the run with the donor",
-    "transplant": "the other prompt's filled run",
-    "position": "the position control, which hides the filler from every head",
-}
 DEFINITIONS = Note(
     "A patch moves activations from a source run into a destination run. Recovery is the share of "
     "KL(source || destination) that it removes: 0 is no change, 1 gives the source's output, and "
@@ -80,65 +65,13 @@ def measure_name(result: xr.Dataset, variable: str) -> str:
     return f"{name} (estimate)" if estimated else name
 
 
-def site_name(result: xr.Dataset) -> str:
-    """The result's sites, or the one selected from it."""
-    sites = result["site"].values.ravel().tolist() if "site" in result.coords else None
-    return ", ".join(SITES.get(site, site) for site in sites or [result.attrs["site"]])
-
-
-def replacement(result: xr.Dataset) -> str:
-    donor = result.attrs["donor"]
-    ablations = {"zero": "set to zero", "mean": "set to the mean over the filler"}
-    return ablations.get(donor, f"swapped for those of {donor}")
-
-
-def label(result: xr.Dataset) -> str:
-    """What tells this result from others of its analysis."""
-    attrs = result.attrs
-    if attrs["analysis"] == "hiding":
-        return "filler hidden"
-    if attrs["analysis"] != "filler_patching":
-        return f"{site_name(result)}, {attrs['source']} into {attrs['destination']}"
-    parts = ["by site" if result.sizes.get("site", 1) > 1 else site_name(result)]
-    if "segment" in result.coords:
-        whole = "segment" in result.dims
-        parts.append("by segment" if whole else f"segment {result['segment'].item()}")
-    if is_onward(result):
-        parts.append("from each layer on")
-    donor = attrs["donor"]
-    parts.append(f"{donor} ablation" if attrs["source"] == "position" else f"donor {donor}")
-    return ", ".join(parts)
-
-
-def is_onward(result: xr.Dataset) -> bool:
-    return result.attrs.get("layers_patched") == "this and all later"
-
-
-def prompts(result: xr.Dataset, variable: str) -> str:
-    """How many prompts stand behind `variable`, and why the others do not."""
-    values, total = result[variable], result.sizes["prompt"]
-    known = int(values.notnull().any([name for name in values.dims if name != "prompt"]).sum())
-    if known == total:
-        return count(total, "prompt")
-    reasons = {"answer_logprob": "the others have no answer", "metric": "it is NaN on the others"}
-    reason = reasons.get(variable, "on the others, the two runs barely differ")
-    return f"{known:,} of {count(total, 'prompt')} ({reason})"
-
-
 def scope(result: xr.Dataset, variable: str) -> str:
     estimates = " These are attribution estimates, from gradients." if is_estimate(result) else ""
     return f"Filler: {result.attrs['filler']}; {prompts(result, variable)}.{estimates}"
 
 
-def undefined(result: xr.Dataset) -> str:
-    return (
-        f"Recovery and projection are undefined for the patch ({label(result)}): its source and "
-        "destination runs barely differ on any prompt, so there is no effect to recover."
-    )
-
-
 def filler_curves(filler_patching: xr.Dataset, variable: str = "recovery") -> go.Figure:
-    """The effect of `patch_filler` by layer, with a line for each site and segment."""
+    """Draw the effect of `patch_filler` by layer, with a line for each site and segment."""
     means = effect(filler_patching, variable)
     further = [name for name in ("site", "segment") if name in means.dims]
     if set(means.dims) != {"layer", *further}:
@@ -148,14 +81,16 @@ def filler_curves(filler_patching: xr.Dataset, variable: str = "recovery") -> go
         )
     lines = []
     for cell in product(*(means[name].values.tolist() for name in further)):
-        names = [SITES.get(at, f"segment {at}" + " (first tokens)" * (at == 0)) for at in cell]
         selection = dict(zip(further, cell, strict=True))
+        names = [SITES.get(place, f"segment {place}") for place in cell]
+        if selection.get("segment") == 0:
+            names[-1] += " (first tokens)"
         lines.append(Line(", ".join(names) or variable, means.sel(selection)))
     return _mark_source(layer_lines(lines, measure_name(filler_patching, variable)), variable)
 
 
 def patching_map(result: xr.Dataset, variable: str = "recovery") -> go.Figure:
-    """Each head's effect, centred on zero, from `patch_heads`, `hide_filler` or `patch_filler`.
+    """Map each head's effect, centred on 0, from `patch_heads`, `hide_filler` or `patch_filler`.
 
     The answer's log-probability and the user's metric are drawn as changes from the destination.
     """
@@ -178,7 +113,7 @@ def patching_map(result: xr.Dataset, variable: str = "recovery") -> go.Figure:
 
 
 def top_k_curve(top_heads: xr.Dataset, variable: str = "recovery") -> go.Figure:
-    """The effect of the top k heads together, beside the mean and each draw of k random heads."""
+    """Draw the effect of the top k heads together, beside that of each draw of k random heads."""
     if not {"selection", "k"} <= set(top_heads.dims):
         raise SinklensError("The top-k curve needs the whole result of patch_top_heads.")
     top_heads = top_heads.sortby("k")
@@ -202,7 +137,7 @@ def top_k_curve(top_heads: xr.Dataset, variable: str = "recovery") -> go.Figure:
 def attribution_scatter(
     exact: xr.Dataset, estimated: xr.Dataset, variable: str = "recovery"
 ) -> go.Figure:
-    """Each head's attribution estimate against its exact effect, with their rank correlation."""
+    """Draw each head's attribution estimate against its exact effect, and their correlation."""
     heads = by_method(exact, estimated, variable)
     values, correlation = heads.to_dataarray().values, rank_correlation(heads)
     ends, equal = [values.min(), values.max()], {"color": style.GREY, "dash": "dash", "width": 1}
@@ -224,14 +159,14 @@ def attribution_scatter(
 
 
 def _mark_source(figure: go.Figure, variable: str) -> go.Figure:
-    """A line at 1, the source's output, which also keeps small effects from looking large."""
+    """Add a line at 1, the source's output, which keeps small effects from looking large."""
     if variable in RATIOS:
         figure.add_hline(1, line={"color": style.GREY, "dash": "dot", "width": 1})
     return figure
 
 
 def maps(result: xr.Dataset, method: str, ratio: str = "recovery") -> list[Block]:
-    """A map of one of the two ratios, which look much alike, and of each change measured."""
+    """Return a map of one of the two ratios, which look much alike, and of each change."""
     by = "KV head" if "kv_head" in result.dims else "head"
     method += " Each map has its own scale, centred on 0."
     return _charts(result, patching_map, by, method, (ratio, *CHANGES))
@@ -254,7 +189,7 @@ def _charts(
     method: str,
     variables: tuple[str, ...],
 ) -> list[Block]:
-    """Each caption gives the `method`, as figures are published alone."""
+    """Return a chart for each variable. Each caption gives the `method`, as it may stand alone."""
     source, destination = (RUNS[result.attrs[name]] for name in ("source", "destination"))
     return [
         Chart(

@@ -13,30 +13,27 @@ from sinklens.errors import SinklensError, check_choice
 from sinklens.report import style
 from sinklens.report.blocks import Block, Chart, Options, Table
 from sinklens.report.charts import layer_head_map
-from sinklens.report.head.facts import decimal, head_values
+from sinklens.report.head.facts import head_values
 from sinklens.report.heads import ranked_heads
 from sinklens.report.settings import provenance_rows
 from sinklens.report.topic import Head, HeadFact, Topic
 from sinklens.results.lookup import Results
-from sinklens.results.wording import count
+from sinklens.results.wording import number
 
 _LISTED_PER_HEAD = 5
 NOT_SCORED = "not scored"
 _SCALES = {"score": "Blues", "suppression": "Oranges"}
 
 
-def scored(relations: xr.Dataset) -> xr.Dataset:
-    return relations.isel(relation=relations["score"].notnull().any(["layer", "head"]))
-
-
 def relation_scores(relations: xr.Dataset, variable: str = "score") -> go.Figure:
-    """For each relation and layer, the highest "score" or "suppression" of the layer's heads."""
+    """Map the highest "score" or "suppression" among each layer's heads, for each relation."""
     values = _values(relations, variable).transpose("relation", "layer", "head")
     # Stable, so that a category keeps its relations in the order given.
     order = np.argsort(relations["category"].values, kind="stable")
     values, categories = values[order], relations["category"].values[order]
     best = values.max("head")
-    leaders = values["head"].values[values.fillna(-1).values.argmax(-1)]
+    leaders = values["head"].values[values.fillna(-1).values.argmax(-1)].astype(str)
+    leader_names = np.where(best > 0, np.char.add("head ", leaders), "no head")
     names = [str(name) for name in values["relation"].values]
     layers, threshold = values["layer"].values, relations.attrs["threshold"]
     figure = layer_head_map(
@@ -47,12 +44,15 @@ def relation_scores(relations: xr.Dataset, variable: str = "score") -> go.Figure
         y=list(range(len(names))),
         xgap=1,
         ygap=1,
-        text=np.where(best >= threshold, np.char.add("h", leaders.astype(str)), "").tolist(),
+        text=np.where((best >= threshold) & (best > 0), np.char.add("h", leaders), "").tolist(),
         texttemplate="%{text}",
         textfont={"size": 10},
         hovertext=[
-            [f"{style.as_text(name)}<br>Layer {layers[at]}, head {h}" for at, h in enumerate(row)]
-            for name, row in zip(names, leaders, strict=True)
+            [
+                f"{style.as_text(name)}<br>Layer {layer}, {head}"
+                for layer, head in zip(layers, row, strict=True)
+            ]
+            for name, row in zip(names, leader_names, strict=True)
         ],
         hovertemplate="%{hovertext}: %{z:.2f}<extra></extra>",
     )
@@ -61,17 +61,19 @@ def relation_scores(relations: xr.Dataset, variable: str = "score") -> go.Figure
         figure.add_annotation(text=text, x=0.5, xref="paper", y=row, showarrow=False)
     for row in np.flatnonzero(categories[1:] != categories[:-1]):
         figure.add_hline(row + 0.5, line={"color": style.INK, "width": 1})
-    rows = style.ticks([f"{_short(n)} ({c})" for n, c in zip(names, categories, strict=True)])
+    rows = style.ticks(
+        [f"{_short(name)} ({category})" for name, category in zip(names, categories, strict=True)]
+    )
     figure.update_yaxes(rows, type="linear", title=None, autorange=False, range=rows["range"][::-1])
     figure.update_xaxes(title=f"Layer (h: its best head, where that reaches {threshold:g})")
     return figure.update_layout(height=max(240, 70 + 19 * len(names)))
 
 
 def relation_map(relations: xr.Dataset, relation: str, variable: str = "score") -> go.Figure:
-    """One relation's "score" or "suppression" in every head."""
+    """Map one relation's "score" or "suppression" in every head."""
     values = _values(relations, variable)
     check_choice("relation", relation, values["relation"].values.tolist())
-    if relation not in scored(relations)["relation"]:
+    if relations["score"].sel(relation=relation).isnull().all():
         raise SinklensError(
             f"{relation!r} was {NOT_SCORED}: it has too few single-token pairs. Add pairs, or "
             "choose another relation."
@@ -98,17 +100,12 @@ def _short(name: str) -> str:
     return lines[0] + ("…" if lines[1:] else "")
 
 
-def _peak(values: xr.DataArray) -> xr.DataArray:
-    """The highest value, with its coordinates."""
-    return values.isel(values.argmax(...))
-
-
 def _leader(values: xr.DataArray) -> list[str]:
     if values.isnull().all():
         return [NOT_SCORED, ""]
-    peak = _peak(values)
+    peak = values.isel(values.argmax(...))
     head = f"{int(peak['layer'])}.{int(peak['head'])}" if peak > 0 else "no head"
-    return [f"{float(peak):.2f}", head]
+    return [number(float(peak)), head]
 
 
 def _leaders(relations: xr.Dataset) -> Table:
@@ -127,25 +124,6 @@ def _leaders(relations: xr.Dataset) -> Table:
         [*columns, f"Heads ≥ {threshold:g}", "Best suppression", "Its head"],
         rows,
     )
-
-
-def _findings(results: Results) -> list[str]:
-    relations = results["relations"]
-    score, threshold = scored(relations)["score"], relations.attrs["threshold"]
-    if not score.size:
-        return ["No relation has enough single-token pairs in this model to be scored."]
-    n_left_out = relations.sizes["relation"] - score.sizes["relation"]
-    left_out = f" ({n_left_out} more had too few pairs)" if n_left_out else ""
-    peak = _peak(score)
-    highest = (
-        f"; the highest score is {float(peak):.2f}, for {peak['relation'].item()} in layer "
-        f"{int(peak['layer'])}, head {int(peak['head'])}"
-    )
-    return [
-        f"Of {count(score.sizes['relation'], 'relation')} scored{left_out}, at least one head "
-        f"implements {int((score >= threshold).any(['layer', 'head']).sum()) or 'none'}, with a "
-        f"score of {threshold:g} or more{highest if peak > 0 else ''}."
-    ]
 
 
 def _blocks(results: Results, options: Options) -> list[Block]:
@@ -181,7 +159,7 @@ def _head_facts(results: Results) -> Iterator[HeadFact]:
     for head, scores in head_values(relations["score"]).items():
         both = (scores, suppressions[head])
         best = [at for side in both for at in np.argsort(-side)[:_LISTED_PER_HEAD] if side[at] > 0]
-        rows = [[names[at], *(decimal(side[at]) for side in both)] for at in dict.fromkeys(best)]
+        rows = [[names[at], *(number(side[at]) for side in both)] for at in dict.fromkeys(best)]
         empty = [["none above 0" if np.isfinite(scores).any() else "not scored", "", ""]]
         columns = ["Relation", "Score", "Suppression"]
         yield HeadFact(head, Table("Relations", caption, columns, rows or empty))
@@ -196,7 +174,6 @@ RELATIONS = Topic(
     "Relations",
     ("relations",),
     _blocks,
-    _findings,
     order=120,
     head_facts=_head_facts,
     head_rankings=_head_rankings,

@@ -16,11 +16,11 @@ from sinklens.report.style import RESPONSE_LOOKS
 from sinklens.report.topic import HeadFact, Topic
 from sinklens.results.head_types import types_of
 from sinklens.results.lookup import Results
-from sinklens.results.wording import count, tally
+from sinklens.results.wording import count
 
 
 def response_map(responses: xr.Dataset, prose: bool = False) -> go.Figure:
-    """How each head treats the filler, or the `prose` control."""
+    """Map how each head treats the filler, or the `prose` control."""
     prefix = "prose_" if prose else ""
     types = types_of(responses, f"{prefix}response_type")
     figure = type_grid(types, RESPONSE_LOOKS, "undefined")
@@ -37,7 +37,7 @@ def response_map(responses: xr.Dataset, prose: bool = False) -> go.Figure:
 
 
 def stability_map(responses: xr.Dataset, prose: bool = False) -> go.Figure:
-    """The share of bootstrap resamples of the prompts in which each head keeps its type."""
+    """Map the share of bootstrap resamples of the prompts in which each head keeps its type."""
     prefix = "prose_" if prose else ""
     types = types_of(responses, f"{prefix}response_type")
     stability = responses[f"{prefix}stability"].where(types != "")
@@ -45,33 +45,6 @@ def stability_map(responses: xr.Dataset, prose: bool = False) -> go.Figure:
     # The scale stops short of white, which is an undefined head.
     colours = ["#3F007D", "#807DBA", style.PALE]
     return layer_head_map(stability, label, colorscale=colours, zmax=1, xgap=1, ygap=1)
-
-
-def _summary(responses: xr.Dataset) -> str:
-    types = responses["response_type"]
-    n_undefined = int((types == "").sum())
-    undefined = f" ({n_undefined} more are undefined)" if n_undefined else ""
-    return (
-        f"{count(types.size - n_undefined, 'head')}{undefined} divide into "
-        f"{tally(types, RESPONSE_LOOKS)}"
-    )
-
-
-def _under_prose(responses: xr.Dataset) -> str:
-    types = responses["response_type"]
-    same = (types == responses["prose_response_type"]) & (types != "")
-    return f"{int(same.sum()):,} of {int((types != '').sum()):,} keep their type under prose"
-
-
-def _findings(results: Results) -> list[str]:
-    if "census" in results and "displacement" in results:
-        return []  # the finding on displacement by type speaks for the filler
-    responses = results["responses"]
-    prose = f"; {_under_prose(responses)}" if "prose_response_type" in responses else ""
-    return [
-        "By how they treat the filler, in a taxonomy that is sinklens's own, "
-        f"{_summary(responses)}{prose}."
-    ]
 
 
 def _blocks(results: Results, options: Options) -> list[Chart]:
@@ -83,7 +56,7 @@ def _blocks(results: Results, options: Options) -> list[Chart]:
         "to the filler over that of uniform attention, the first rule that holds decides: absorb, "
         f"r ≥ {limits['absorb_ratio']:g}; redistribute, Jensen-Shannon divergence outside the "
         f"filler ≥ {limits['redistribute_js']:g} bits; avoid, r ≤ {limits['avoid_ratio']:g}; else "
-        f"neutral. The {_summary(responses)}."
+        "neutral."
         + ("" if has_stability else " With one prompt, their stability is unknown.")
         + ("" if has_prose else " The prose control was not run.")
     )
@@ -91,9 +64,8 @@ def _blocks(results: Results, options: Options) -> list[Chart]:
     charts = [Chart("Response types with the filler", caption, response_map(responses), half)]
     if has_prose:
         caption = (
-            "The same rules, with unrelated text of the filler's length in its place: "
-            f"{_under_prose(responses)}. Such a head's type does not depend on the filler's lack "
-            "of meaning."
+            "The same rules, with unrelated text of the filler's length in its place. Where a head "
+            "keeps its type, that type does not depend on the filler's lack of meaning."
         )
         figure = response_map(responses, prose=True)
         charts.append(Chart("Response types with prose", caption, figure, half_width=True))
@@ -122,7 +94,6 @@ RESPONSES = Topic(
     "Response types",
     ("responses",),
     _blocks,
-    _findings,
     order=130,
     head_facts=_head_facts,
     settings=partial(provenance_rows, labels={"redistribute_js": "Redistribute JS"}),
