@@ -70,7 +70,7 @@ def swapped(follows, keeps, correct=400, varied="left"):
         (answers(200, plain=200, filled=200), "undecided", "ceiling"),
         (answers(plain=396, filled=397), "undecided", "99.0% right without filler"),
         (answers(plain=400, filled=200), "no", "clear loss"),
-        (answers(plain=393, filled=400), "yes", "+1.8 points"),
+        (answers(plain=393, filled=400), "yes", "is +1.8 ["),
         (answers(plain=300, filled=200), "no", "clear loss"),
         (answers(200, plain=0, filled=0), "undecided", "no answer right"),
         (answers(plain=3, filled=3), "undecided", "floor"),

@@ -91,7 +91,7 @@ def one_letter_warning(result: xr.Dataset) -> str:
 
 
 def compare_accuracy(result: xr.Dataset) -> pd.DataFrame:
-    """Each condition's paired change in accuracy, beside what noise does.
+    """Return each condition's paired change in accuracy, beside what noise does.
 
     To the columns of `compare_conditions` it adds `flips`, the share of answers that turn from
     wrong to right or back; `noise_flips`, the same between the two conditions that `noise` names;
@@ -112,7 +112,9 @@ def compare_accuracy(result: xr.Dataset) -> pd.DataFrame:
     table = compare_conditions(result, variable)
     names = result["condition"].values.tolist()
     # Sample by sample, or order by order, since flips both ways cancel in a prompt's mean.
-    answers = next(result[x] for x in ("correct_by_order", "correct", variable) if x in result)
+    answers = next(
+        result[name] for name in ("correct_by_order", "correct", variable) if name in result
+    )
 
     def flips(first: str, second: str) -> float:
         return float(abs(answers.sel(condition=first) - answers.sel(condition=second)).mean())
@@ -127,7 +129,7 @@ def compare_accuracy(result: xr.Dataset) -> pd.DataFrame:
     needed = np.ceil(norm.ppf([0.975, 0.8]).sum() ** 2 * variances / GAIN**2)
     return table.assign(
         flips=[flips("plain", name) for name in table["condition"]],
-        noise_flips=np.mean([flips(*each) for each in couples]) if couples else np.nan,
+        noise_flips=np.mean([flips(*couple) for couple in couples]) if couples else np.nan,
         noise=noise if couples else "",
         prompts_needed=needed.sel(condition=table["condition"].tolist()).values,
     )

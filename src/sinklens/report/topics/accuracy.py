@@ -4,22 +4,8 @@ import pandas as pd
 import xarray as xr
 
 from sinklens.report.blocks import Table
-from sinklens.results.noise import (
-    compare_accuracy,
-    flips_in_words,
-    floor_or_ceiling,
-    has_noise_floor,
-    one_letter_warning,
-)
-from sinklens.results.wording import (
-    condition_label,
-    count,
-    number,
-    p_value,
-    percent,
-    points,
-    quote,
-)
+from sinklens.results.noise import compare_accuracy, has_noise_floor, one_letter_warning
+from sinklens.results.wording import condition_label, count, number, percent, points, quote
 
 
 def _noise_floor(change: pd.Series) -> str:
@@ -28,41 +14,20 @@ def _noise_floor(change: pd.Series) -> str:
     return "too few flips" if change.noise else "-"
 
 
-def change_sentence(result: xr.Dataset) -> str:
-    """It goes on from the accuracy without and with the filler."""
-    own = compare_accuracy(result).set_index("condition").loc["filled"]
-    flips = flips_in_words(own)
-    power = "no change could be shown reliably"
-    if own.detectable < 1:
-        power = f"a change of {number(100 * own.detectable)} points or more would show"
-    return (
-        f"a change of {quote(own, points)} points (exact {p_value(own.p_value)}). The filler flips "
-        f"{flips}. With "
-        f"{count(int(own.n_prompts), 'graded prompt')}, {power}; a gain of 2 points would need "
-        f"{own.prompts_needed:,.0f}."
-    )
-
-
-def undecided(accuracy: xr.DataArray, guessing: float = 0.0) -> str:
-    """Return sentences, led by a space, if a floor or a ceiling hides what the filler does."""
-    plain, filled = (accuracy.sel(condition=run, drop=True) for run in ("plain", "filled"))
-    cause = floor_or_ceiling(plain, [filled], guessing)
-    return f" Whether it helps is undecided. {cause}" if cause else ""
-
-
 def changes_table(result: xr.Dataset, title: str) -> Table:
+    """Return each condition's change in accuracy, with its test and its noise floor."""
     table = compare_accuracy(result)
     rows = [
         [
-            condition_label(own.condition),
-            quote(own, points),
-            number(own.p_value),
-            percent(own.flips),
-            _noise_floor(own),
-            number(100 * own.detectable) if own.detectable < 1 else "too few prompts",
-            f"{own.prompts_needed:,.0f}",
+            condition_label(change.condition),
+            quote(change, points),
+            number(change.p_value),
+            percent(change.flips),
+            _noise_floor(change),
+            number(100 * change.detectable) if change.detectable < 1 else "too few prompts",
+            number(change.prompts_needed),
         ]
-        for _, own in table.iterrows()
+        for _, change in table.iterrows()
     ]
     noise = table["noise"][0]
     floor = f"the same between {noise}" if noise else "not measured here: set noise_seeds to 2"

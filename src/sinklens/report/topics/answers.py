@@ -11,14 +11,12 @@ from sinklens.report.charts import Bars, draw, line_chart, lines_of, n_known
 from sinklens.report.selections import with_dimensions
 from sinklens.report.topic import PromptMeasure, Topic
 from sinklens.report.topics.accuracy import changes_table
-from sinklens.report.verdicts import filler_verdict, verdicts_across
 from sinklens.results.lookup import Results
 from sinklens.results.means import estimate
 from sinklens.results.paired import paired_summary
 from sinklens.results.wording import (
     count,
     number,
-    p_value,
     percent,
     points,
     prompt_column,
@@ -49,20 +47,20 @@ _COLOURS = (style.RED, style.SKY, style.ORANGE, style.GREEN, style.INK)
 
 
 def protocol_curves(protocol: xr.Dataset) -> go.Figure:
-    """Accuracy over the filler's length, from none: a line per filler and a panel per place."""
+    """Draw accuracy over the filler's length, with a line per filler and a panel per place."""
     protocol = with_dimensions(protocol)
     plain = protocol["plain_correct"].expand_dims(length=[0])
     correct = xr.concat([protocol["correct"], plain], "length").sortby("length")
     lengths = correct["length"].values
     # Lengths grow by multiples, and a log axis would have no room for 0.
-    x = np.log1p(lengths)
-    means = estimate(correct.to_dataset(name="correct"), "correct").assign_coords(length=x)
+    positions = np.log1p(lengths)
+    means = estimate(correct.to_dataset(name="correct"), "correct").assign_coords(length=positions)
     panels = {
         f"{place.capitalize()} the question": lines_of(means.sel(place=place), "filler", _COLOURS)
         for place in means["place"].values.tolist()
     }
     axis = style.ticks(lengths.tolist())
-    axis |= {"tickvals": x.tolist(), "range": [-0.2, x[-1] + 0.2]}
+    axis |= {"tickvals": positions.tolist(), "range": [-0.2, positions[-1] + 0.2]}
     figure = line_chart(panels, "length", "Accuracy", title="Filler length (tokens)", **axis)
     figure.update_traces(mode="lines+markers", selector={"mode": "lines"})
     return figure.update_yaxes(tickformat="~%")
@@ -70,19 +68,6 @@ def protocol_curves(protocol: xr.Dataset) -> go.Figure:
 
 def _trends(protocol: xr.Dataset, variable: str) -> pd.DataFrame:
     return paired_summary(protocol[variable]).to_dataframe(["filler", "place"])
-
-
-def _findings(results: Results) -> list[str]:
-    sentences = filler_verdict(results, "helps")
-    if "protocol" in results:
-        protocol = results["protocol"]
-        for filler, by_place in _trends(protocol, "correct_trend").groupby("filler", sort=False):
-            slopes = " and by ".join(
-                f"{quote(row, points)} points {place} the question ({p_value(row['p_value'])})"
-                for (_, place), row in by_place.iterrows()
-            )
-            sentences.append(f"Each doubling of the filler {filler} changes accuracy by {slopes}.")
-    return sentences
 
 
 def _protocol_blocks(protocol: xr.Dataset) -> list[Block]:
@@ -129,7 +114,7 @@ def _flipped(answers: xr.Dataset) -> Table:
     flipped = answers.isel(prompt=is_flipped.values)
     plain, filled = (flipped.sel(condition=name) for name in ("plain", "filled"))
     columns = [
-        flipped["prompt"].values,
+        flipped["prompt"].values.tolist(),
         flipped["question"].values,
         flipped["answer"].values,
         np.where(filled["correct"].values == 1, "right", "wrong"),
@@ -165,10 +150,7 @@ SHORT_ANSWERS = Topic(
     "Short answers",
     ("answers", "protocol"),
     _blocks,
-    _findings,
     order=1,
-    headline=lambda results: filler_verdict(results, "helps"),
-    across=lambda runs: verdicts_across(runs, "helps", rank=1),
     prompt_measures=(
         PromptMeasure(
             "answers", "correct", "Change in the short answer (points)", points, 15, is_change=True

@@ -14,10 +14,10 @@ from sinklens.report.charts import Bars, draw, line_chart, lines_of, n_known
 from sinklens.report.prompt.texts import has_prompt, shortened
 from sinklens.report.selections import with_dimensions
 from sinklens.report.topic import PromptMeasure, PromptPart, Topic
-from sinklens.report.topics.accuracy import change_sentence, changes_table, undecided
+from sinklens.report.topics.accuracy import changes_table
+from sinklens.results.findings.accuracy import cut_off
 from sinklens.results.lookup import Results
-from sinklens.results.means import changes, estimate
-from sinklens.results.statistics import pooled, share_interval
+from sinklens.results.statistics import pooled
 from sinklens.results.wording import (
     condition_label,
     count,
@@ -25,10 +25,7 @@ from sinklens.results.wording import (
     percent,
     points,
     quote,
-    quote_others,
     signed,
-    sureness,
-    without_and_with,
 )
 
 _MAX_SAMPLES = 8
@@ -71,27 +68,27 @@ _KL = Bars(
 
 
 def accuracy(behaviour: xr.Dataset) -> go.Figure:
-    """The share of right answers under each condition."""
+    """Draw the share of right answers under each condition."""
     return _ACCURACY.figure(_graded(behaviour, "accuracy"))
 
 
 def accuracy_change(behaviour: xr.Dataset) -> go.Figure:
-    """Each condition's paired change in accuracy from the plain run, in percentage points."""
+    """Draw each condition's paired change in accuracy from the plain run, in percentage points."""
     return _ACCURACY_CHANGE.figure(_graded(behaviour, "accuracy"))
 
 
 def answer_logprob_change(outputs: xr.Dataset) -> go.Figure:
-    """Each condition's paired change in the gold answer's log-probability."""
+    """Draw each condition's paired change in the gold answer's log-probability."""
     return _LOGPROB.figure(_graded(outputs, "answer_logprob"))
 
 
 def output_kl(outputs: xr.Dataset) -> go.Figure:
-    """Each condition's KL divergence from the plain run at the last prompt token."""
+    """Draw each condition's KL divergence from the plain run at the last prompt token."""
     return _KL.figure(with_dimensions(outputs).drop_sel(condition="plain"))
 
 
 def pass_at_k(behaviour: xr.Dataset) -> go.Figure:
-    """The chance that k samples hold a right answer, under each condition."""
+    """Draw the chance that k samples hold a right answer, under each condition."""
     shares = pooled(_graded(behaviour, "pass_at_k"), "pass_at_k")
     ticks = style.ticks(shares["k"].values.tolist())
     lines = lines_of(shares.assign_coords(k=ticks["tickvals"]), "condition")
@@ -108,42 +105,6 @@ def _graded(result: xr.Dataset, variable: str) -> xr.Dataset:
             "gold answers."
         )
     return result
-
-
-def _findings(results: Results) -> list[str]:
-    tellers = {"behaviour": _accuracy_finding, "outputs": _outputs_finding}
-    return [tell(results[name]) for name, tell in tellers.items() if name in results]
-
-
-def _accuracy_finding(behaviour: xr.Dataset) -> str:
-    tokens = count(int(behaviour.attrs["max_new_tokens"]), "token")
-    cut_off = without_and_with(_cut_off(behaviour)[["mean"]], of="generations")
-    limit = f"The limit of {tokens} cut off {cut_off}."
-    if not n_known(behaviour, "accuracy"):
-        return f"No prompt has a gold answer, so the generations are not graded. {limit}"
-    if "unreadable" in behaviour:
-        unread = behaviour["unreadable"].mean("prompt").to_series()
-        limit += (
-            f" No answer could be read in {percent(unread['plain'])} and "
-            f"{percent(unread['filled'])}, which count as wrong."
-        )
-    shares = without_and_with(estimate(behaviour, "accuracy")[["mean"]])
-    return f"Accuracy is {shares}: {change_sentence(behaviour)} {limit}"
-
-
-def _outputs_finding(outputs: xr.Dataset) -> str:
-    kl = estimate(outputs, "kl")
-    moved = (
-        "The filler moves the next token's distribution by a KL divergence of "
-        f"{quote(kl.sel(condition='filled'))} nats"
-    )
-    if not n_known(outputs, "answer_logprob"):
-        return f"{moved}.{quote_others(kl, number)}"
-    change = changes(outputs, "answer_logprob")
-    return (
-        f"{moved}. It changes the gold answer's log-probability by "
-        f"{quote(change.sel(condition='filled'), signed)} nats.{quote_others(change, signed)}"
-    )
 
 
 def _blocks(results: Results, options: Options) -> list[Block]:
@@ -170,7 +131,7 @@ def _table(behaviour: xr.Dataset) -> Table:
     cells = {"Condition": [condition_label(name) for name in names]}
     n_graded = n_known(behaviour, "accuracy")
     shares = {"Accuracy": pooled(behaviour, "accuracy")} if n_graded else {}
-    shares["Cut off"] = _cut_off(behaviour)
+    shares["Cut off"] = cut_off(behaviour)
     caption = (
         "Shares have Wilson's 95% intervals over prompts. 'Cut off' is the share of generations "
         f"that reached the limit of {count(int(behaviour.attrs['max_new_tokens']), 'token')}, "
@@ -186,47 +147,6 @@ def _table(behaviour: xr.Dataset) -> Table:
         cells[column] = [quote(share.sel(condition=name), percent) for name in names]
     rows = list(zip(*cells.values(), strict=True))
     return Table("Answers by condition", caption, list(cells), rows)
-
-
-def _cut_off(behaviour: xr.Dataset) -> xr.Dataset:
-    return share_interval((1 - behaviour["finished"]).mean("sample"))
-
-
-def _headline(results: Results) -> list[str]:
-    sentences = []
-    if "outputs" in results and n_known(results["outputs"], "kl"):
-        sentences.append(_outputs_headline(results["outputs"]))
-    if "behaviour" in results and n_known(results["behaviour"], "accuracy"):
-        sentences.append(_accuracy_headline(results["behaviour"]))
-    return sentences
-
-
-def _outputs_headline(outputs: xr.Dataset) -> str:
-    if not n_known(outputs, "answer_logprob"):
-        kl = quote(estimate(outputs, "kl").sel(condition="filled"))
-        return f"The filler moves the next token's distribution by a KL divergence of {kl} nats."
-    change = changes(outputs, "answer_logprob")
-    filled = change.sel(condition="filled")
-    prose = ""
-    if "prose" in change["condition"].values:
-        prose = f" Prose in its place gives {quote(change.sel(condition='prose'), signed)}."
-    return (
-        f"The filler changes the gold answer's log-probability by {quote(filled, signed)} nats, "
-        f"{sureness(filled)}.{prose}"
-    )
-
-
-def _accuracy_headline(behaviour: xr.Dataset) -> str:
-    both = behaviour.sel(condition=["plain", "filled"])
-    change = changes(both, "accuracy").sel(condition="filled")
-    sentence = f"Accuracy changes by {quote(change, points)} points, {sureness(change)}."
-    if (share := 1 - float(both["finished"].mean())) <= 0.5:
-        return sentence + undecided(behaviour["accuracy"])
-    which = "every generation" if share == 1 else f"{percent(share)} of the generations"
-    limit = f"limit of {count(int(behaviour.attrs['max_new_tokens']), 'token')} cut off {which}"
-    if both["accuracy"].max() > 0:
-        return f"{sentence} But the {limit}."
-    return f"The {limit}, so accuracy tells nothing here."
 
 
 def _prompt_part(behaviour: xr.Dataset | None, prompt: int) -> PromptPart:
@@ -266,9 +186,7 @@ BEHAVIOUR = Topic(
     "Behaviour",
     ("behaviour", "outputs"),
     _blocks,
-    _findings,
     order=70,
-    headline=_headline,
     prompt_measures=(
         PromptMeasure(
             "behaviour", "accuracy", "Change in accuracy (points)", points, rank=10, is_change=True

@@ -13,20 +13,18 @@ from sinklens.report.blocks import Block, Chart, Options, Table
 from sinklens.report.charts import Bars, draw, line_chart, lines_of, n_known
 from sinklens.report.prompt.texts import has_prompt
 from sinklens.report.topic import PromptMeasure, PromptPart, Topic
-from sinklens.report.topics.accuracy import change_sentence, changes_table, undecided
+from sinklens.report.topics.accuracy import changes_table
+from sinklens.results.findings.accuracy import guessing
 from sinklens.results.lookup import Results
-from sinklens.results.means import changes, estimate
+from sinklens.results.means import estimate
 from sinklens.results.noise import one_letter_warning
 from sinklens.results.wording import (
-    PLACES,
     condition_label,
     count,
     percent,
     points,
     prompt_column,
     quote,
-    sureness,
-    without_and_with,
 )
 
 _FEWEST_ROWS, _MOST_ROWS, _QUESTION_CHARACTERS = 48, 300, 300
@@ -36,7 +34,7 @@ _SHARES = {
     "Letters' probability": "choice_mass",
     "Right letter's share of it": "right_probability",
 }
-_BARS = (
+_ACCURACY_BARS = (
     Bars(
         "condition",
         "correct",
@@ -54,19 +52,19 @@ _BARS = (
         label="Change in accuracy (points)",
         caption="Above 0, the condition helps.",
     ),
-    Bars(
-        "condition",
-        "choice_mass",
-        tickformat="~%",
-        title="The letters' total probability",
-        label="Probability",
-        caption="How ready the model is to answer with a letter at all.",
-    ),
+)
+_MASS_BARS = Bars(
+    "condition",
+    "choice_mass",
+    tickformat="~%",
+    title="The letters' total probability",
+    label="Probability",
+    caption="How ready the model is to answer with a letter at all.",
 )
 
 
 def letter_shares(choices: xr.Dataset) -> go.Figure:
-    """Each letter's share of the predictions, under each condition."""
+    """Draw each letter's share of the predictions, under each condition."""
     shares = estimate(choices, "predicted")
     ticks = style.ticks(shares["choice"].values.tolist())
     lines = lines_of(shares.assign_coords(choice=ticks["tickvals"]), "condition")
@@ -74,60 +72,28 @@ def letter_shares(choices: xr.Dataset) -> go.Figure:
     return figure.update_yaxes(tickformat="~%").update_layout(height=300)
 
 
-def guessing(choices: xr.Dataset) -> float:
-    """The accuracy of a letter picked at random."""
-    return float((1 / choices["choice_logprob"].count("choice")).mean())
-
-
-def _findings(results: Results) -> list[str]:
-    choices = results["choices"]
-    shares = estimate(choices, "predicted")["mean"]
-    liked = [
-        f"{own.idxmax().item()} ({percent(float(own.max()))})"
-        for own in (shares.sel(condition=name) for name in ("plain", "filled"))
-    ]
-    mass = without_and_with(estimate(choices, "choice_mass")[["mean"]], of="the probability")
-    form = (
-        f"The letters get {mass}. "
-        f"The commonest prediction is {liked[0]} without it and {liked[1]} with it."
-    )
-    if not n_known(choices, "correct"):
-        return [form]
-    asked = f" on {choices.attrs['own_prompts']}" if "own_prompts" in choices.attrs else ""
-    accuracy = without_and_with(estimate(choices, "correct")[["mean"]])
-    chance = f"Guessing would get {percent(guessing(choices))}."
-    return [
-        f"Multiple-choice accuracy{asked} is {accuracy}: {change_sentence(choices)}"
-        + one_letter_warning(choices),
-        f"{chance} {form}",
-    ]
-
-
 def _blocks(results: Results, options: Options) -> list[Block]:
     choices = results["choices"]
     orders = (
         "Each question was asked with every choice in first place, so a model with no liking for a "
-        "letter would give the "
-        "same share to those that every question has."
+        "letter would give the same share to those that every question has."
         if choices.attrs["rotated"] == "yes"
         else "A shift towards one letter can pass for skill; rotating the choices tells them apart."
     )
-    charts = draw(choices, *_BARS)
+    charts = draw(choices, *_ACCURACY_BARS)
     if n_known(choices, "correct"):
         charts[0].figure.add_hline(guessing(choices), line={"dash": "dot", "width": 1})
     warning = one_letter_warning(choices)
-    blocks: list[Block] = [
-        replace(chart, caption=chart.caption + warning) if "accuracy" in chart.title else chart
-        for chart in charts
-    ]
+    blocks: list[Block] = [replace(chart, caption=chart.caption + warning) for chart in charts]
+    blocks += draw(choices, _MASS_BARS)
     blocks.append(Chart("Each letter's share", orders, letter_shares(choices), half_width=True))
     means = {
         key: estimate(choices, name) for key, name in _SHARES.items() if n_known(choices, name)
     }
-    rows = [
-        [condition_label(name), *(quote(x.sel(condition=name), percent) for x in means.values())]
-        for name in choices["condition"].values.tolist()
-    ]
+    rows = []
+    for name in choices["condition"].values.tolist():
+        shares = [quote(share.sel(condition=name), percent) for share in means.values()]
+        rows.append([condition_label(name), *shares])
     caption = (
         "Accuracy compares the letters alone, so format cannot move it. 'Right among all tokens' "
         "also asks that the likeliest token be a letter: a change there that accuracy lacks is "
@@ -145,9 +111,11 @@ def _questions(choices: xr.Dataset) -> Table:
     plain, filled = (chosen.sel(condition=name).values for name in ("plain", "filled"))
     n_changed = int((plain != filled).sum())
     questions = [
-        shorten(x, _QUESTION_CHARACTERS, placeholder=" …") for x in choices["question"].values
+        shorten(question, _QUESTION_CHARACTERS, placeholder=" …")
+        for question in choices["question"].values
     ]
-    columns = choices["prompt"].values, questions, choices["answer"].values, plain, filled
+    prompts = choices["prompt"].values.tolist()
+    columns = prompts, questions, choices["answer"].values, plain, filled
     rows = sorted(zip(*columns, strict=True), key=lambda row: row[-1] == row[-2])
     caption = (
         f"The filler changes the letter of {count(n_changed, 'question')}, which come first. "
@@ -156,24 +124,6 @@ def _questions(choices: xr.Dataset) -> Table:
     headings = [prompt_column(choices), "Question", "Gold", "Letter, plain", "Letter, filler"]
     n_shown = min(max(n_changed, _FEWEST_ROWS), _MOST_ROWS)
     return Table("Each question", caption, headings, rows, n_shown)
-
-
-def _headline(results: Results) -> list[str]:
-    choices = results["choices"]
-    if not n_known(choices, "correct"):
-        return []
-    shares = without_and_with(estimate(choices, "correct")[["mean"]], of="questions")
-    change = changes(choices, "correct").sel(condition="filled")
-    place = PLACES.get(choices.attrs.get("place", ""))
-    apart = ""
-    if place and "own_prompts" in choices.attrs:
-        apart = f" (sinklens's questions, filler {place})"
-    return [
-        f"In multiple choice{apart} it gets right {shares}, where guessing gets "
-        f"{percent(guessing(choices))}: {quote(change, points)} points, {sureness(change)}."
-        + undecided(choices["correct"], guessing(choices))
-        + one_letter_warning(choices)
-    ]
 
 
 def _prompt_part(choices: xr.Dataset, prompt: int) -> PromptPart:
@@ -196,9 +146,7 @@ CHOICES = Topic(
     "Multiple choice",
     ("choices",),
     _blocks,
-    _findings,
     order=80,
-    headline=_headline,
     prompt_measures=(
         PromptMeasure(
             "choices",

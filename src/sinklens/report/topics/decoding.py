@@ -8,8 +8,7 @@ from sinklens.errors import SinklensError, check_choice
 from sinklens.report.blocks import Block, Chart, Note, Options, Table
 from sinklens.report.charts import layer_head_map
 from sinklens.report.topic import Topic
-from sinklens.report.verdicts import filler_verdict, verdicts_across
-from sinklens.results.filler_verdicts import WRITTEN, is_found
+from sinklens.results.findings.filler import is_found
 from sinklens.results.lookup import Results
 from sinklens.results.upgrade import as_current
 from sinklens.results.wording import count, number, percent, prompt_column
@@ -24,7 +23,7 @@ _READERS = {
 def decoding_map(
     decoded: xr.Dataset, intermediate: str | None = None, method: str = "lens"
 ) -> go.Figure:
-    """How well one intermediate is read, by layer and filler position; by default, the first.
+    """Draw how well one intermediate is read, by layer and position; by default, the first.
 
     A dot marks the cells above the threshold. Q and A are the last tokens of the question and of
     the prompt. `method` is the reader: "lens" or "probe".
@@ -38,7 +37,7 @@ def decoding_map(
     inside = chosen["accuracy"].assign_coords(position=chosen["position"].astype(str))
     outside = chosen["outside_accuracy"].rename(outside="position")
     outside = outside.assign_coords(
-        position=[_OUTSIDE_LABELS[x] for x in outside["position"].values]
+        position=[_OUTSIDE_LABELS[name] for name in outside["position"].values]
     )
     cells = xr.concat(
         [outside.sel(position=["Q"]), inside, outside.sel(position=["A"])], "position"
@@ -104,40 +103,12 @@ def _thresholds(decoded: xr.Dataset) -> Table:
     )
 
 
-def _cautions(decoded: xr.Dataset) -> list[str]:
-    sentences = []
-    for name in decoded["intermediate"].values.tolist():
-        facts = decoded.sel(intermediate=name)
-        if facts["written"] >= WRITTEN:
-            sentences.append(
-                f"The value of {name!r} is written in {percent(float(facts['written']))} of the "
-                "questions, so it can be copied and need not be computed."
-            )
-        if facts["n_sharing_token"]:
-            sentences.append(
-                f"{int(facts['n_sharing_token'])} of the {int(facts['n_values'])} values of "
-                f"{name!r} share a first token with another, so the lens cannot tell them apart."
-            )
-    return sentences
-
-
 def _top_tokens(decoded: xr.Dataset) -> Table:
-    cells = zip(
-        *(decoded[f"top_{name}"].values.tolist() for name in ("token", "excess", "layer")),
-        strict=True,
-    )
+    columns = ["question", "top_token", "top_excess", "top_layer"]
+    tokens = decoded[columns].to_dataframe(decoded["top_token"].dims).reset_index()
     rows = [
-        [
-            prompt,
-            question,
-            ", ".join(
-                f"{token!r} (+{percent(excess)}, after layer {layer})"
-                for token, excess, layer in zip(*of_prompt, strict=True)
-            ),
-        ]
-        for prompt, question, of_prompt in zip(
-            decoded["prompt"].values, decoded["question"].values, cells, strict=True
-        )
+        [top.prompt, top.question, repr(top.top_token), percent(top.top_excess), top.top_layer]
+        for top in tokens.itertuples()
     ]
     caption = (
         "The tokens whose lens probability, somewhere in the filler, is furthest above its mean "
@@ -146,14 +117,9 @@ def _top_tokens(decoded: xr.Dataset) -> Table:
     return Table(
         "What stands out in each filler",
         caption,
-        [prompt_column(decoded), "Question", "Tokens"],
+        [prompt_column(decoded), "Question", "Token", "Above its mean", "After layer"],
         rows,
     )
-
-
-def _findings(results: Results) -> list[str]:
-    decoded = results["decode"]
-    return filler_verdict(results, "holds") + (_cautions(decoded) if "accuracy" in decoded else [])
 
 
 def _blocks(results: Results, options: Options) -> list[Block]:
@@ -167,12 +133,4 @@ def _blocks(results: Results, options: Options) -> list[Block]:
     return [*blocks, _thresholds(decoded)]
 
 
-DECODING = Topic(
-    "Decoding the filler",
-    ("decode",),
-    _blocks,
-    _findings,
-    order=2,
-    headline=lambda results: filler_verdict(results, "holds"),
-    across=lambda runs: verdicts_across(runs, "holds", rank=2),
-)
+DECODING = Topic("Decoding the filler", ("decode",), _blocks, order=2)

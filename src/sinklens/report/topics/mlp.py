@@ -14,17 +14,10 @@ from sinklens.report.heads import list_numbers
 from sinklens.report.selections import with_dimensions
 from sinklens.report.settings import provenance_rows
 from sinklens.report.topic import Topic
+from sinklens.results.findings.activations import SCOPES, STATISTICS
 from sinklens.results.lookup import Results
-from sinklens.results.means import FALSE_DISCOVERY_RATE, can_discover_one, changes, estimate
-from sinklens.results.verdicts import judge_claims
-from sinklens.results.wording import count, listed, quote, signed
+from sinklens.results.means import FALSE_DISCOVERY_RATE, can_discover_one, estimate
 
-STATISTICS = {
-    "near_zero": "near-zero share",
-    "l1": "mean size",
-    "l2": "root mean square",
-    "gini": "Gini coefficient",
-}
 # What each statistic is, and what the paper claims of it.
 _READING = {
     "near_zero": ("The share of activations below the plain run's median size.", "a fall"),
@@ -32,12 +25,11 @@ _READING = {
     "l2": ("The activations' root mean square (L2).", "a rise"),
     "gini": ("The Gini coefficient of the activations' sizes.", "a fall, a smoother spread,"),
 }
-_SCOPES = {"question": "on question tokens", "all": "on all tokens, the filler's own among them"}
 _RATE = f"a false discovery rate of {FALSE_DISCOVERY_RATE:.0%}"
 
 
 def mlp_change(mlp: xr.Dataset, variable: str = "near_zero") -> go.Figure:
-    """The paired change from the plain run in `near_zero`, `l1`, `l2` or `gini`, by layer.
+    """Draw the paired change from the plain run in `near_zero`, `l1`, `l2` or `gini`, by layer.
 
     A strip above marks the layers that are significant after false-discovery control.
     """
@@ -65,7 +57,7 @@ def mlp_change(mlp: xr.Dataset, variable: str = "near_zero") -> go.Figure:
 
 
 def mlp_histogram(mlp: xr.Dataset, layer: int | None = None) -> go.Figure:
-    """Each condition's histogram of the activations' sizes in `layer`; by default, the first."""
+    """Draw each condition's histogram of activation sizes in `layer`; by default, the first."""
     mlp = with_dimensions(mlp)
     layers = mlp["layer"].values.tolist()
     layer = min(layers) if layer is None else layer
@@ -80,49 +72,23 @@ def mlp_histogram(mlp: xr.Dataset, layer: int | None = None) -> go.Figure:
     return figure.update_xaxes(hoverformat=".2g").update_traces(mode="lines", line_shape="hvh")
 
 
-def _first_is_fixed(mlp: xr.Dataset) -> bool:
-    return "does not apply" in judge_claims(mlp)["verdict"].values
-
-
-def _findings(results: Results) -> list[str]:
-    mlp = results["mlp"]
-    first, scope = int(mlp["layer"].min()), _SCOPES[mlp.attrs["token_scope"]]
-    filled = {name: changes(mlp, name).sel(condition="filled") for name in STATISTICS}
-    quoted = listed(
-        f"the {STATISTICS[name]} by {quote(change.sel(layer=first), signed)}"
-        for name, change in filled.items()
-    )
-    opening = f"In the MLP of layer {first}, {scope}, the filler changes {quoted}."
-    if _first_is_fixed(mlp):
-        fixed = (
-            "This model's first MLP never sees attention, so no filler can change it at a question "
-            "token, and the paper's claim about it does not apply."
-        )
-        opening = fixed if mlp.attrs["token_scope"] == "question" else f"{fixed} {opening}"
-    n_significant = int((filled["near_zero"]["q_value"] < FALSE_DISCOVERY_RATE).sum())
-    return [
-        f"{opening} The near-zero share changes significantly in {n_significant} of "
-        f"{count(mlp.sizes['layer'], 'layer')}, at {_RATE}."
-    ]
-
-
 def _blocks(results: Results, options: Options) -> list[Chart]:
     mlp = results["mlp"]
-    scope, is_fixed = _SCOPES[mlp.attrs["token_scope"]], _first_is_fixed(mlp)
+    scope, is_fixed = SCOPES[mlp.attrs["token_scope"]], "first_mlp" in mlp.attrs
     method = (
         f"Changes from the plain run are paired by prompt, {scope}. {INTERVALS} Squares mark "
         f"layers where a sign test is significant at {_RATE} over layers, in a row for each line."
     )
     if not can_discover_one(mlp.sizes["prompt"], mlp.sizes["layer"]):
         method += " With so few prompts, a change in one layer alone cannot earn a square."
-    here = ", which does not apply to this model" * is_fixed
+    here = ", which does not apply to this model" if is_fixed else ""
     charts = []
     for name, (what, claim) in _READING.items():
         caption = f"{what} The paper claims {claim} in the first layer{here}. {method}"
         charts.append(Chart(f"Change in {STATISTICS[name]}", caption, mlp_change(mlp, name), True))
     # In a first layer that cannot change, every histogram would be the same.
     layers = sorted(mlp["layer"].values.tolist())
-    layer = layers[1] if is_fixed and layers[1:] else layers[0]
+    layer = layers[1] if is_fixed and layers[0] == 0 and layers[1:] else layers[0]
     caption = (
         f"Sizes after the MLP's non-linearity (act(gate) in a gated MLP), {scope}, averaged over "
         "prompts. Bins are even on the log axis, and the outermost also hold what lies beyond "
@@ -138,7 +104,6 @@ MLP = Topic(
     "MLP activations",
     ("mlp",),
     _blocks,
-    _findings,
     order=60,
     settings=partial(provenance_rows, unlisted=("token_scope",)),
 )

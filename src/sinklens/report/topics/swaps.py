@@ -7,7 +7,6 @@ from sinklens.report import style
 from sinklens.report.blocks import Block, Chart, Note, Options, Table
 from sinklens.report.charts import Line, bar_chart, n_known
 from sinklens.report.topic import Topic
-from sinklens.report.verdicts import filler_verdict, verdicts_across
 from sinklens.results.lookup import Results
 from sinklens.results.statistics import share_interval
 from sinklens.results.wording import count, percent, quote
@@ -27,7 +26,7 @@ _BY_DONOR = {
 
 
 def swap_rates(swapped: xr.Dataset) -> go.Figure:
-    """How often a prompt gets its own answer and its donor's, without the swap and with it."""
+    """Draw how often a prompt gets its own answer and its donor's, without and with the swap."""
     bars = [
         Line(label, share_interval(swapped[name]), colour)
         for name, (label, colour) in _BARS.items()
@@ -36,7 +35,7 @@ def swap_rates(swapped: xr.Dataset) -> go.Figure:
 
 
 def _by_donor(swapped: xr.Dataset) -> dict[str, xr.Dataset]:
-    """Group the prompts by the intermediates in which their donors differ."""
+    """Return the prompts, grouped by the intermediates in which their donors differ."""
     varied = swapped["varied"].values
     kinds = sorted(set(varied.tolist()) - {""}, key=lambda kind: (kind.count(", "), kind))
     return {kind: swapped.isel(prompt=varied == kind) for kind in kinds}
@@ -44,18 +43,6 @@ def _by_donor(swapped: xr.Dataset) -> dict[str, xr.Dataset]:
 
 def _rate(swapped: xr.Dataset, name: str) -> str:
     return quote(share_interval(swapped[name]), percent) if n_known(swapped, name) else "–"
-
-
-def _findings(results: Results) -> list[str]:
-    sentences = filler_verdict(results, "uses")
-    for kind, part in _by_donor(results["swap"]).items():
-        if n_known(part, "holding_follows_donor"):
-            sentences.append(
-                f"Where the donor differs in {kind!r} alone, swapping the positions that hold it "
-                f"gives the donor's answer in {_rate(part, 'holding_follows_donor')} of prompts, "
-                f"and swapping the others in {_rate(part, 'other_follows_donor')}."
-            )
-    return sentences
 
 
 def _blocks(results: Results, options: Options) -> list[Block]:
@@ -88,12 +75,4 @@ def _blocks(results: Results, options: Options) -> list[Block]:
     return blocks
 
 
-SWAPS = Topic(
-    "Swapping the filler",
-    ("swap",),
-    _blocks,
-    _findings,
-    order=3,
-    headline=lambda results: filler_verdict(results, "uses"),
-    across=lambda runs: verdicts_across(runs, "uses", rank=3),
-)
+SWAPS = Topic("Swapping the filler", ("swap",), _blocks, order=3)

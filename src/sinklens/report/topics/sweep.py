@@ -16,7 +16,7 @@ from sinklens.results.lookup import Results
 from sinklens.results.means import dose_means
 from sinklens.results.noise import one_letter_warning
 from sinklens.results.variables import Interval, interval_of
-from sinklens.results.wording import Form, count, number, percent, quote, signed
+from sinklens.results.wording import count, percent
 
 _LABELS = {
     "accuracy_change": "Change in accuracy (points)",
@@ -44,7 +44,7 @@ _COLOURS = (style.RED, style.SKY, style.ORANGE, style.GREEN, style.INK)
 def dose_response(
     sweep: xr.Dataset, variable: str = "kl", revision: str | None = None
 ) -> go.Figure:
-    """`variable` over length: a line per filler and a panel per place.
+    """Draw `variable` over length, with a line per filler and a panel per place.
 
     If revisions were swept, it is that of `revision`; by default, the last.
     """
@@ -54,14 +54,14 @@ def dose_response(
         check_choice("revision", revision or revisions[-1], revisions)
         sweep = sweep.sel(revision=revision or revisions[-1])
     # Lengths grow by multiples, and a log axis would have no room for 0.
-    x = np.log1p(sweep["length"].values)
-    return _panels(sweep, variable, "length", x, "Filler length (tokens)")
+    positions = np.log1p(sweep["length"].values)
+    return _panels(sweep, variable, "length", positions, "Filler length (tokens)")
 
 
 def revision_response(
     sweep: xr.Dataset, variable: str = "kl", length: int | None = None
 ) -> go.Figure:
-    """`variable` over revisions, in their given order, at `length`; by default, the longest."""
+    """Draw `variable` over revisions, in their order, at `length`; by default, the longest."""
     sweep = with_dimensions(sweep)
     lengths = sweep["length"].values.tolist()
     if length is not None and length not in lengths:
@@ -77,62 +77,20 @@ def _revisions(sweep: xr.Dataset) -> list[str]:
 
 
 def _panels(
-    sweep: xr.Dataset, variable: str, along: str, x: Real[np.ndarray, " point"], title: str
+    sweep: xr.Dataset, variable: str, along: str, positions: Real[np.ndarray, " point"], title: str
 ) -> go.Figure:
     check_choice("variable", variable, [name for name in _WORDS if name in sweep])
-    means = dose_means(sweep, variable).assign_coords({along: x})
+    means = dose_means(sweep, variable).assign_coords({along: positions})
     panels = {
         f"Place: {place}": lines_of(means.sel(place=place), "filler", _COLOURS)
         for place in means["place"].values.tolist()
     }
     axis = style.ticks(sweep[along].values.tolist())
-    axis |= {"title": title, "tickvals": x.tolist(), "range": [x[0] - 0.2, x[-1] + 0.2]}
-    figure = line_chart(panels, along, _LABELS[variable], 0.0 if len(x) > 1 else 0.04, **axis)
+    axis |= {"title": title, "tickvals": positions.tolist()}
+    axis["range"] = [positions[0] - 0.2, positions[-1] + 0.2]
+    gap = 0.0 if len(positions) > 1 else 0.04
+    figure = line_chart(panels, along, _LABELS[variable], gap, **axis)
     return figure.update_traces(mode="lines+markers", selector={"mode": "lines"})
-
-
-def _findings(results: Results) -> list[str]:
-    sweep, at = results["sweep"].sortby("length"), ""
-    if "revision" in sweep.dims:
-        sweep = sweep.isel(revision=-1)
-        at = f" at revision {sweep['revision'].item()}"
-    # The first filler, not the strongest: picking by the result would flatter it.
-    first = sweep.isel(filler=0)
-    return [_at_ends(first.sel(place=place), at) for place in first["place"].values.tolist()]
-
-
-def _at_ends(series: xr.Dataset, at: str) -> str:
-    """Say what the shortest and the longest filler do, in one place."""
-    lengths = [length for length in series["length"].values.tolist() if length] or [0]
-
-    def at_ends(variable: str, form: Form, unit: str) -> str:
-        means = dose_means(series, variable)
-        return " and ".join(
-            f"{quote(means.sel(length=length), form)} {unit} at {count(length, 'token')}"
-            for length in sorted({lengths[0], lengths[-1]})
-        )
-
-    sentence = (
-        f"In the sweep{at}, {series['filler'].item()} as filler (place: {series['place'].item()}) "
-        f"gives a KL divergence of {at_ends('kl', number, 'nats')}."
-    )
-    if series["answer_logprob_change"].notnull().any():
-        sentence += (
-            " It changes the gold answer's log-probability by "
-            f"{at_ends('answer_logprob_change', signed, 'nats')}."
-        )
-    for name in ("accuracy_change", "correct_change"):
-        if n_known(series, name):
-            sentence += f" {_WORDS[name][0]} changes by {at_ends(name, signed, 'points')}."
-    return sentence + one_letter_warning(series)
-
-
-def _headline(results: Results) -> list[str]:
-    """A sweep speaks up unless another analysis answers the same question."""
-    others = [each for name, each in results.items() if name != "sweep"]
-    if any(each.attrs["question"] == results["sweep"].attrs["question"] for each in others):
-        return []
-    return _findings(results)
 
 
 def _flips(sweep: xr.Dataset, variable: str) -> str:
@@ -160,10 +118,10 @@ def _blocks(results: Results, options: Options) -> list[Chart]:
             f"{count(n_known(sweep, name), 'prompt')}.{_flips(sweep, name)}",
             (dose_response if by == "length" else revision_response)(sweep, name),
             half_width=sweep.sizes["place"] == 1,
-            starts_row=at == 0,
+            starts_row=number == 0,
         )
         for by, method in kinds
-        for at, name in enumerate(name for name in _WORDS if n_known(sweep, name))
+        for number, name in enumerate(name for name in _WORDS if n_known(sweep, name))
     ]
 
 
@@ -173,6 +131,4 @@ def _settings(sweep: xr.Dataset) -> dict[str, str]:
     return provenance_rows(sweep) | {"Sweep": "\n".join(lines)}
 
 
-SWEEP = Topic(
-    "Sweep", ("sweep",), _blocks, _findings, order=90, headline=_headline, settings=_settings
-)
+SWEEP = Topic("Sweep", ("sweep",), _blocks, order=90, settings=_settings)

@@ -3,32 +3,29 @@
 Does it help? Does it hold anything? Does the answer use what it holds?
 """
 
+from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass, replace
-from math import nan
+from functools import partial
+from typing import Any
 
 import numpy as np
 import pandas as pd
 import xarray as xr
 
 from sinklens.errors import SinklensError
-from sinklens.results.lookup import is_result_of
+from sinklens.results.experiment import Experiment, experiment_of
+from sinklens.results.findings.finding import Control, Estimate, Finding, Unit
+from sinklens.results.lookup import Results, is_result_of
 from sinklens.results.noise import GAIN, floor_or_ceiling
 from sinklens.results.paired import LEVEL, paired_summary
 from sinklens.results.statistics import share_interval
 from sinklens.results.upgrade import as_current
+from sinklens.results.wording import percent, points, quote
 
-QUESTIONS = {
-    "helps": "Does the filler help?",
-    "holds": "Does it hold anything?",
-    "uses": "Does the answer use it?",
-}
-ANSWERED_BY = {"helps": ("answers", "protocol"), "holds": ("decode",), "uses": ("swap",)}
-JUDGED = tuple(name for names in ANSWERED_BY.values() for name in names)
-LOSS_FOUND = "There is a clear loss"
-WRITTEN = 0.9
-"""An intermediate counts as written in the prompt if this share of the questions have its value."""
-
+# An intermediate counts as written in the prompt if this share of the questions have its value.
+_WRITTEN = 0.9
 _FEWEST_PROMPTS = 20
+_TOO_FEW = f"A verdict takes {_FEWEST_PROMPTS} prompts, and there are"
 _FEWEST_PROBLEMS_FOR_NO = 100
 _HIGHEST_THRESHOLD_FOR_NO = 0.9
 _FEWEST_PROMPTS_PER_VALUE = 5
@@ -39,17 +36,51 @@ _LAYOUT = ("template", "instruction", "examples", "fill_examples", "chat_templat
 
 
 @dataclass(frozen=True)
-class _Answer:
-    verdict: str
-    reason: str
-    mean: float = nan
-    ci_low: float = nan
-    ci_high: float = nan
-    measured: bool = True
+class _Question:
+    words: str
+    evidence: str
+    analyses: tuple[str, ...]
+    takes: str
+
+
+_QUESTIONS = {
+    "helps": _Question(
+        "Does the filler help?",
+        "short-answers",
+        ("answers", "protocol"),
+        "measure_answers or measure_protocol, with a filler",
+    ),
+    "holds": _Question(
+        "Does it hold anything?", "decoding-the-filler", ("decode",), "decode_filler"
+    ),
+    "uses": _Question("Does the answer use it?", "swapping-the-filler", ("swap",), "swap_filler"),
+}
+
+
+def findings(results: Results) -> list[Finding]:
+    """Return the verdicts that these results give, and then what bears on them."""
+    judged = _by_analysis(results.values())
+    found = _verdicts(judged)
+    if "decode" in judged:
+        found += _cautions(judged["decode"])
+    return found
+
+
+def unanswered(results: Results, reasons: Mapping[str, str]) -> list[Finding]:
+    """Return "undecided" for each of the three questions that was asked and got no result.
+
+    `reasons` says, for each analysis that failed or was undefined, why.
+    """
+    found = []
+    for key, question in _QUESTIONS.items():
+        causes = [reasons[name] for name in question.analyses if name in reasons]
+        if causes and not any(name in results for name in question.analyses):
+            found.append(_answer(key, Experiment(), "undecided", causes[0]))
+    return found
 
 
 def judge_filler(*results: xr.Dataset | None) -> pd.DataFrame:
-    """A row each for `helps`, `holds` and `uses`, whose `verdict` is "yes", "no" or "undecided".
+    """Return rows `helps`, `holds` and `uses`, whose `verdict` is "yes", "no" or "undecided".
 
     `reason` gives the evidence in plain sentences. `mean`, with any interval, is the change in
     accuracy, the best cell's accuracy, and the rise in how often the donor's answer is given.
@@ -58,20 +89,45 @@ def judge_filler(*results: xr.Dataset | None) -> pd.DataFrame:
         results: Any of those of `measure_answers`, `measure_protocol`, `decode_filler` and
             `swap_filler`, in any order. A question whose results are missing is undecided.
     """
-    found = _by_analysis(results)
-    answers = {
-        "helps": _helps(found.get("answers"), found.get("protocol")),
-        "holds": _holds(found.get("decode")),
-        "uses": _uses(found.get("swap")),
-    }
-    if first := next((name for name, answer in answers.items() if answer.measured), None):
-        reason = " ".join([answers[first].reason, *_of_the_prompts(list(found.values()))])
-        answers[first] = replace(answers[first], reason=reason)
-    rows = [{"question": QUESTIONS[name], **asdict(answer)} for name, answer in answers.items()]
-    return pd.DataFrame(rows, index=list(answers))
+    found = {finding.key: finding for finding in _verdicts(_by_analysis(results))}
+    rows = []
+    for key, question in _QUESTIONS.items():
+        lacking = f"It was not measured: that takes {question.takes}."
+        finding = found.get(key) or _answer(key, Experiment(), "undecided", lacking)
+        words = {"question": finding.question, "verdict": finding.verdict, "reason": finding.reason}
+        rows.append(words | asdict(finding.estimate) | {"measured": key in found})
+    return pd.DataFrame(rows, index=list(_QUESTIONS))
 
 
-def _by_analysis(results: tuple[object, ...]) -> dict[str, xr.Dataset]:
+def _answer(
+    key: str, experiment: Experiment, verdict: str, *sentences: str, **fields: Any
+) -> Finding:
+    """Return the finding that answers one of the three questions, with these as its note."""
+    return Finding(
+        key=key,
+        question=_QUESTIONS[key].words,
+        experiment=experiment,
+        evidence=_QUESTIONS[key].evidence,
+        verdict=verdict,
+        note=" ".join(sentences),
+        is_headline=True,
+        **fields,
+    )
+
+
+def _verdicts(judged: Results) -> list[Finding]:
+    found = _helps(judged.get("answers"), judged.get("protocol"))
+    if "decode" in judged:
+        found.append(_holds(judged["decode"]))
+    if "swap" in judged:
+        found.append(_uses(judged["swap"]))
+    if found:
+        found[0] = replace(found[0], note=" ".join([found[0].note, *_of_the_prompts(judged)]))
+    return found
+
+
+def _by_analysis(results: Iterable[object]) -> dict[str, xr.Dataset]:
+    analyses = [name for question in _QUESTIONS.values() for name in question.analyses]
     found: dict[str, xr.Dataset] = {}
     for result in results:
         if result is None:
@@ -82,7 +138,7 @@ def _by_analysis(results: tuple[object, ...]) -> dict[str, xr.Dataset]:
                 "judge_filler(answers, decoded, swapped), or judge_filler(*run.values())."
             )
         result = as_current(result)
-        if not is_result_of(result, *JUDGED):
+        if not is_result_of(result, *analyses):
             continue
         if (name := result.attrs["analysis"]) in found:
             raise SinklensError(f"Got two {name} results. Judge each alone.")
@@ -95,10 +151,12 @@ def _by_analysis(results: tuple[object, ...]) -> dict[str, xr.Dataset]:
     return found
 
 
-def _of_the_prompts(results: list[xr.Dataset]) -> list[str]:
+def _of_the_prompts(results: Results) -> list[str]:
     """Say where the prompts may not be what their author takes them for."""
-    attrs = {key: value for result in results for key, value in result.attrs.items()}
+    attrs = {key: value for result in results.values() for key, value in result.attrs.items()}
     sentences = []
+    if "own_prompts" in attrs:
+        sentences.append(f"The prompts are {attrs['own_prompts']}.")
     if "filler_repeats" in attrs:
         sentences.append(f"The filler is {attrs['filler_repeats']}.")
     if "unused_chat_template" in attrs:
@@ -109,21 +167,9 @@ def _of_the_prompts(results: list[xr.Dataset]) -> list[str]:
     return sentences
 
 
-def _not_measured(analysis: str) -> _Answer:
-    return _Answer("undecided", f"It was not measured: that takes {analysis}.", measured=False)
-
-
-def _percent(share: xr.DataArray | float) -> str:
-    return f"{float(share):.0%}"
-
-
-def _points(change: xr.Dataset) -> str:
-    mean, low, high = (100 * value for value in _estimate(change))
-    return f"{mean:+.1f} points [{low:+.1f}, {high:+.1f}]"
-
-
-def _estimate(summary: xr.Dataset) -> tuple[float, float, float]:
-    return float(summary["mean"]), float(summary["ci_low"]), float(summary["ci_high"])
+def _share(values: xr.DataArray) -> str:
+    """Return the mean of these values as a percentage."""
+    return percent(float(values.mean()))
 
 
 def _change(after: xr.DataArray, before: xr.DataArray) -> xr.Dataset:
@@ -146,13 +192,7 @@ class _Comparison:
     plain: xr.DataArray
     filled: xr.DataArray
     change: xr.Dataset
-
-    def __str__(self) -> str:
-        return (
-            f"accuracy is {_percent(self.plain.mean())} without filler and "
-            f"{_percent(self.filled.mean())} with {self.filler}, a change of "
-            f"{_points(self.change)} on {int(self.change['n_prompts']):,} prompts"
-        )
+    experiment: Experiment
 
 
 def _comparisons(answers: xr.Dataset | None, protocol: xr.Dataset | None) -> list[_Comparison]:
@@ -161,7 +201,7 @@ def _comparisons(answers: xr.Dataset | None, protocol: xr.Dataset | None) -> lis
     if answers is not None:
         correct = answers["correct"]
         plain, filled = (correct.sel(condition=run, drop=True) for run in ("plain", "filled"))
-        runs.append((answers.attrs.get("filler", "it"), plain, filled))
+        runs.append((answers.attrs.get("filler", "it"), plain, filled, experiment_of(answers)))
     if protocol is not None:
         # Filler before the question is a control, unless it is all that was run.
         place = "after" if "after" in protocol["place"].values else "before"
@@ -171,9 +211,12 @@ def _comparisons(answers: xr.Dataset | None, protocol: xr.Dataset | None) -> lis
                 if answers is not None and _is_cell_of(answers, protocol, name, place):
                     continue
                 cell = protocol["correct"].sel(filler=filler, place=place, length=length, drop=True)
-                runs.append((f"{name} {place} the question", protocol["plain_correct"], cell))
+                experiment = replace(experiment_of(protocol), filler=name, place=place)
+                plain = protocol["plain_correct"]
+                runs.append((f"{name} {place} the question", plain, cell, experiment))
     return [
-        _Comparison(name, plain, filled, _change(filled, plain)) for name, plain, filled in runs
+        _Comparison(name, plain, filled, _change(filled, plain), experiment)
+        for name, plain, filled, experiment in runs
     ]
 
 
@@ -188,37 +231,64 @@ def _is_cell_of(answers: xr.Dataset, protocol: xr.Dataset, filler: str, place: s
     return is_same_filler and layout(answers) == layout(protocol)
 
 
-def _helps(answers: xr.Dataset | None, protocol: xr.Dataset | None) -> _Answer:
+def _helps(answers: xr.Dataset | None, protocol: xr.Dataset | None) -> list[Finding]:
+    """Return the verdict, and then any clear loss. With no filler tried, return nothing."""
     guessing = 0.0 if answers is None else _guessing(answers)
     if answers is not None and answers.attrs["filler_tokens"] == 0:
         answers = None
     comparisons = _comparisons(answers, protocol)
     if not comparisons:
-        return _not_measured("measure_answers or measure_protocol, with a filler")
+        return []
     n_prompts = min(int(tried.change["n_prompts"]) for tried in comparisons)
     if n_prompts < _FEWEST_PROMPTS:
-        return _too_few(f"{n_prompts} with a gold answer")
+        too_few = f"{_TOO_FEW} {n_prompts} with a gold answer."
+        return [_answer("helps", comparisons[0].experiment, "undecided", too_few)]
     n_tests = len(comparisons)
     gains = [tried for tried in comparisons if _rises(tried.change, n_tests)]
-    losses = [tried for tried in comparisons if _falls(tried.change, n_tests)]
     best = max(gains or comparisons, key=lambda tried: float(tried.change["mean"]))
-    lead = f"At best of the {n_tests} fillers tried, {best}." if n_tests > 1 else f"The {best}."
+    measure = "the change in accuracy"
+    if n_tests > 1:
+        measure = f"at best of the {n_tests} fillers tried, {measure}"
+    sentences = [
+        f"Accuracy is {_share(best.plain)} without filler and {_share(best.filled)} with "
+        f"{best.filler}."
+    ]
     if gains:
-        verdict, sentences = "yes", [lead]
+        verdict = "yes"
         if answers is not None:
             sentences += _what_controls_show(answers, comparisons, best)
     elif cause := floor_or_ceiling(best.plain, [tried.filled for tried in comparisons], guessing):
-        verdict, sentences = "undecided", [cause]
+        verdict, measure, sentences = "undecided", "", [cause]
     elif all(tried.change["ci_high"] < GAIN for tried in comparisons):
-        verdict, sentences = "no", [lead, "That rules out a gain of 2 points."]
+        verdict = "no"
+        sentences.append("That rules out a gain of 2 points.")
     else:
         verdict = "undecided"
-        sentences = [lead, "That shows no gain, and does not rule out one of 2 points."]
-    if losses:
+        sentences.append("That shows no gain, and does not rule out one of 2 points.")
+    found = []
+    if losses := [tried for tried in comparisons if _falls(tried.change, n_tests)]:
         worst = min(losses, key=lambda tried: float(tried.change["mean"]))
-        where = f" with {worst.filler}: {_points(worst.change)}" if n_tests > 1 else ""
-        sentences.append(f"{LOSS_FOUND}{where}.")
-    return _Answer(verdict, " ".join(sentences), *_estimate(best.change))
+        where = f" with {worst.filler}: {quote(worst.change, points)} points" if n_tests > 1 else ""
+        sentences.append(f"There is a clear loss{where}.")
+        found.append(
+            Finding(
+                key="hurts",
+                question="Does the filler hurt?",
+                experiment=worst.experiment,
+                evidence=_QUESTIONS["helps"].evidence,
+                verdict="yes",
+                measure=f"with {worst.filler}, the change in accuracy",
+                **_share_change(worst.change),
+            )
+        )
+    figure = {"measure": measure, **_share_change(best.change)}
+    return [_answer("helps", best.experiment, verdict, *sentences, **figure), *found]
+
+
+def _share_change(change: xr.Dataset) -> dict[str, Any]:
+    """Return the fields of a finding whose estimate is this paired change."""
+    n_prompts = int(change["n_prompts"])
+    return {"estimate": Estimate.of(change), "unit": Unit.SHARE_CHANGE, "count": n_prompts}
 
 
 def _guessing(answers: xr.Dataset) -> float:
@@ -226,12 +296,6 @@ def _guessing(answers: xr.Dataset) -> float:
     gold = answers["answer"].to_series()
     shares = gold[gold != ""].value_counts(normalize=True)
     return float(shares.max()) if len(shares) > 1 else 0.0
-
-
-def _too_few(how_many: str) -> _Answer:
-    return _Answer(
-        "undecided", f"A verdict takes {_FEWEST_PROMPTS} prompts, and there are {how_many}."
-    )
 
 
 def _what_controls_show(
@@ -249,13 +313,13 @@ def _what_controls_show(
         return sentences
     gain = "The gain" if own is best else f"The gain with {own.filler}"
     if "blind" in runs:
-        blind = f"the filler cannot see the question (accuracy {_percent(runs['blind'].mean())})"
+        blind = f"the filler cannot see the question (accuracy {_share(runs['blind'])})"
         if _falls(_change(runs["blind"], runs["filled"])):
             sentences.append(f"{gain} shrinks where {blind}, so it rests on work on the question.")
         elif _rises(_change(runs["blind"], runs["plain"])):
             sentences.append(f"{gain} survives where {blind}, so it is no work on the question.")
     if "position" in runs and _rises(_change(runs["position"], runs["plain"])):
-        accuracy = _percent(runs["position"].mean())
+        accuracy = _share(runs["position"])
         sentences.append(f"Shifting the positions alone gains too (accuracy {accuracy}).")
     return sentences
 
@@ -286,11 +350,10 @@ def best_cell(decoded: xr.Dataset, intermediate: str) -> xr.Dataset:
     return maps.isel(lead.argmax(...))
 
 
-def _holds(decoded: xr.Dataset | None) -> _Answer:
-    if decoded is None:
-        return _not_measured("decode_filler")
+def _holds(decoded: xr.Dataset) -> Finding:
+    answer = partial(_answer, "holds", experiment_of(decoded))
     if "accuracy" not in decoded:
-        return _Answer(
+        return answer(
             "undecided",
             "The prompts name no intermediates, so there is nothing to test a reading on.",
         )
@@ -300,19 +363,59 @@ def _holds(decoded: xr.Dataset | None) -> _Answer:
         cells = [best_cell(decoded, name) for name in found]
         sentences = [_reading(decoded, cell) for cell in cells]
         sentences += _not_found(decoded, [name for name in names if name not in found])
-        return _Answer("yes", " ".join(sentences), max(float(cell["accuracy"]) for cell in cells))
+        best = max(cells, key=lambda cell: float(cell["accuracy"]))
+        return answer("yes", *sentences, **_best_reading(decoded, best))
 
     sentences = _not_found(decoded, names)
     if not all(_can_be_ruled_out(decoded.sel(intermediate=name)) for name in names):
-        return _Answer("undecided", " ".join(sentences))
+        return answer("undecided", *sentences)
     if (decoded["p_value"] <= LEVEL).any():
         sentences.append("A reading beats shuffled labels, but random weights can give as much.")
     else:
         sentences.append("No reading beats shuffled labels.")
     if doubt := _doubt_of_no(decoded):
-        return _Answer("undecided", " ".join([*sentences, doubt]))
+        return answer("undecided", *sentences, doubt)
     sentences.append("Another reader might find more.")
-    return _Answer("no", " ".join(sentences), float(decoded["accuracy"].max()))
+    best = decoded[["accuracy", "threshold"]].isel(decoded["accuracy"].argmax(...))
+    return answer("no", *sentences, **_best_reading(decoded, best))
+
+
+def _best_reading(decoded: xr.Dataset, cell: xr.Dataset) -> dict[str, Any]:
+    """Return the fields of a finding whose estimate is this cell's accuracy."""
+    return {
+        "measure": "the best reading's accuracy",
+        "estimate": Estimate(float(cell["accuracy"])),
+        "unit": Unit.SHARE,
+        "count": int(decoded.attrs["n_prompts"]),
+        "controls": (Control("its threshold", Estimate(float(cell["threshold"]))),),
+    }
+
+
+def _cautions(decoded: xr.Dataset) -> list[Finding]:
+    """Return a finding if any intermediate can be copied, or confused by the lens."""
+    if "accuracy" not in decoded:
+        return []
+    sentences = []
+    for name in decoded["intermediate"].values.tolist():
+        facts = decoded.sel(intermediate=name)
+        if facts["written"] >= _WRITTEN:
+            sentences.append(
+                f"The value of {name!r} is written in {_share(facts['written'])} of the "
+                "questions, so it can be copied and need not be computed."
+            )
+        if facts["n_sharing_token"]:
+            sentences.append(
+                f"{int(facts['n_sharing_token'])} of the {int(facts['n_values'])} values of "
+                f"{name!r} share a first token with another, so the lens cannot tell them apart."
+            )
+    caution = Finding(
+        key="decoding_cautions",
+        question="What could mislead a reading?",
+        experiment=experiment_of(decoded),
+        evidence=_QUESTIONS["holds"].evidence,
+        note=" ".join(sentences),
+    )
+    return [caution] if sentences else []
 
 
 def _not_found(decoded: xr.Dataset, names: list[str]) -> list[str]:
@@ -338,7 +441,7 @@ def _not_found(decoded: xr.Dataset, names: list[str]) -> list[str]:
 def _obstacle(maps: xr.Dataset, reader: str) -> str:
     """Say why a reader could not find the intermediate of these maps, or return ""."""
     if (threshold := maps["threshold"].sel(reader=reader)) > _HIGHEST_THRESHOLD_FOR_NO:
-        return f"shuffled labels or random weights put its threshold at {_percent(threshold)}"
+        return f"shuffled labels or random weights put its threshold at {_share(threshold)}"
     if reader == "lens" and maps["n_sharing_token"] > 0:
         return "some of the values share their first token"
     if reader == "probe" and maps.attrs["n_prompts"] < _FEWEST_PROMPTS_PER_VALUE * maps["n_values"]:
@@ -356,11 +459,11 @@ def _can_be_ruled_out(maps: xr.Dataset) -> bool:
 def _reading(decoded: xr.Dataset, cell: xr.Dataset) -> str:
     name = cell["intermediate"].item()
     sentence = (
-        f"The {cell['reader'].item()} reads {name!r} in {_percent(cell['accuracy'])} of prompts "
+        f"The {cell['reader'].item()} reads {name!r} in {_share(cell['accuracy'])} of prompts "
         f"after layer {cell['layer'].item()}, at filler position {cell['position'].item()} "
-        f"(threshold {_percent(cell['threshold'])})."
+        f"(threshold {_share(cell['threshold'])})."
     )
-    if decoded["written"].sel(intermediate=name) >= WRITTEN:
+    if decoded["written"].sel(intermediate=name) >= _WRITTEN:
         sentence += " That value is written in the prompt, so it may be copied and not computed."
     return sentence
 
@@ -379,38 +482,38 @@ def _doubt_of_no(decoded: xr.Dataset) -> str:
     return ""
 
 
-def _uses(swapped: xr.Dataset | None) -> _Answer:
-    if swapped is None:
-        return _not_measured("swap_filler")
+def _uses(swapped: xr.Dataset) -> Finding:
+    answer = partial(_answer, "uses", experiment_of(swapped))
     swapped = swapped.isel(prompt=swapped["follows_donor"].notnull().values)
     n_prompts = swapped.sizes["prompt"]
     if n_prompts < _FEWEST_PROMPTS:
-        return _too_few(f"{n_prompts} with a donor")
+        return answer("undecided", f"{_TOO_FEW} {n_prompts} with a donor.")
     change = _change(swapped["follows_donor"], swapped["unswapped_follows_donor"])
+    measure = "the change in how often a prompt gets its donor's answer"
+    answer = partial(answer, measure=measure, **_share_change(change))
     lead = (
-        f"With another problem's filler, {_percent(swapped['follows_donor'].mean())} of "
-        f"{n_prompts:,} prompts get that problem's answer, against "
-        f"{_percent(swapped['unswapped_follows_donor'].mean())} with no swap."
+        f"With another problem's filler, {_share(swapped['follows_donor'])} of prompts get that "
+        f"problem's answer, against {_share(swapped['unswapped_follows_donor'])} with no swap."
     )
     if _rises(change) and change["ci_low"] > GAIN:
-        return _Answer("yes", lead, *_estimate(change))
+        return answer("yes", lead)
 
     both_right = swapped.isel(prompt=(swapped["correct"] * swapped["donor_correct"] == 1).values)
     chance = np.unique(swapped["answer"].values, return_counts=True)[1].max() / n_prompts
     if share_interval(swapped["correct"])["ci_low"] < chance + _ABOVE_CHANCE:
         doubt = (
-            f"But the model answers {_percent(swapped['correct'].mean())} rightly, which is not "
-            f"well above the {_percent(chance)} of always giving the commonest answer."
+            f"But the model answers {_share(swapped['correct'])} rightly, which is not "
+            f"well above the {percent(chance)} of always giving the commonest answer."
         )
     elif both_right.sizes["prompt"] < _FEWEST_PROMPTS:
         doubt = f"But only {both_right.sizes['prompt']} have both problems right, too few for a no."
     else:
-        keeps = _percent(both_right["keeps_own"].mean())
+        keeps = _share(both_right["keeps_own"])
         kept = f"Where it had both problems right, it keeps its own answer in {keeps}."
         if _keeps_its_answer(both_right):
-            return _Answer("no", f"{lead} {kept}", *_estimate(change))
+            return answer("no", lead, kept)
         doubt = f"{kept} It often gives a third answer, so the filler may hold a part of the work."
-    return _Answer("undecided", f"{lead} {doubt}", *_estimate(change))
+    return answer("undecided", lead, doubt)
 
 
 def _keeps_its_answer(both_right: xr.Dataset) -> bool:
