@@ -92,13 +92,6 @@ def test_figures_replace_only_their_own_unedited_files(tmp_path, monkeypatch):
     check_refused()
 
 
-def test_numbers_in_latex_stand_to_the_right_with_minus_signs():
-    rows = [["a-1", "-0.5 [-1,200, +2.0e-05]"], ["-x", "-3%"], ["b", "-"]]
-    latex = as_latex(Table("", "", ["Name", "Mean"], rows))
-    assert "{lr}" in latex and r"{-x} & {$-$3\%}" in latex
-    assert r"{a-1} & {$-$0.5 [$-$1,200, +2.0$\times10^{-5}$]}" in latex
-
-
 def test_a_prompts_page_has_its_letters_unless_they_are_of_other_prompts(tiny_of, tmp_path):
     model = tiny_of("llama").model
     prompts = [sl.Prompt("Which?", choices=["this", "that"], correct=at) for at in (0, 1)]

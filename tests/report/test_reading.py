@@ -84,6 +84,8 @@ def test_every_csv_holds_numbers_in_named_columns(report, results, open_page):
     (row, *_) = downloaded_rows(page, figure_named(page, "changes-in-multiple-choice-accuracy"))
     change = sl.compare_accuracy(results[2]).iloc[0]
     assert float(row["Change (points) low"]) == pytest.approx(100 * change["ci_low"], rel=1e-5)
+    questions = downloaded_rows(page, figure_named(page, "each-question"))
+    assert sorted(int(row["Prompt"]) for row in questions) == list(range(len(QUIZ)))
     go(page, "attention")
     (row, *_) = downloaded_rows(page, figure_named(page, "filler-mass-by-layer"))
     assert float(row["low"]) <= float(list(row.values())[2]) <= float(row["high"])
@@ -93,6 +95,10 @@ def test_every_csv_holds_numbers_in_named_columns(report, results, open_page):
     with page.expect_download() as download:
         page.locator("[data-part=pattern] [data-save=csv]").click()
     assert download.value.suggested_filename.startswith("llama")
+    (effect, *_) = downloaded_rows(page, page.locator(".tables figure").first)
+    mass = results[0]["filler_mass"].sel(layer=1, head=0).mean()
+    assert effect["Mean unit"] == "%"
+    assert float(effect["Mean"]) == pytest.approx(100 * float(mass), rel=1e-5)
     cells = downloaded_rows(page, page.locator("[data-part=pattern]"))
     n_tokens = int(results[0]["profile"].sel(condition="filled")[0, 0, 0].count()) + 1
     assert int(cells[-1]["key position"]) == n_tokens - 1

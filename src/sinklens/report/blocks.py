@@ -22,18 +22,22 @@ class Options:
 
 @dataclass(frozen=True)
 class Chart:
-    """A figure, with a caption that says how to read it. Half-width charts stand in pairs."""
+    """A figure, with a caption that says how to read it. Half-width charts stand in pairs.
+
+    `hint` says what to do with the mouse, so it is shown on screen and never exported.
+    """
 
     title: str
     caption: str
     figure: go.Figure
     half_width: bool = False
     starts_row: bool = False
+    hint: str = ""
 
 
 @dataclass(frozen=True)
 class Table:
-    """Cells are shown as text, escaped unless they are Markup: format numbers first.
+    """Rows of numbers, links and text (see `cells`). Text is escaped unless it is Markup.
 
     With `n_shown`, a page and a paper get only the first rows, and the CSV file gets them all.
     """

@@ -21,6 +21,7 @@ from sinklens.results.means import changes, estimate, without_own_baseline
 from sinklens.results.wording import condition_label, count
 
 INTERVALS = "Bands or bars are 95% intervals over prompts."
+_PAIRED = "Changes from the plain run are paired by prompt. "
 # The trace name by which charts.js knows that a click opens a head's page.
 HEAD_MAP = "layer-by-head"
 _AXIS_NAMES = {"kv_head": "KV head"}
@@ -42,6 +43,7 @@ class Plot:
 
     title: str = ""
     caption: str = ""
+    hint: str = ""
     label: str = ""
     wide: bool = False
 
@@ -53,15 +55,16 @@ class Plot:
         raise NotImplementedError
 
     def words(self, result: xr.Dataset) -> tuple[str, str]:
-        """The default title, and the method that follows the caption."""
+        """Return the default title, and the method that follows the caption."""
         raise NotImplementedError
 
     def chart(self, result: xr.Dataset, figure: go.Figure | None = None) -> Chart:
-        """The figure, or one made from it, with its title and caption."""
+        """Return the figure, or one made from it, with its title and caption."""
         title, method = self.words(result)
         caption = self.caption or result[self.variable].attrs.get("caption", "")
         figure = self.figure(result) if figure is None else figure
-        return Chart(self.title or title, f"{caption} {method}".strip(), figure, not self.wide)
+        caption = f"{caption} {method}".strip()
+        return Chart(self.title or title, caption, figure, not self.wide, hint=self.hint)
 
     def name(self, result: xr.Dataset, change: bool = False) -> str:
         name = str(result[self.variable].attrs.get("long_name", self.variable.replace("_", " ")))
@@ -116,8 +119,8 @@ class Curve(Plot):
         return figure.update_layout(showlegend=True) if self.by else figure
 
     def words(self, result: xr.Dataset) -> tuple[str, str]:
-        heads = "Heads are averaged within each prompt. " * ("head" in result[self.y].dims)
-        paired = "Changes from the plain run are paired by prompt. " * self.change
+        heads = "Heads are averaged within each prompt. " if "head" in result[self.y].dims else ""
+        paired = _PAIRED if self.change else ""
         return f"{self.name(result, self.change)} by {self.x}", heads + paired + INTERVALS
 
 
@@ -141,7 +144,7 @@ class Bars(Plot):
         return figure.update_yaxes(tickformat=self.tickformat)
 
     def words(self, result: xr.Dataset) -> tuple[str, str]:
-        paired = "Changes from the plain run are paired by prompt. " * self.change
+        paired = _PAIRED if self.change else ""
         prompts = count(n_known(result, self.y), "prompt")
         return self.name(result, self.change), f"{paired}Whiskers are 95% intervals over {prompts}."
 
@@ -183,16 +186,16 @@ class Map(Plot):
 
     def words(self, result: xr.Dataset) -> tuple[str, str]:
         title = ", ".join([f"{self.name(result)} by {self.columns}", *self.at.values()])
-        return title, "Cells are means over prompts." * ("prompt" in result[self.value].dims)
+        return title, "Cells are means over prompts." if "prompt" in result[self.value].dims else ""
 
 
 def draw(result: xr.Dataset, *plots: Plot) -> list[Chart]:
-    """A chart for each plot whose variable was measured."""
+    """Return a chart for each plot whose variable was measured."""
     return [plot.chart(result) for plot in plots if n_known(result, plot.variable)]
 
 
 def n_known(result: xr.Dataset, variable: str) -> int:
-    """How many prompts have a value of `variable`, in the cell that has most."""
+    """Return how many prompts have a value of `variable`, in the cell that has most."""
     if variable not in result or not result[variable].size:
         return 0
     values = result[variable]
@@ -200,7 +203,7 @@ def n_known(result: xr.Dataset, variable: str) -> int:
 
 
 def by_layer(result: xr.Dataset, variable: str) -> go.Figure:
-    """`variable` by layer, averaged over heads, beside its controls where the result has them.
+    """Draw `variable` by layer, averaged over heads, beside any controls that the result has.
 
     A variable with a further dimension, such as condition or term, gets a line for each label.
     """
@@ -208,7 +211,7 @@ def by_layer(result: xr.Dataset, variable: str) -> go.Figure:
 
 
 def head_map(result: xr.Dataset, variable: str, **selection: str) -> go.Figure:
-    """The mean of `variable` over prompts in every head.
+    """Draw the mean of `variable` over prompts in every head.
 
     Choose along any further dimension by name: `head_map(shift, "share", term="bias")`.
     """
@@ -216,7 +219,7 @@ def head_map(result: xr.Dataset, variable: str, **selection: str) -> go.Figure:
 
 
 def lines_of(means: xr.Dataset, by: str, spare: Sequence[str] = ()) -> list[Line]:
-    """A line for each label of `by`. Built-in conditions look the same in every figure."""
+    """Return a line for each label of `by`. Built-in conditions look the same everywhere."""
     known = style.CONDITION_LOOKS if by in ("condition", "control", "filler") else {}
     label = condition_label if known else str
     looks = zip(cycle(spare or (style.SPARE if known else style.PALETTE)), cycle(style.DASHES))
@@ -227,11 +230,11 @@ def lines_of(means: xr.Dataset, by: str, spare: Sequence[str] = ()) -> list[Line
 
 
 def layer_lines(lines: Sequence[Line], label: str, along: str = "layer") -> go.Figure:
-    """Lines with bands; or, where layers are skipped or only one is measured, points with bars."""
+    """Draw lines with bands, or points with bars where layers are skipped or there is only one."""
     lines = [replace(line, estimate=line.estimate.sortby(along)) for line in lines]
     layers = np.unique(np.concatenate([line.estimate[along].values for line in lines]))
     known = [line.estimate["mean"].dropna(along)[along].values for line in lines]
-    joined = max(map(len, known)) > 1 and all((np.diff(each) == 1).all() for each in known)
+    joined = max(map(len, known)) > 1 and all((np.diff(places) == 1).all() for places in known)
     return line_chart(
         {"": lines},
         along,
@@ -251,7 +254,10 @@ def line_chart(
     shared_y: bool = True,
     **xaxis: Any,
 ) -> go.Figure:
-    """Lines with bands, a panel per title; or points with bars, `gap` apart. Keywords style x."""
+    """Draw a panel per title, of lines with bands or of points with bars that stand `gap` apart.
+
+    Keywords style the x axis.
+    """
     titled = any(panels)
     figure = style.panels(list(map(style.as_text, panels)), shared_y) if titled else go.Figure()
     for column, given in enumerate(panels.values()):
@@ -281,7 +287,7 @@ def line_chart(
 
 
 def bar_chart(bars: Sequence[Line], label: str) -> go.Figure:
-    """A bar with whiskers for each estimate."""
+    """Draw a bar with whiskers for each estimate."""
     traces = [
         go.Bar(
             name=style.as_text(bar.label),
@@ -312,7 +318,7 @@ def layer_head_map(
     signed: bool = False,
     **heatmap: Any,
 ) -> go.Figure:
-    """A map of `values`, whose cells lead to the heads' pages. Keywords go to Plotly's heatmap."""
+    """Draw a map whose cells lead to the heads' pages. Keywords go to Plotly's heatmap."""
     values = values.transpose(*dims)
     rows, columns = (_AXIS_NAMES.get(name, name) for name in dims)
     # Colour starts from zero, so that small differences do not look large.
@@ -321,8 +327,8 @@ def layer_head_map(
     trace = go.Heatmap(
         name=HEAD_MAP if dims == ("layer", "head") else "-by-".join(dims),
         z=values.values,
-        x=[style.as_text(each) for each in values[dims[1]].values],
-        y=[style.as_text(each) for each in values[dims[0]].values],
+        x=[style.as_text(name) for name in values[dims[1]].values],
+        y=[style.as_text(name) for name in values[dims[0]].values],
         colorscale="RdBu_r" if signed else "Viridis",
         zmin=-largest if signed else 0,
         zmax=largest,
@@ -346,7 +352,7 @@ def type_grid(
     missing: str,
     is_uncertain: xr.DataArray | None = None,
 ) -> go.Figure:
-    """A map with a colour for each type. Heads with none are white, and are called `missing`.
+    """Draw a map with a colour for each type. Heads with none are white, and are called `missing`.
 
     An uncertain type is paler, and has a question mark.
     """
@@ -364,7 +370,9 @@ def type_grid(
         legend[missing] = looks[missing]
     codes = types.copy(data=np.vectorize(list(looks).index)(types.values))
     colours, letters = zip(*looks.values(), strict=True)
-    scale = [((at + side) / len(looks), each) for at, each in enumerate(colours) for side in (0, 1)]
+    scale = [
+        ((at + side) / len(looks), colour) for at, colour in enumerate(colours) for side in (0, 1)
+    ]
     figure = layer_head_map(codes, "", colorscale=scale, zmin=-0.5, zmax=len(looks) - 0.5)
     figure.update_traces(
         showscale=False,
@@ -388,7 +396,8 @@ def type_grid(
 
 def _coloured(lines: Sequence[Line]) -> list[Line]:
     taken = {line.colour for line in lines}
-    colours = [each for each in dict.fromkeys(style.PALETTE + style.SPARE) if each not in taken]
+    palette = dict.fromkeys(style.PALETTE + style.SPARE)
+    colours = [colour for colour in palette if colour not in taken]
     free = zip(cycle(colours or style.PALETTE), cycle(style.DASHES))
     return [line if line.colour else Line(line.label, line.estimate, *next(free)) for line in lines]
 
@@ -411,6 +420,7 @@ def _band(line: Line, along: str) -> go.Scatter:
     known = line.estimate[["ci_low", "ci_high"]].dropna(along)
     return go.Scatter(
         name=f"{style.as_text(line.label)}, 95% interval",
+        meta={"band_of": style.as_text(line.label)},
         legendgroup=line.label,
         x=np.concatenate([known[along].values, known[along].values[::-1]]),
         y=np.concatenate([known["ci_low"].values, known["ci_high"].values[::-1]]),

@@ -14,11 +14,11 @@ from typing import Any
 import numpy as np
 import plotly.graph_objects as go
 import xarray as xr
-from markupsafe import Markup
 
 from sinklens.errors import SinklensError, check_choice, warn
 from sinklens.report import style
 from sinklens.report.blocks import Chart, Heads, LayerRanges, Options, Table
+from sinklens.report.cells import is_remark, numbers_of, text_of
 from sinklens.report.sections import by_analysis, opening, topics_for
 from sinklens.report.settings import short_name
 from sinklens.report.verdicts import verdict_rows
@@ -36,9 +36,6 @@ _INCHES_FOR_PANELS = 5.5
 # About as many characters fit across a page at the size of a table.
 _LINE_CHARACTERS = 60
 _HASHES, _CAPTIONS = ".sinklens-figures", "captions.txt"
-_ONLY_ON_SCREEN = re.compile(r" (Hover|Click) [^.]*\.")
-_NUMBER = r"[-+]?\d[\d,.]*(e[-+]\d+)?%?"
-_NUMBERS = re.compile(rf"{_NUMBER}( \[{_NUMBER} {_NUMBER}\]| \({_NUMBER}\)| → {_NUMBER})?")
 
 
 def write_figures(
@@ -87,13 +84,14 @@ def write_figures(
     )
     with _renderer() as kaleido:
         contents = {
-            name: as_latex(x).encode()
-            if isinstance(x, Table)
-            else _image(kaleido, x, format, width)
-            for name, x in files.items()
+            name: as_latex(block).encode()
+            if isinstance(block, Table)
+            else _image(kaleido, block, format, width)
+            for name, block in files.items()
         }
-    captions = (f"{name}\n{_plain(x.title)}. {_plain(x.caption)}\n" for name, x in files.items())
-    contents[_CAPTIONS] = _ONLY_ON_SCREEN.sub("", "\n".join(captions)).encode()
+    contents[_CAPTIONS] = "\n".join(
+        f"{name}\n{_plain(block.title)}. {_plain(block.caption)}\n" for name, block in files.items()
+    ).encode()
     # First, and with the old hashes, so that an export that is stopped can be run again.
     hashes = {*unedited.values(), *(_hashed(name, content) for name, content in contents.items())}
     write_atomically(Path(folder, _HASHES), "\n".join(sorted(hashes)) + "\n")
@@ -143,13 +141,16 @@ def _verdicts(results: list[xr.Dataset]) -> list[Table]:
     judged = [row for row in verdict_rows(judge_claims(*results)) if row["value"]]
     rows = [[row[key] for key in ("claim", "verdict", "figure", "value")] for row in judged]
     columns = ["Claim", "Verdict", "Figure", "Mean [95% interval]"]
-    return [Table("Verdicts", "The claims of Shi et al. 2025.", columns, rows)] * bool(rows)
+    return [Table("Verdicts", "The claims of Shi et al. 2025.", columns, rows)] if rows else []
 
 
 def _name(block: Chart | Table, ending: str, taken: dict[str, Any]) -> str:
     stem = re.sub(r"[^a-z0-9]+", "-", block.title.lower()).strip("-")[:110] or "figure"
-    names = (f"{stem}{f'-{n}' * (n > 1)}.{ending}" for n in range(1, len(taken) + 2))
-    return next(name for name in names if name not in taken)
+    name, n_alike = f"{stem}.{ending}", 1
+    while name in taken:
+        n_alike += 1
+        name = f"{stem}-{n_alike}.{ending}"
+    return name
 
 
 @contextmanager
@@ -196,7 +197,9 @@ def _image(kaleido: Any, chart: Chart, format: str, inches: float | None) -> byt
 
 def _make_room_for_legend(figure: go.Figure, width: int) -> None:
     """Give a legend above the plot as many rows as it needs. Plotly would make it scroll."""
-    names = [str(x.name) for x in figure.data if x.name and x.showlegend is not False]
+    names = [
+        str(trace.name) for trace in figure.data if trace.name and trace.showlegend is not False
+    ]
     template = figure.layout.template.layout.legend
     is_above = (figure.layout.legend.orientation or template.orientation) == "h"
     if not names or figure.layout.showlegend is False or not is_above:
@@ -214,7 +217,7 @@ def _make_room_for_legend(figure: go.Figure, width: int) -> None:
 
 
 def with_vector_maps(figure: go.Figure) -> go.Figure:
-    """A copy whose heat maps are a rectangle per cell. Plotly would export them as bitmaps."""
+    """Return a copy whose heat maps are a rectangle per cell. Plotly would export bitmaps."""
     copy = go.Figure(layout=figure.layout)
     for trace in figure.data:
         copy.add_trace(_cells(trace, copy) if trace.type == "heatmap" else trace)
@@ -268,32 +271,32 @@ def _cells(heatmap: go.Heatmap, figure: go.Figure) -> go.Bar:
 
 
 def as_latex(table: Table) -> str:
-    """A `tabular` with booktabs rules, of plain text, with numbers to the right.
+    """Return a `tabular` with booktabs rules, of plain text, with numbers to the right.
 
     One that would be wider than a page is set small, and wraps to the width of the line.
     """
     from pylatexenc.latexencode import unicode_to_latex
 
-    def escaped(text: str) -> str:
-        if _NUMBERS.fullmatch(text):
-            text = re.sub(r"e\+?(-?)0*(\d+)", r"$\\times10^{\1\2}$", unicode_to_latex(text))
-            return re.sub(r"(?<!\{)-", "$-$", text)
-        text = unicode_to_latex(text, unknown_char_policy="unihex", unknown_char_warning=False)
+    def escaped(cell: object) -> str:
+        text = unicode_to_latex(
+            _plain(cell), unknown_char_policy="unihex", unknown_char_warning=False
+        )
+        if numbers_of(cell):
+            return text.replace("-", "$-$")
         return text.replace("|", r"\textbar{}").replace("--", "-{}-")
 
-    rows = [[_plain(cell) for cell in row] for row in table.rows[: table.n_shown]]
-    headings = [_plain(heading) for heading in table.columns]
+    rows, headings = table.rows[: table.n_shown], table.columns
     columns = [[row[at] for row in rows] for at in range(len(headings))]
     shares = _shares_of_the_line(headings, columns)
 
-    def row(cells: Sequence[str]) -> str:
+    def row(cells: Sequence[object]) -> str:
         # The braces keep a leading [ or * from being read as an argument of the line break.
         form = r"{{\raggedright {}\par}}" if shares else "{{{}}}"
         return " & ".join(form.format(escaped(cell)) for cell in cells) + r" \\"
 
-    def side(column: Sequence[str]) -> str:
-        cells = [text for text in column if text not in ("", "-")]
-        return "r" if cells and 2 * len([*filter(_NUMBERS.fullmatch, cells)]) >= len(cells) else "l"
+    def side(column: Sequence[object]) -> str:
+        n_numbers = sum(bool(numbers_of(cell)) for cell in column)
+        return "r" if n_numbers and n_numbers >= sum(map(is_remark, column)) else "l"
 
     sides = "".join(map(side, columns))
     if shares:
@@ -305,9 +308,14 @@ def as_latex(table: Table) -> str:
     return "\n".join(lines) + "\n"
 
 
-def _shares_of_the_line(headings: Sequence[str], columns: Sequence[Sequence[str]]) -> list[float]:
+def _shares_of_the_line(
+    headings: Sequence[str], columns: Sequence[Sequence[object]]
+) -> list[float]:
     """Return each column's share of the line if the table has to wrap to fit, or else nothing."""
-    texts = [[heading, *column] for heading, column in zip(headings, columns, strict=True)]
+    texts = [
+        list(map(_plain, [heading, *column]))
+        for heading, column in zip(headings, columns, strict=True)
+    ]
     if sum(3 + max(map(len, column)) for column in texts) <= _LINE_CHARACTERS:
         return []
     # A column needs its longest word, and gets more if it has long cells.
@@ -320,5 +328,5 @@ def _shares_of_the_line(headings: Sequence[str], columns: Sequence[Sequence[str]
     return [0.995 * need / sum(needs) for need in needs]
 
 
-def _plain(text: object) -> str:
-    return " ".join((text.striptags() if isinstance(text, Markup) else str(text)).split())
+def _plain(cell: object) -> str:
+    return " ".join(text_of(cell).split())

@@ -13,7 +13,7 @@ NUMBERING = "Heads count from 0 here, and from 1 in the paper (Shi et al. 2025).
 
 
 def ranked_heads(result: xr.Dataset, variable: str) -> list[tuple[int, int]]:
-    """Every head, by falling mean over prompts. Those with no value come last."""
+    """Return every head, by falling mean over prompts. Those with no value come last."""
     means = result[variable].mean("prompt").transpose("layer", "head")
     layers, heads = np.unravel_index(np.argsort(-means.values, None, "stable"), means.shape)
     layers, heads = means["layer"].values[layers], means["head"].values[heads]
@@ -21,7 +21,7 @@ def ranked_heads(result: xr.Dataset, variable: str) -> list[tuple[int, int]]:
 
 
 def choose_heads(result: xr.Dataset, variable: str, heads: Heads | None) -> list[tuple[int, int]]:
-    """The heads named, once checked, or else those in which `variable` is largest."""
+    """Return the heads named, once checked, or else those in which `variable` is largest."""
     if not heads:
         n_measured = int(result[variable].notnull().any("prompt").sum())
         return ranked_heads(result, variable)[: min(n_measured or 1, HEADS_PER_FIGURE)]
@@ -43,7 +43,7 @@ def choose_heads(result: xr.Dataset, variable: str, heads: Heads | None) -> list
 
 
 def head_batches(result: xr.Dataset, variable: str, heads: Heads | None) -> list[Heads | None]:
-    """The `heads` argument of each figure, so that none has more panels than a page can fit."""
+    """Return the `heads` argument of each figure, so that its panels fit across a page."""
     if not heads:
         return [None]
     named = choose_heads(result, variable, heads)
@@ -51,7 +51,7 @@ def head_batches(result: xr.Dataset, variable: str, heads: Heads | None) -> list
 
 
 def head_title(layer: int, head: int, named: bool = False) -> str:
-    """Named heads are usually the paper's, and it counts from 1."""
+    """Return a head's title. A `named` one is usually the paper's, which counts from 1."""
     title = f"Layer {layer}, head {head}"
     return f"{title} (paper's head {head + 1})" if named else title
 

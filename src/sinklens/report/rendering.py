@@ -15,17 +15,18 @@ from plotly.offline import get_plotlyjs
 
 from sinklens.report import links
 from sinklens.report.blocks import Chart, Note, Table
+from sinklens.report.cells import csv_rows
 from sinklens.report.charts import HEAD_MAP
 from sinklens.report.settings import heading_name
 
 
 def render(template: str, **context: Any) -> Markup:
-    """A file of `templates/`, filled with `context`, which is escaped."""
+    """Return a file of `templates/`, filled with `context`, which is escaped."""
     return Markup(_environment().get_template(template).render(context))
 
 
 def figure_spec(figure: go.Figure) -> dict[str, Any]:
-    """The figure as plain JSON values, for a template's `tojson`."""
+    """Return the figure as plain JSON values, for a template's `tojson`."""
     return json.loads(figure.to_json())
 
 
@@ -46,6 +47,7 @@ def _environment() -> jinja2.Environment:
         slug=slug,
         prose=links.prose,
         cell=links.cell,
+        csv_rows=csv_rows,
     )
     environment.tests["chart"] = lambda block: isinstance(block, Chart)
     environment.tests["note"] = lambda block: isinstance(block, Note)

@@ -85,25 +85,27 @@ LEGEND_ABOVE_TITLES = {"yref": "container", "y": 0.995, "yanchor": "top"}
 
 
 def styled(figure: go.Figure, height: int, **layout: Any) -> go.Figure:
-    """`figure` in the house style. The page reserves `height` before it draws."""
+    """Return `figure` in the house style. The page reserves `height` before it draws."""
     # Assigned, since update_layout would merge it into Plotly's much larger default.
     figure.layout.template = _TEMPLATE
     return figure.update_layout(height=height, **layout)
 
 
 def panels(titles: Sequence[str], shared_y: bool = True, **subplots: Any) -> go.Figure:
-    """A row of empty panels, unless the keywords of `make_subplots` say otherwise."""
+    """Return a row of empty panels, unless the keywords of `make_subplots` say otherwise."""
     grid = {"cols": len(titles), "horizontal_spacing": 0.04 if shared_y else 0.1, **subplots}
     figure = make_subplots(subplot_titles=titles, shared_yaxes=shared_y, **grid)
     return figure.update_annotations(font_size=13, yshift=4)
 
 
 def ticks(labels: Sequence[object], width: int = 0) -> dict[str, Any]:
-    """An integer axis with these labels. On a category axis, Plotly would merge equal ones."""
+    """Return an integer axis with these labels. A category axis would merge equal ones."""
     places = list(range(len(labels)))
     span = [-0.5, len(labels) - 0.5]
-    lines = (textwrap.wrap(str(x), width, break_long_words=False) if width else [x] for x in labels)
-    texts = ["<br>".join(map(as_text, each)) for each in lines]
+    texts = []
+    for label in map(str, labels):
+        lines = textwrap.wrap(label, width, break_long_words=False) if width else [label]
+        texts.append("<br>".join(map(as_text, lines)))
     return {"tickvals": places, "ticktext": texts, "range": span}
 
 
@@ -117,19 +119,20 @@ def translucent(colour: str, opacity: float) -> str:
 
 
 def paler(colour: str) -> str:
-    return "#{:02X}{:02X}{:02X}".format(*(round(0.4 * x + 0.6 * 255) for x in hex_to_rgb(colour)))
+    channels = (round(0.4 * channel + 0.6 * 255) for channel in hex_to_rgb(colour))
+    return "#{:02X}{:02X}{:02X}".format(*channels)
 
 
 def as_text(text: object) -> str:
-    """A label that Plotly shows as written: it would read tags as markup and $...$ as LaTeX."""
+    """Return a label that Plotly shows as written, with no tag as markup or $...$ as LaTeX."""
     return html.escape(str(text), quote=False).replace("$", "&#36;")
 
 
 def token_text(token: object) -> str:
-    """A token for a hover label, quoted so that its white space shows."""
+    """Return a token for a hover label, quoted so that its white space shows."""
     return as_text(repr(str(token)))
 
 
 def wrapped(name: str, width: int = 42) -> str:
-    """An axis's title, broken into lines that fit beside a figure."""
+    """Return an axis's title, broken into lines that fit beside a figure."""
     return "<br>".join(map(as_text, textwrap.wrap(name[:1].upper() + name[1:], width)))

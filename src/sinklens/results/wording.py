@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterable, Sequence
-from math import isclose
+from math import nan
 
 import numpy as np
 import pandas as pd
@@ -22,6 +22,9 @@ PLACES = {
 
 Form = Callable[[float], str]
 
+_SMALLEST = 1e-4  # Anything nearer to 0 is written as 0.00.
+_MOST_DIGITS = 5  # An interval that needs more to show is rounding error.
+
 
 def condition_label(name: str) -> str:
     """A built-in condition in words. A user's keeps its name."""
@@ -29,22 +32,40 @@ def condition_label(name: str) -> str:
 
 
 class Written(str):
-    """A number or an estimate in words, which keeps its unrounded `numbers` for a CSV file.
+    """A number or an estimate in words, which keeps its values for CSV files and LaTeX.
 
-    They are in the units that the words show: a value, and then any interval's two ends.
+    Attributes:
+        numbers: Unrounded, and in the unit that the words show. NaN is a missing value.
+        parts: What each of the numbers adds to the heading of its column in a CSV file.
+        unit: "%", "points" or nothing.
+        is_signed: Whether a positive number is written with its plus.
     """
 
-    numbers: tuple[float, ...] = ()
+    numbers: tuple[float, ...]
+    parts: tuple[str, ...]
+    unit: str
+    is_signed: bool
 
 
-def _written(text: str, *numbers: float | np.floating) -> Written:
-    written = Written(text)
-    written.numbers = tuple(map(float, numbers))
-    return written
+def written(
+    text: str,
+    *numbers: float | np.floating,
+    parts: tuple[str, ...] = ("", " low", " high"),
+    unit: str = "",
+    is_signed: bool = False,
+) -> Written:
+    """Return `text` with the numbers that it shows: by default, a value and any interval."""
+    cell = Written(text)
+    cell.numbers = tuple(map(float, numbers))
+    cell.parts, cell.unit, cell.is_signed = parts, unit, is_signed
+    return cell
+
+
+MISSING = written("–", nan)
 
 
 def prompt_column(result: xr.Dataset) -> str:
-    """Head a column of prompt labels. Under "Prompt" they lead to the pages of the run's own."""
+    """Return the heading of a column of prompts: "Number" for those that an analysis made."""
     return "Number" if "own_prompts" in result.attrs else "Prompt"
 
 
@@ -58,25 +79,34 @@ def in_studies(n_studies: int) -> str:
 
 
 def number(value: float | np.floating) -> str:
-    """Two significant digits, or more where the number is 10 or above."""
-    if np.isnan(value):
-        return "undefined"
-    if abs(float(value)) >= 10:
-        return _written(f"{value:,.0f}", value)
-    return _written(f"{value:#.2g}".rstrip(".") if value else "0", value)
+    """Write two significant digits, or the whole number where it is 10 or above."""
+    return _rounded(float(value))
 
 
 def percent(value: float | np.floating) -> str:
-    return "undefined" if np.isnan(value) else _written(f"{number(100 * value)}%", 100 * value)
+    return _rounded(100 * float(value), "%")
 
 
 def signed(value: float | np.floating) -> str:
-    return _written(f"+{number(value)}", value) if value > 0 else number(value)
+    return _rounded(float(value), is_signed=True)
 
 
 def points(change: float | np.floating) -> str:
-    """A change in a share, in percentage points."""
-    return signed(100 * change)
+    """Write a change in a share, in percentage points."""
+    return _rounded(100 * float(change), "points", is_signed=True)
+
+
+def _rounded(value: float, unit: str = "", is_signed: bool = False, digits: int = 2) -> Written:
+    if np.isnan(value):
+        return written("undefined", value, unit=unit)
+    sign = "+" if is_signed else ""
+    if abs(value) < _SMALLEST:
+        text = "0.00" if value else "0"
+    elif abs(value) >= 10 ** (digits - 1):
+        text = f"{value:{sign},.0f}"
+    else:
+        text = f"{value:{sign}#,.{digits}g}".rstrip(".")
+    return written(f"{text}%" if unit == "%" else text, value, unit=unit, is_signed=is_signed)
 
 
 def count(n: int, noun: str) -> str:
@@ -89,7 +119,9 @@ def listed(items: Iterable[str]) -> str:
 
 
 def with_share(n: int, total: int) -> str:
-    return f"{n:,} ({n / total:.0%})" if total else "0"
+    if not total:
+        return written("0", 0)
+    return written(f"{n:,} ({n / total:.0%})", n, 100 * n / total, parts=("", " (%)"))
 
 
 def tally(types: xr.DataArray, names: Iterable[str]) -> str:
@@ -98,19 +130,26 @@ def tally(types: xr.DataArray, names: Iterable[str]) -> str:
 
 
 def quote(cell: xr.Dataset | pd.Series, form: Form = number) -> str:
-    """One estimate in words, such as "0.42 [0.40, 0.45]"."""
-    mean, low, high = (float(cell.get(name, np.nan)) for name in ("mean", "ci_low", "ci_high"))
-    if np.isnan(mean):
-        return "an undefined amount"
-    if np.isnan(low) or isclose(low, high):
-        return form(mean)
-    words = [form(value) for value in (mean, low, high)]
-    numbers = [value for word in words for value in getattr(word, "numbers", ())]
-    return _written(f"{words[0]} [{words[1]}, {words[2]}]", *numbers)
+    """Write one estimate, such as "0.42 [0.40, 0.45]", in digits enough to tell its ends apart."""
+    values = [float(cell.get(name, nan)) for name in ("mean", "ci_low", "ci_high")]
+    if np.isnan(values[0]):
+        return written("an undefined amount", nan)
+    if np.isnan(values[1]):
+        values = values[:1]
+    words = [form(value) for value in values]
+    mean, unit = words[0], ""
+    if isinstance(mean, Written):
+        values, unit = [word.numbers[0] for word in words if isinstance(word, Written)], mean.unit
+        for digits in range(3, _MOST_DIGITS + 1):
+            if words[1:] and words[1] == words[2]:
+                words = [_rounded(value, unit, mean.is_signed, digits) for value in values]
+    has_interval = words[1:] and words[1] != words[2]
+    text = "{} [{}, {}]".format(*words) if has_interval else mean
+    return written(text, *values, unit=unit)
 
 
 def is_clear(change: xr.Dataset) -> bool:
-    """Only if the interval and the exact test agree: a few outliers can fool either."""
+    """Return whether the interval and the exact test agree. A few outliers can fool either."""
     return bool(change["p_value"] < LEVEL) and _leaves_out_zero(change)
 
 
@@ -125,8 +164,11 @@ def p_value(p: float) -> str:
 def quote_each(means: xr.Dataset, form: Form = number, but: Iterable[str] = ()) -> str:
     """The estimate under each condition or control `but` some, such as "prose 0.4; ARM 0.1"."""
     by = "control" if "control" in means.dims else "condition"
-    names = [name for name in means[by].values.tolist() if name not in but]
-    return "; ".join(f"{condition_label(n)} {quote(means.sel({by: n}), form)}" for n in names)
+    return "; ".join(
+        f"{condition_label(name)} {quote(means.sel({by: name}), form)}"
+        for name in means[by].values.tolist()
+        if name not in but
+    )
 
 
 def quote_controls(result: xr.Dataset, variable: str, form: Form = number, but: str = "") -> str:

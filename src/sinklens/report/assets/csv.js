@@ -7,6 +7,7 @@ const Csv = (() => {
 
   // The rules of results/csv.py: an apostrophe goes before text that could run as a formula.
   function field(value) {
+    if (Number.isSafeInteger(value)) return value;
     if (typeof value === "number") return Number.isFinite(value) ? +value.toPrecision(7) : "";
     let text = String(value ?? "").replace(/;(?="*[-=+@－＝＋＠])/g, ";'");
     const isFormula = /^([\t\r\n]|\s*[-=+@－＝＋＠])/.test(text) && !/^-\d+(\.\d+)?$/.test(text);
@@ -61,7 +62,7 @@ const Csv = (() => {
 
   // A band is drawn out along its lower edge and back along its upper one.
   function bandOf(trace, data) {
-    const band = data.find(({ name, xaxis }) => name === `${trace.name}, 95% interval` && xaxis === trace.xaxis);
+    const band = data.find(({ meta, xaxis }) => meta?.band_of && meta.band_of === trace.name && xaxis === trace.xaxis);
     const [xs, ys] = [band?.x, band?.y].map(list);
     return new Map(xs.slice(0, xs.length / 2).map((x, at) => [x, [ys[at], ys.at(-1 - at)]]));
   }
@@ -100,55 +101,8 @@ const Csv = (() => {
     return [names, ...rows.map((row) => names.map((name) => row[name]))];
   }
 
-  // The ways in which a cell writes numbers, each with what its columns add to the heading.
-  const NUMBER = String.raw`([-+]?\d[\d,]*(?:\.\d+)?(?:e[-+]\d+)?)%?`;
-  const FORMS = [
-    [String.raw`# \[#, #\](?: points)?`, ["", " low", " high"]],
-    [String.raw`# \(#\)`, ["", " (%)"]],
-    ["# → #", [" plain", " changed"]],
-    ["# of #", ["", " of"]],
-    ["#", [""]],
-  ].map(([form, endings]) => ({ form: new RegExp(`^${form.replaceAll("#", NUMBER)}$`), endings }));
-  const NO_VALUE = /^([-–]?|undefined|an undefined amount|not given|too few \w+)$/;
-
-  // A cell's numbers by their columns' endings, or null if it is text.
-  function numbersIn({ dataset, textContent: text }) {
-    if (NO_VALUE.test(text)) return {};
-    const { form, endings } = FORMS.find((each) => each.form.test(text)) ?? {};
-    if (!form) return null;
-    const exact = dataset.value?.split(" ") ?? [];
-    const numbers = exact.length === endings.length ? exact : form.exec(text).slice(1);
-    return Object.fromEntries(endings.map((ending, at) => [ending, parseFloat(numbers[at].replaceAll(",", ""))]));
-  }
-
-  // A column of numbers becomes one for each of their parts. Users' text stays as it is.
-  function columnsOf(heading, cells) {
-    const numbers = cells.map(numbersIn);
-    const isText = /^(Question|Gold|Token|Source|Target|Starts|Head|Its head|Dimensions)\b/.test(heading);
-    const endings = [...new Set(numbers.flatMap((each) => Object.keys(each ?? {})))];
-    if (isText || !endings.length) return [[heading, ...cells.map((cell) => cell.textContent)]];
-    const isShare = cells.map(({ textContent }) => /^\S+%/.test(textContent));
-    const hasShares = isShare.filter((_, at) => Object.keys(numbers[at] ?? {}).length);
-    const isMixed = hasShares.includes(true) && hasShares.includes(false);
-    const unit = hasShares.includes(true) && !isMixed ? " (%)" : "";
-    return [
-      ...endings.map((ending) => [heading + unit + ending, ...numbers.map((each) => each?.[ending])]),
-      ...(isMixed ? [[`${heading} unit`, ...isShare.map((share) => (share ? "%" : ""))]] : []),
-      ...(numbers.includes(null) ? [[`${heading} text`, ...cells.map((cell, at) => (numbers[at] ? "" : cell.textContent))]] : []),
-    ];
-  }
-
-  function ofTable(table) {
-    const [header, ...rows] = table.rows;
-    const rest = table.parentElement.querySelector("[data-rest]");
-    if (rest) {
-      // The table of prompts holds each number as it was measured, and lists the prompts that it lacks.
-      const value = ({ dataset, textContent }) => ("value" in dataset ? parseFloat(dataset.value) : textContent);
-      return [...[header, ...rows].map((row) => [...row.cells].map(value)), ...JSON.parse(rest.textContent)];
-    }
-    const columns = [...header.cells].flatMap(({ textContent }, at) => columnsOf(textContent, rows.map((row) => row.cells[at])));
-    return columns[0].map((_, at) => columns.map((column) => column[at]));
-  }
+  // A table comes with its rows, which cells.py made.
+  const ofTable = (table) => JSON.parse(table.closest("figure").querySelector("script").textContent);
 
   return { named, save, ofFigure, ofTable };
 })();

@@ -22,7 +22,7 @@
     if (code) add(find(".missing"), "pre", code);
   }
 
-  function showTable({ title, caption, columns, rows }, name) {
+  function showTable({ title, caption, columns, rows, csv }, name) {
     const figure = add(find(".tables"), "figure", "", columns.length > 4 ? "whole" : "");
     add(figure, "h3", title);
     const table = add(add(figure, "div", "", "scroll"), "table");
@@ -34,7 +34,11 @@
       const row = body.insertRow();
       for (const cell of cells) add(row, "td", cell);
     }
-    add(add(add(figure, "figcaption", `${caption} `), "span", "", "downloads"), "button", "CSV").dataset.save = "csv";
+    const figcaption = add(figure, "figcaption", `${caption} `);
+    if (!csv) return;
+    const script = Object.assign(document.createElement("script"), { type: "application/json" });
+    figure.appendChild(script).textContent = JSON.stringify(csv);
+    add(add(figcaption, "span", "", "downloads"), "button", "CSV").dataset.save = "csv";
   }
 
   const styled = (figure) => figure && { ...figure, layout: { ...figure.layout, template: data.template } };

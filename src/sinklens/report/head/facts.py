@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,7 @@ import xarray as xr
 from sinklens.report.blocks import Table
 from sinklens.report.topic import Head, HeadFact
 from sinklens.results.statistics import pooled
-from sinklens.results.wording import Form, quote
+from sinklens.results.wording import Form, quote, written
 
 MEANS = "Means over prompts, with 95% intervals."
 RANKS = "Rank 1 is the head furthest from 0."
@@ -38,7 +39,8 @@ def ranked(result: xr.Dataset, variable: str, form: Form) -> Iterator[tuple[Head
     means = pooled(result, variable).to_dataframe(["layer", "head"]).dropna(subset="mean")
     ranks = means["mean"].abs().rank(ascending=False, method="min")
     for (head, row), rank in zip(means.iterrows(), ranks, strict=True):
-        yield head, quote(row, form), f"{rank:,.0f} of {len(means):,}"
+        place = written(f"{rank:,.0f} of {len(means):,}", rank, len(means), parts=("", " of"))
+        yield head, quote(row, form), place
 
 
 def heads_of(result: xr.Dataset | xr.DataArray) -> list[Head]:
@@ -50,7 +52,7 @@ def heads_of(result: xr.Dataset | xr.DataArray) -> list[Head]:
 def head_values(variable: xr.DataArray) -> dict[Head, Any]:
     """Map each head to its value, or to its values along any further dimension."""
     by_layer = variable.transpose("layer", "head", ...).values
-    return dict(zip(heads_of(variable), (x for layer in by_layer for x in layer), strict=True))
+    return dict(zip(heads_of(variable), chain.from_iterable(by_layer), strict=True))
 
 
 def measured_heads(variable: xr.DataArray) -> list[Head]:
@@ -84,4 +86,4 @@ def rounded(values: np.ndarray) -> list[Any]:
 
 
 def decimal(value: float | np.floating) -> str:
-    return f"{value:.2f}" if np.isfinite(value) else "undefined"
+    return written(f"{value:z.2f}" if np.isfinite(value) else "undefined", value)

@@ -15,6 +15,7 @@ from markupsafe import Markup
 
 from sinklens.report import style
 from sinklens.report.blocks import Options, Table
+from sinklens.report.cells import csv_rows, text_of
 from sinklens.report.head.facts import MEANS, RANKS, head_values, heads_of, measured_heads, ranked
 from sinklens.report.heads import ranked_heads
 from sinklens.report.rendering import figure_spec, render
@@ -24,7 +25,7 @@ from sinklens.report.topic import Head, HeadFact, HeadFigure, HeadMeasure
 from sinklens.results.controls import by_condition
 from sinklens.results.lookup import Results
 from sinklens.results.statistics import pooled
-from sinklens.results.wording import condition_label
+from sinklens.results.wording import MISSING, condition_label
 
 _N_FAVOURED = 24  # heads that get every example before the rest get their first
 
@@ -51,14 +52,21 @@ def head_pages(results: Results, options: Options, budget: int) -> Markup:
         prompt: _pack({figure.name: figure.labels for figure in figures})
         for prompt, figures in examples.items()
     }
-    by_layer = _pack_layers(facts)
+    by_layer = _pack_layers(facts, with_csv=True)
+    if _size(by_layer) > budget:
+        # CSV rows double the tables' size, which a model of many thousand heads cannot afford.
+        by_layer = _pack_layers(facts, with_csv=False)
     budget -= _size(labels) + _size(by_layer)
 
     evidence = {head: make for topic in topics for head, make in topic.head_evidence(results)}
-    tables = ((_key(*head), vars(evidence[head]())) for head in heads if head in evidence)
+    tables = ((_key(*head), _table_data(evidence[head]())) for head in heads if head in evidence)
     packed_evidence = _within(budget // 3 if examples else budget, tables)
 
-    leading = [results[x.analysis][x.variable] for x in _measures(results) if x.leading]
+    leading = [
+        results[measure.analysis][measure.variable]
+        for measure in _measures(results)
+        if measure.leading
+    ]
     measured = {head for values in leading for head in measured_heads(values)}
     drawable = [head for head in heads if head in measured]
     wanted = [(head, prompt) for head in drawable[:_N_FAVOURED] for prompt in examples]
@@ -83,7 +91,7 @@ def head_pages(results: Results, options: Options, budget: int) -> Markup:
     return render(
         "head.html",
         data=data,
-        has_patterns=any(x.name == "pattern" for figures in examples.values() for x in figures),
+        has_patterns=any(figure.name == "pattern" for figure in chain(*examples.values())),
         has_figures=bool(examples),
         skip_first_token=options.skip_first_token,
         reach=_reach(list(examples), len(drawings), len(wanted)),
@@ -111,7 +119,9 @@ def _effects(results: Results) -> Iterator[HeadFact]:
     """Yield the table of the filler's effect on each head, beside that of the controls."""
     measures = _measures(results)
     controls = list(
-        dict.fromkeys(name for x in measures for name in controls_of(results[x.analysis]))
+        dict.fromkeys(
+            name for measure in measures for name in controls_of(results[measure.analysis])
+        )
     )
     rows = defaultdict(list)
     for measure in measures:
@@ -120,11 +130,12 @@ def _effects(results: Results) -> Iterator[HeadFact]:
         means = pooled(values, measure.variable)["mean"]
         under_controls = head_values(means.reindex(condition=controls))
         for head, value, rank in ranked(result, measure.variable, form):
-            others = [form(mean) if np.isfinite(mean) else "–" for mean in under_controls[head]]
+            others = [form(mean) if np.isfinite(mean) else MISSING for mean in under_controls[head]]
             rows[head].append([measure.title, value, rank, *others])
             if measure.leading:
                 yield HeadFact(head, about=f"{measure.title}: {value}, rank {rank}")
-    columns = ["Measure", "Mean", "Rank", *(f"Control: {condition_label(x)}" for x in controls)]
+    columns = ["Measure", "Mean", "Rank"]
+    columns += [f"Control: {condition_label(name)}" for name in controls]
     for head, head_rows in rows.items():
         yield HeadFact(head, Table("The filler's effect", f"{MEANS} {RANKS}", columns, head_rows))
 
@@ -134,16 +145,23 @@ def _numbers(figures: list[HeadFigure], head: Head) -> dict[str, Any]:
     return {name: drawn for name, drawn in numbers.items() if drawn is not None}
 
 
+def _table_data(table: Table, with_csv: bool = True) -> dict[str, Any]:
+    """Return a table as head.js takes it: the text of its cells, and the rows of its CSV file."""
+    texts = [list(map(text_of, row)) for row in table.rows]
+    csv = csv_rows(table.columns, table.rows) if with_csv else None
+    return vars(table) | {"rows": texts, "csv": csv}
+
+
 def _pack(value: object) -> str:
-    """JSON, deflated, in base64."""
+    """Return the value as JSON, deflated, in base64."""
     text = json.dumps(value, separators=(",", ":"), allow_nan=False, ensure_ascii=False)
     return base64.b64encode(zlib.compress(text.encode(errors="replace"))).decode()
 
 
 def _by_effect(results: Results, options: Options, facts: dict[Head, Facts]) -> list[Head]:
-    """The heads named, then by turns those that lead each measure of the filler's effect."""
+    """Return the heads named, then by turns those that lead each measure of the effect."""
     leading = [measure for measure in _measures(results) if measure.leading]
-    rankings = [ranked_heads(results[x.analysis], x.variable) for x in leading]
+    rankings = [ranked_heads(results[measure.analysis], measure.variable) for measure in leading]
     for topic in topics_for(results):
         rankings += topic.head_rankings(results)
     named = [(layer, head) for layer, head in options.heads or ()]
@@ -151,17 +169,18 @@ def _by_effect(results: Results, options: Options, facts: dict[Head, Facts]) -> 
     return [head for head in dict.fromkeys([*named, *by_turns, *facts]) if head in facts]
 
 
-def _pack_layers(facts: dict[Head, Facts]) -> dict[int, str]:
-    """A layer's heads are packed together, since they repeat each other's words."""
+def _pack_layers(facts: dict[Head, Facts], with_csv: bool) -> dict[int, str]:
+    """Pack a layer's heads together, since they repeat each other's words."""
     layers: dict[int, dict[int, Any]] = defaultdict(dict)
     for (layer, head), said in facts.items():
         about = " ".join(f"{phrase}." for phrase in said.about)
-        layers[layer][head] = {"about": about, "tables": [vars(table) for table in said.tables]}
+        tables = [_table_data(table, with_csv) for table in said.tables]
+        layers[layer][head] = {"about": about, "tables": tables}
     return {layer: _pack(heads) for layer, heads in layers.items()}
 
 
 def _within(budget: int, items: Iterable[tuple[str, object]]) -> dict[str, str]:
-    """The first items, packed, as far as they fit."""
+    """Return as many of the first items, packed, as fit the budget."""
     packed = {}
     for key, value in items:
         text = _pack(value)

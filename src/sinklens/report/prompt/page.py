@@ -6,16 +6,19 @@ import numpy as np
 import pandas as pd
 from markupsafe import Markup
 
+from sinklens.report.cells import csv_rows
 from sinklens.report.prompt.texts import Rows, text_of
 from sinklens.report.rendering import render
 from sinklens.report.sections import topics_for
 from sinklens.report.topic import PromptMeasure
 from sinklens.results.controls import by_condition
 from sinklens.results.lookup import Results
+from sinklens.results.wording import MISSING
 
 MAX_PROMPTS = 1000
 _NUMBER_BYTES = 16
-_ROW_BYTES = 1500  # at most, in the table
+_ROW_BYTES = 2500  # at most, in the table and its CSV rows
+_QUESTION_CHARACTERS = 110
 
 
 def measures_of(results: Results) -> list[PromptMeasure]:
@@ -37,7 +40,7 @@ def prompt_pages(results: Results, rows: Rows, budget: int) -> Markup:
         return Markup()
 
     def written(title: str, value: float) -> str:
-        return "–" if np.isnan(value) else measures[title].form(value)
+        return MISSING if np.isnan(value) else measures[title].form(value)
 
     topics = topics_for(results)
     examples = [figure.prompt for topic in topics for figure in topic.head_figures(results)]
@@ -54,7 +57,8 @@ def prompt_pages(results: Results, rows: Rows, budget: int) -> Markup:
             label=label,
             text=text,
             numbers=[
-                (title, written(title, x)) for title, x in effects.loc[label].dropna().items()
+                (title, written(title, value))
+                for title, value in effects.loc[label].dropna().items()
             ],
             parts=parts,
             is_example=label in examples,
@@ -62,14 +66,18 @@ def prompt_pages(results: Results, rows: Rows, budget: int) -> Markup:
         if (budget := budget - len(page.encode()) - _ROW_BYTES) < 0:
             break
         pages.append(page)
-        questions[label] = text.question
+        is_long = len(text.question) > _QUESTION_CHARACTERS
+        questions[label] = text.question[:_QUESTION_CHARACTERS] + ("…" if is_long else "")
 
-    kept = effects.loc[sorted(questions)]
-    table = [
-        (label, questions[label], [(x, written(title, x)) for title, x in kept.loc[label].items()])
-        for label in _descending(kept)
+    shown = _descending(effects.loc[sorted(questions)])
+    table = []
+    for label in shown:
+        cells = [(value, written(title, value)) for title, value in effects.loc[label].items()]
+        table.append((label, questions[label], cells))
+    every_prompt = pd.concat([effects.loc[shown], effects.drop(index=shown)])
+    measured = [
+        [label, questions.get(label, ""), *values] for label, *values in every_prompt.itertuples()
     ]
-    left_out = effects.drop(index=kept.index)
     first, order = measures[effects.columns[0]], "The largest come first"
     if first.is_change:
         order = "The most helped come first and the most hurt last"
@@ -77,10 +85,7 @@ def prompt_pages(results: Results, rows: Rows, budget: int) -> Markup:
         "prompts.html",
         columns=list(effects.columns),
         rows=table,
-        rest=[
-            [label, "", *(None if np.isnan(x) else float(f"{x:.7g}") for x in row)]
-            for label, row in zip(left_out.index.tolist(), left_out.to_numpy(), strict=True)
-        ],
+        csv=csv_rows(["Prompt", "Question", *effects.columns], measured),
         pages=pages,
         n_prompts=len(effects),
         order=f"{order}, by the first column of numbers and then the next.",

@@ -5,6 +5,7 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import groupby
+from operator import itemgetter
 from typing import Any
 
 import xarray as xr
@@ -35,7 +36,9 @@ def text_of(results: Results, rows: Rows, prompt: int, parts: Sequence[PromptPar
     text = Text()
     if rows and isinstance(prompt, int) and 0 <= prompt < len(rows):
         row = rows[prompt]
-        choices = [f"{chr(65 + at)}. {each}" for at, each in enumerate(row.get("choices") or ())]
+        choices = [
+            f"{chr(65 + at)}. {choice}" for at, choice in enumerate(row.get("choices") or ())
+        ]
         text = Text("\n".join([row["question"], *choices]), str(row.get("answer") or ""))
     if asked := next((part for part in parts if part.question), None):
         text = Text(asked.question, asked.answer)
@@ -47,15 +50,16 @@ def text_of(results: Results, rows: Rows, prompt: int, parts: Sequence[PromptPar
         kinds = [("sink" if at in sinks else "", token) for at, token in enumerate(tokens)]
         after = [
             (kind, "".join(token for _, token in stretch))
-            for kind, stretch in groupby(kinds, key=lambda each: each[0])
+            for kind, stretch in groupby(kinds, key=itemgetter(0))
         ]
         pieces = [("", before), ("filler", filler), *after]
-        text.pieces = [(kind, shortened(re.sub("\ufffd+", PART, each))) for kind, each in pieces]
+        text.pieces = [(kind, shortened(re.sub("\ufffd+", PART, piece))) for kind, piece in pieces]
         text.question, text.note = text.question or "".join(tokens), _MARKED
     elif text.question:
         text.pieces = [("", shortened(text.question))]
         text.note = "The question alone: this run did not store the whole prompt."
-        if attrs := next((each.attrs for each in results.values() if "filler" in each.attrs), None):
+        with_filler = (result.attrs for result in results.values() if "filler" in result.attrs)
+        if attrs := next(with_filler, None):
             at = len(text.pieces) if attrs.get("place") == "after" else 0
             text.pieces.insert(at, ("filler", f"[filler: {attrs['filler']}]"))
     return text
@@ -66,7 +70,7 @@ def has_prompt(result: xr.Dataset | None, prompt: int) -> bool:
 
 
 def shortened(text: str) -> str:
-    """Keeps the end, where the answer is."""
+    """Return the text with its middle cut out if it is long. The answer is at the end."""
     if len(text) <= _MAX_CHARACTERS:
         return text
     half = _MAX_CHARACTERS // 2
