@@ -52,7 +52,7 @@ from .report.compare import write_comparison as write_comparison
 from .report.export import write_figures as write_figures
 from .report.page import write_report as write_report
 from .results.comparison import compare_runs as compare_runs
-from .results.filler_verdicts import judge_filler as judge_filler
+from .results.findings.filler import judge_filler as judge_filler
 from .results.labels import apply_labels as apply_labels
 from .results.labels import label_agreement as label_agreement
 from .results.labels import write_label_sheet as write_label_sheet

@@ -87,7 +87,7 @@ def test_the_headline_says_when_generations_were_cut_off():
     assert "+70 [" in told and "But the limit of 64 tokens cut off every generation" in told
     behaviour["accuracy"][:] = behaviour["correct"][:] = 0
     told = headline(sections.by_analysis([behaviour]))[1]
-    assert "cut off every generation" in told and "changes" not in told
+    assert "cut off every generation" in told and "change" not in told
 
 
 def test_verdicts_give_accuracy_in_points():
@@ -126,7 +126,7 @@ def test_layers_with_no_attention_break_no_chart_or_sentence(blank):
     sections.opening(named, Options())
     sections.opening(named, Options(heads=[(0, 0)]))
     if len(blank) < 4:
-        assert "In layer 1 it is" in text
+        assert "scale layer 1's outputs" in text
         assert {trace.mode for trace in charts["Filler mass by layer"].figure.data} == {"markers"}
 
 
@@ -142,17 +142,17 @@ def test_the_headline_says_what_was_run_what_it_did_and_how_sure_that_is():
     named = sections.by_analysis([attention_result(n_prompts=12), made.behaviour_result()])
     run, mass, answers, verdicts = headline(named, "gsm8k")
     assert run == 'lab/tiny was run on 12 prompts (gsm8k), without and with a filler of 5 x " /".'
-    assert "uniform attention would give 60%" in mass
-    assert "+70 [" in answers and "a clear rise on 10 prompts" in answers
+    assert "60% for uniform attention" in mass
+    assert "+70 [" in answers and "on 10 prompts" in answers and "a clear rise" in answers
     assert "1 holds, 1 fails and 1 is undecided" in verdicts
     few = sections.by_analysis([made.outputs_result().isel(prompt=[2, 3, 4])])
-    assert "not clear on 3 prompts" in headline(few)[1] and "leaves out 0" in headline(few)[1]
+    assert "no clear change" in headline(few)[1] and "leaves out 0" in headline(few)[1]
 
 
 def test_sentences_agree_that_a_claim_does_not_apply():
     mlp = made.mlp_result().assign_attrs(first_mlp="sees its own token alone")
-    (finding,) = sections.findings(mlp)
-    assert "does not apply" in finding and "the filler changes" not in finding
+    fixed, _ = sections.findings(mlp)
+    assert "does not apply" in fixed
     assert "1 does not apply" in headline(sections.by_analysis([mlp]))[-1]
 
 

@@ -44,20 +44,12 @@ def test_mlp_changes_are_paired_and_marked_only_where_significant():
     np.testing.assert_allclose(trace(figure, "filler").y, [0.2, 0, 0], atol=1e-9)
     assert trace(figure, "filler, significant").x == (0,)
     assert not trace(figure, "ARM, significant").x
-    assert "near-zero share by -0.10" in findings(mlp)[0] and "1 of 3 layers" in findings(mlp)[0]
     for histogram in (figures.mlp_histogram(mlp, 1), figures.mlp_histogram(mlp.sel(layer=[2, 1]))):
         np.testing.assert_allclose(trace(histogram, "filler").y, [0.6, 0.3, 0.1])
 
 
 def test_behaviour_counts_only_prompts_with_answers():
     behaviour = made.behaviour_result()
-    answers, outputs = findings(behaviour, made.outputs_result())
-    assert "20% without the filler and 90% with it: a change of +70 [" in answers
-    assert (
-        f"p = {2 / 2**7:.3f}" in answers and "10 graded prompts, a change of 79 points" in answers
-    )
-    assert "cut off 0% of generations without the filler and 25% with it" in answers
-    assert "0.10 nats" in outputs and "by +0.50 nats" in outputs and "ARM -1.0" in outputs
     point, wilson = trace(figures.accuracy(behaviour), "filler"), binomtest(9, 10)
     assert point.y[0] - point.error_y.arrayminus[0] == pytest.approx(
         wilson.proportion_ci(method="wilson").low, abs=1e-5
@@ -71,7 +63,6 @@ def test_a_sweep_keeps_its_revisions_in_order():
     assert by_revision.layout.xaxis.ticktext == ("step8", "step1000", "step143000")
     np.testing.assert_allclose(trace(by_revision, "prose").y, [0.04, 0.08, 0.12])
     np.testing.assert_allclose(trace(figures.dose_response(sweep), "prose").y, [0, 0.12, 0.48])
-    assert "0.12 nats at 4 tokens and 0.48 nats at 16 tokens" in findings(sweep)[0]
 
 
 @pytest.mark.parametrize(

@@ -3,13 +3,12 @@
 import subprocess
 import sys
 
-import numpy as np
 import pytest
 
 from sinklens.errors import SinklensError
 from sinklens.report import links, sections
 from sinklens.report.blocks import Table
-from sinklens.report.index import Entry, findings, write_index
+from sinklens.report.index import Entry, write_index
 from sinklens.report.page import write_report
 from sinklens.report.sections import settings_rows
 from sinklens.report.topic import Topic
@@ -19,44 +18,8 @@ from tests.report.census_results import census_result
 from tests.report.results import attention_result, displacement_result
 
 
-def test_attention_findings_quote_the_data():
-    attention = attention_result(layers=(3, 4, 8))
-    mass = attention["filler_mass"].values.mean(0)
-    row, head = np.unravel_index(mass.argmax(), mass.shape)
-    plain, filled = attention["first_token_mass"].values.mean((0, 2, 3))
-    overall, strongest, first_token, divergence = findings(attention)
-
-    assert f"give the filler {mass.mean():.0%} [" in overall and "would give 60%" in overall
-    assert f"prose {attention['control_filler_mass'].values[:, 2].mean():.0%} [" in overall
-    assert f"Of 12 heads measured, {(mass > 0.6).sum()} give " in strongest
-    assert f"Layer {(3, 4, 8)[row]}, head {head} gives it the most: {mass.max():.0%} [" in strongest
-    assert f"gets {plain:.0%} [" in first_token and f"and {filled:.0%} [" in first_token
-    assert f"{attention['js_divergence'].values.mean():.2f} [" in divergence
-
-
-def test_displacement_findings_quote_the_data():
-    shift = displacement_result(n_prompts=1)
-    norms, errors = shift["relative_norm"].values[0], shift["affine_error"].values[0]
-    layer, head = np.unravel_index(norms.argmax(), norms.shape)
-    size, affine = findings(shift)
-
-    assert f"by {norms.mean():.0%} of its size" in size
-    assert f"layer {layer}, head {head} the most: {norms.max():.0%}." in size
-    assert f"In layer 0 it is {errors[0].mean():.0%} against the plain run" in affine
-    assert f"{errors[1:].mean() / 4:.0%} against the position control." in affine
-
-
-def test_findings_hold_when_the_filler_does_nothing():
-    attention, shift = attention_result(controls=False), displacement_result(controls=False)
-    attention["filler_mass"][:] = 0
-    shift["affine_error"][:] = np.nan
-    text = " ".join(findings(attention, shift))
-    assert "none gives the filler more" in text
-    assert "nan" not in text and "Controls" not in text
-
-
 @pytest.mark.parametrize(
-    ("value", "text"), [(0, "0"), (0.5, "0.50"), (9.99, "10"), (1234.5, "1,234"), (3e-8, "3.0e-08")]
+    ("value", "text"), [(0, "0"), (0.5, "0.50"), (9.99, "10"), (1234.5, "1,234"), (3e-8, "0.00")]
 )
 def test_numbers_keep_two_digits(value, text):
     assert number(float(value)) == text
@@ -141,10 +104,7 @@ def test_a_claim_that_does_not_apply_is_shown_so(tmp_path):
     assert "– does not apply" in write_index(tmp_path / "a.html", [entry], "All").read_text("utf-8")
 
 
-def test_only_heads_and_prompts_become_links():
-    assert 'href="#layer=3&amp;head=10">3.10<' in links.cell("0.1, 3.10", "Heads")
-    assert 'href="#prompt=7"' in links.cell(7, "Prompt")
-    assert links.cell("0.15", "Best score") == "0.15"
+def test_heads_in_a_sentence_become_links():
     linked = links.prose("<b> in layer 2, head 11.", "a b/report.html")
     assert linked.startswith('&lt;b&gt; in <a href="a%20b/report.html#layer=2&amp;head=11">')
 

@@ -8,7 +8,6 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from sinklens.results.means import overall
 from sinklens.results.paired import LEVEL
 
 CONTROL_LABELS = {"position": "position shift", "other_filler": "other filler", "prose": "prose"}
@@ -171,39 +170,7 @@ def quote_each(means: xr.Dataset, form: Form = number, but: Iterable[str] = ()) 
     )
 
 
-def quote_controls(result: xr.Dataset, variable: str, form: Form = number, but: str = "") -> str:
-    """A sentence, led by a space, with the average under each control `but` one; or nothing."""
-    name = f"control_{variable}"
-    quoted = name in result and quote_each(overall(result, name), form, [but])
-    return f" Controls: {quoted}." if quoted else ""
-
-
-def quote_others(means: xr.Dataset, form: Form = number) -> str:
-    """The same for the conditions besides plain and filled."""
-    quoted = quote_each(means, form, ["plain", "filled"])
-    return f" For comparison: {quoted}." if quoted else ""
-
-
 def without_and_with(means: xr.Dataset, form: Form = percent, of: str = "") -> str:
     """Such as "50% of heads without the filler and 25% with it"."""
     plain, filled = (quote(means.sel(condition=name), form) for name in ("plain", "filled"))
     return f"{plain}{of and f' of {of}'} without the filler and {filled} with it"
-
-
-def sureness(change: xr.Dataset) -> str:
-    """Say whether a paired change is clear, with its test."""
-    test = p_value(float(change["p_value"]))
-    prompts = f"{count(int(change['n_prompts']), 'prompt')} (sign test, {test})"
-    if is_clear(change):
-        return f"a clear {'rise' if change['mean'] > 0 else 'fall'} on {prompts}"
-    if _leaves_out_zero(change):
-        return (
-            f"which is not clear on {prompts}: the mean's interval leaves out 0, but a clear "
-            "change also needs enough prompts that move the same way"
-        )
-    if change["p_value"] < LEVEL:
-        return (
-            f"which is not clear on {prompts}: most prompts move one way, but a clear change "
-            "also needs an interval that leaves out 0"
-        )
-    return f"which is no clear change on {prompts}"

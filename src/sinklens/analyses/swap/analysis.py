@@ -43,7 +43,7 @@ from sinklens.progress import showing, steps
 from sinklens.prompts.pairs import Pair
 from sinklens.prompts.tokens import storable
 from sinklens.results.builder import ResultBuilder
-from sinklens.results.filler_verdicts import holding_positions
+from sinklens.results.findings.filler import holding_positions
 from sinklens.results.lookup import is_result_of
 from sinklens.results.variables import Interval, Question, Variable
 

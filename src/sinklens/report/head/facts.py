@@ -83,7 +83,3 @@ def rounded(values: np.ndarray) -> list[Any]:
     """Keep four significant digits, which is what makes the page small."""
     numbers = [float(f"{value:.4g}") for value in values.ravel().tolist()]
     return np.reshape(numbers, values.shape).tolist()
-
-
-def decimal(value: float | np.floating) -> str:
-    return written(f"{value:z.2f}" if np.isfinite(value) else "undefined", value)

@@ -7,6 +7,7 @@ import xarray as xr
 
 from sinklens.report import style
 from sinklens.report.blocks import Block, Chart, Options, Table
+from sinklens.report.cells import prompt_cells
 from sinklens.report.charts import Bars, draw, line_chart, lines_of, n_known
 from sinklens.report.selections import with_dimensions
 from sinklens.report.topic import PromptMeasure, Topic
@@ -114,7 +115,7 @@ def _flipped(answers: xr.Dataset) -> Table:
     flipped = answers.isel(prompt=is_flipped.values)
     plain, filled = (flipped.sel(condition=name) for name in ("plain", "filled"))
     columns = [
-        flipped["prompt"].values.tolist(),
+        prompt_cells(flipped),
         flipped["question"].values,
         flipped["answer"].values,
         np.where(filled["correct"].values == 1, "right", "wrong"),

@@ -38,12 +38,13 @@ from sinklens.results.wording import (
     percent,
 )
 
+_HOVER = "Hover to read a token."
 READING_PROFILES = (
     "A token's weight is the attention it gets, averaged over all later tokens of one example "
     "prompt, the filler's included; the last weights rest on few tokens. "
     "Top: the plain run (blue) and the filled run (red) with the filler's positions cut out, so "
     "that equal tokens align. Bottom: the whole filled run, with the filler shaded. "
-    "Each panel has its own scale. Hover to read a token."
+    "Each panel has its own scale."
 )
 _MOST_SIDE_BY_SIDE = 4
 _PLOTS = (
@@ -239,7 +240,8 @@ def _opening(results: Results, options: Options) -> list[Chart]:
     which = NUMBERING if options.heads else "These heads give the filler the most attention."
     figures = [profile(attention, heads, options.skip_first_token) for heads in batches]
     return [
-        Chart("Attention profiles", f"{READING_PROFILES} {which}", figure) for figure in figures
+        Chart("Attention profiles", f"{READING_PROFILES} {which}", figure, hint=_HOVER)
+        for figure in figures
     ]
 
 
@@ -260,7 +262,7 @@ def _side_by_side(runs: Sequence[tuple[str, Results]]) -> list[Chart]:
     # The first token would dwarf the rest in most models.
     figure = compare_profiles(columns[:_MOST_SIDE_BY_SIDE], skip_first_token=True)
     caption = "The head that gives the filler the most attention, in each model's first run."
-    return [Chart("Attention profiles", f"{caption} {READING_PROFILES}", figure)]
+    return [Chart("Attention profiles", f"{caption} {READING_PROFILES}", figure, hint=_HOVER)]
 
 
 def _head_figures(results: Results) -> Iterator[HeadFigure]:

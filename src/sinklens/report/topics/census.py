@@ -80,7 +80,7 @@ def type_map(census: xr.Dataset) -> go.Figure:
 
 def _blocks(results: Results, options: Options) -> list[Block]:
     census = results["census"]
-    caption = f"Heads are {labeller(census)}. Click a cell for its evidence. {READING_TYPES}"
+    caption = f"Heads are {labeller(census)}. {READING_TYPES}"
     chart = Chart("Type of each head", caption, type_map(census))
     confusion = [_confusion(census)] if "classifier_type" in census else []
     return [chart, _counts(census, options.layer_ranges), *confusion]

@@ -10,6 +10,7 @@ from markupsafe import Markup
 
 from sinklens.report import style
 from sinklens.report.blocks import Block, Chart, Options, Table
+from sinklens.report.cells import prompt_cells
 from sinklens.report.charts import Bars, draw, line_chart, lines_of, n_known
 from sinklens.report.prompt.texts import has_prompt
 from sinklens.report.topic import PromptMeasure, PromptPart, Topic
@@ -114,8 +115,7 @@ def _questions(choices: xr.Dataset) -> Table:
         shorten(question, _QUESTION_CHARACTERS, placeholder=" …")
         for question in choices["question"].values
     ]
-    prompts = choices["prompt"].values.tolist()
-    columns = prompts, questions, choices["answer"].values, plain, filled
+    columns = prompt_cells(choices), questions, choices["answer"].values, plain, filled
     rows = sorted(zip(*columns, strict=True), key=lambda row: row[-1] == row[-2])
     caption = (
         f"The filler changes the letter of {count(n_changed, 'question')}, which come first. "

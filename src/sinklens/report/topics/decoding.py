@@ -6,6 +6,7 @@ import xarray as xr
 
 from sinklens.errors import SinklensError, check_choice
 from sinklens.report.blocks import Block, Chart, Note, Options, Table
+from sinklens.report.cells import prompt_cells
 from sinklens.report.charts import layer_head_map
 from sinklens.report.topic import Topic
 from sinklens.results.findings.filler import is_found
@@ -106,8 +107,15 @@ def _thresholds(decoded: xr.Dataset) -> Table:
 def _top_tokens(decoded: xr.Dataset) -> Table:
     columns = ["question", "top_token", "top_excess", "top_layer"]
     tokens = decoded[columns].to_dataframe(decoded["top_token"].dims).reset_index()
+    cells = {int(cell): cell for cell in prompt_cells(decoded)}
     rows = [
-        [top.prompt, top.question, repr(top.top_token), percent(top.top_excess), top.top_layer]
+        [
+            cells[top.prompt],
+            top.question,
+            repr(top.top_token),
+            percent(top.top_excess),
+            top.top_layer,
+        ]
         for top in tokens.itertuples()
     ]
     caption = (

@@ -6,7 +6,8 @@ import numpy as np
 import xarray as xr
 
 from sinklens.report.blocks import Block, Chart, Options, Table
-from sinklens.report.heads import head_title, ranked_heads
+from sinklens.report.cells import HeadsCell
+from sinklens.report.heads import ranked_heads
 from sinklens.report.topic import Head, Topic
 from sinklens.report.topics import patches
 from sinklens.report.topics.patches import attribution_scatter
@@ -82,7 +83,10 @@ def top_heads_table(patching: xr.Dataset) -> Table:
     variables = [*defined(patching), *confirmed]
     effects = [effect(patching, variable) for variable in variables]
     rows = [
-        [head_title(layer, head), *(_cell(means.sel(layer=layer, head=head)) for means in effects)]
+        [
+            HeadsCell([(layer, head)]),
+            *(_cell(means.sel(layer=layer, head=head)) for means in effects),
+        ]
         for layer, head in top_heads(patching)
     ]
     caption = (
@@ -121,10 +125,9 @@ def head_sets_table(head_sets: list[xr.Dataset]) -> Table:
     )
 
 
-def _head_list(heads: str) -> str:
-    names = heads.split(", ")
-    rest = f" and {len(names) - _HEADS_NAMED} more" if names[_HEADS_NAMED:] else ""
-    return ", ".join(names[:_HEADS_NAMED]) + rest
+def _head_list(heads: str) -> HeadsCell:
+    pairs = [tuple(map(int, name.split("."))) for name in heads.split(", ")]
+    return HeadsCell(pairs, short=True, n_shown=_HEADS_NAMED)
 
 
 def _cell(means: xr.Dataset) -> str:

@@ -12,6 +12,7 @@ import xarray as xr
 from sinklens.errors import SinklensError, check_choice
 from sinklens.report import style
 from sinklens.report.blocks import Block, Chart, Options, Table
+from sinklens.report.cells import HeadsCell
 from sinklens.report.charts import layer_head_map
 from sinklens.report.head.facts import head_values
 from sinklens.report.heads import ranked_heads
@@ -100,12 +101,12 @@ def _short(name: str) -> str:
     return lines[0] + ("…" if lines[1:] else "")
 
 
-def _leader(values: xr.DataArray) -> list[str]:
+def _leader(values: xr.DataArray) -> list[object]:
     if values.isnull().all():
         return [NOT_SCORED, ""]
     peak = values.isel(values.argmax(...))
-    head = f"{int(peak['layer'])}.{int(peak['head'])}" if peak > 0 else "no head"
-    return [number(float(peak)), head]
+    head = HeadsCell([(int(peak["layer"]), int(peak["head"]))], short=True)
+    return [number(float(peak)), head if peak > 0 else "no head"]
 
 
 def _leaders(relations: xr.Dataset) -> Table:

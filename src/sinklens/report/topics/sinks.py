@@ -13,6 +13,7 @@ from markupsafe import Markup
 from sinklens.errors import check_choice
 from sinklens.report import style
 from sinklens.report.blocks import Block, Note, Options, Table
+from sinklens.report.cells import PromptCell
 from sinklens.report.charts import Curve, draw
 from sinklens.report.selections import with_dimensions
 from sinklens.report.settings import provenance_rows
@@ -66,9 +67,10 @@ _PEAK = Curve(
     "layer",
     "peak_activation",
     title="Peak activation",
+    hint="Hover for the site of any other peak.",
     label="Size of the largest entry",
     caption="The largest entry of each block's output, on a log axis. The label gives the "
-    "commonest dimension and position of the plain run's highest. Hover for the others. "
+    "commonest dimension and position of the plain run's highest. "
     "Positions are each run's own. The lines coincide where the peak comes before the filler.",
 )
 
@@ -145,7 +147,7 @@ def _new_sinks(sinks: xr.Dataset, trace: xr.Dataset | None) -> Table | Note:
     shown = found.sort_values(["order", "norm"], ascending=[True, False])
     rows = [
         [
-            row["prompt"],
+            PromptCell(row["prompt"]),
             condition_label(row["condition"]),
             repr(row["token"]),
             row["index"],

@@ -8,6 +8,7 @@ from markupsafe import Markup
 
 from sinklens.report import style
 from sinklens.report.blocks import Block, Chart, Options, Table
+from sinklens.report.cells import HeadsCell, PromptCell
 from sinklens.report.charts import Line, bar_chart, line_chart, lines_of
 from sinklens.report.topic import PromptMeasure, PromptPart, Topic
 from sinklens.report.viewer.tokens import visible
@@ -110,7 +111,8 @@ def _blocks(results: Results, options: Options) -> list[Block]:
 def _each_sink(trace: xr.Dataset) -> Table:
     rows = [
         [
-            *(sink["prompt_index"], repr(sink["sink_token"]), sink["position"], sink["sink_layer"]),
+            PromptCell(sink["prompt_index"]),
+            *(repr(sink["sink_token"]), sink["position"], sink["sink_layer"]),
             number(sink["norm"]),
             neurons_in_words(sink["neurons"]),
         ]
@@ -166,7 +168,7 @@ def _neurons(trace: xr.Dataset) -> Table:
 def _feeders(trace: xr.Dataset) -> Table:
     table = commonest_units(trace, "feeder_layer", "feeder_head", "feeder_share")
     rows = [
-        [f"layer {layer}, head {head}", int(n_sinks), percent(share)]
+        [HeadsCell([(layer, head)]), int(n_sinks), percent(share)]
         for (layer, head), (n_sinks, share) in zip(table.index, table.values, strict=True)
     ]
     caption = (

@@ -72,7 +72,8 @@ class Finding:
         experiment: What the model was given.
         evidence: The address, within a report, of the section that shows it.
         verdict: The answer in a word, such as "yes", "no" or "undecided", where a rule gives one.
-        measure: What the estimate is of, as a phrase that can start a sentence.
+        measure: What the estimate is of, as a phrase that can start a sentence. With none, as at
+            a floor, the note speaks alone.
         estimate: The one number that answers the question.
         unit: That of the estimate and of its controls.
         count: How many prompts or windows it was measured on.
@@ -97,7 +98,7 @@ class Finding:
     @property
     def reason(self) -> str:
         """The estimate beside its controls, and then the note."""
-        if isnan(self.estimate.mean):
+        if isnan(self.estimate.mean) or not self.measure:
             return self.note
         figure = f"{self.measure[:1].upper()}{self.measure[1:]} is "
         figure += self.estimate.in_words(self.unit)
