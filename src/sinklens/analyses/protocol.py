@@ -5,7 +5,6 @@ There it cannot see the question, so that is the negative control. All share one
 """
 
 from collections.abc import Iterable, Mapping, Sequence
-from math import prod
 from typing import Any
 
 import numpy as np
@@ -21,24 +20,23 @@ from sinklens.analyses.answers import (
     short_answer_obstacle,
 )
 from sinklens.analyses.base.declaration import Analysis
-from sinklens.analyses.base.inputs import as_list, check_pairs, provenance
-from sinklens.analyses.base.settings import AnalysisSettings, Unkeyed
+from sinklens.analyses.base.grid import GRID_DIMS, Grid, GridSettings, make_grid
+from sinklens.analyses.base.inputs import as_list, check_pairs
 from sinklens.analyses.base.tasks import Job, Task
-from sinklens.analyses.sweep import Doses, make_doses
 from sinklens.engine.runs import Changes
 from sinklens.engine.sizing import pass_need
 from sinklens.errors import SinklensError, check_choice
-from sinklens.limits import DOSED_PROMPTS, DOSES, check_limit
+from sinklens.limits import DOSES, check_limit
 from sinklens.models.model import Model
 from sinklens.progress import showing, steps
-from sinklens.prompts.fillers import Filler, UnknownFiller, filler_named
+from sinklens.prompts.fillers import Filler, UnknownFiller
 from sinklens.prompts.pairs import Pair
 from sinklens.prompts.prompt import Prompt
 from sinklens.results.variables import Interval, Question, Variable
 
 PLACES = ("after", "before")
 _LENGTHS = (4, 16, 64)
-_DOSE, _SERIES = "prompt filler place length", "prompt filler place"
+_SERIES = "prompt filler place"
 
 
 def measure_protocol(
@@ -70,30 +68,31 @@ def measure_protocol(
     if pair_options.get("examples") is not None:
         pair_options["examples"] = list(pair_options["examples"])
         pair_options.setdefault("fill_examples", bool(pair_options["examples"]))
-    doses = _make_doses(model, prompts, lengths, fillers, places, pair_options)
-    with showing("protocol", len(next(iter(doses.values()))), progress):
-        return _score_doses(model, doses)
+    grid = _make_grid(model, prompts, lengths, fillers, places, pair_options)
+    with showing("protocol", len(grid.first_cell), progress):
+        return _score_grid(model, grid)
 
 
-def _make_doses(
+def _make_grid(
     model: Any,
     prompts: Iterable[Prompt],
     lengths: Sequence[int],
     fillers: Sequence[Filler | str],
     places: Sequence[str],
     pair_options: Mapping[str, Any],
-) -> Doses:
+) -> Grid:
     prompts = prompts if isinstance(prompts, Prompt | str) else list(prompts)
     # The plain run is always there, as length 0.
     lengths = [length for length in as_list(lengths) if length != 0]
-    doses: Doses = {}
+    cells = {}
     for place in as_list(places) or [None]:
         check_choice("place", place, PLACES)
         options = _with_filler_at(place, pair_options)
-        made = make_doses(model, prompts, lengths, fillers, [options.pop("place")], **options)
-        doses |= {(filler, place, length): pairs for (filler, _, length), pairs in made.items()}
-    check_short_answers(next(iter(doses.values())))
-    return doses
+        made = make_grid(model, prompts, lengths, fillers, [options.pop("place")], **options)
+        cells |= {dose._replace(place=place): pairs for dose, pairs in made.cells.items()}
+    grid = Grid(cells)
+    check_short_answers(grid.first_cell)
+    return grid
 
 
 def _with_filler_at(place: str, pair_options: Mapping[str, Any]) -> dict[str, Any]:
@@ -115,26 +114,21 @@ def _with_filler_at(place: str, pair_options: Mapping[str, Any]) -> dict[str, An
     return options | {"template": template.replace(start, "{filler}" + start)}
 
 
-def _score_doses(model: Model, doses: Doses) -> xr.Dataset:
-    first = check_pairs(model, next(iter(doses.values())))
-    fillers, places, lengths = (list(dict.fromkeys(labels)) for labels in zip(*doses, strict=True))
-    result = PROTOCOL.new_result(
-        prompt=[pair.index for pair in first], filler=fillers, place=places, length=lengths
-    )
+def _score_grid(model: Model, grid: Grid) -> xr.Dataset:
+    first = check_pairs(model, grid.first_cell)
+    result = grid.new_result(PROTOCOL.variables)
     plain_correct, plain_logprob = _scores(model, first, "plain")
     result.put("plain_correct", plain_correct)
-    for (filler, place, length), pairs in steps(doses.items()):
+    for dose, pairs in steps(grid.cells.items()):
         correct, logprob = _scores(model, pairs, "filled")
-        cell = {"filler": filler, "place": place, "length": length}
+        cell = dose._asdict()
         result.put("correct", correct, **cell)
         result.put("correct_change", correct - plain_correct, **cell)
         result.put("answer_logprob_change", logprob - plain_logprob, **cell)
-    varied = ("filler", "filler_tokens", "filler_repeats", "other_filler", "place")
-    attrs = {key: value for key, value in provenance(model, first).items() if key not in varied}
-    scored = result.dataset(attrs)
+    scored = result.dataset(grid.attrs(model))
 
     # The changes are 0 at length 0, which so adds to the spread of the lengths and to nothing else.
-    doublings = np.log2(1 + np.array([0, *lengths]))
+    doublings = np.log2(1 + np.array([0, *scored["length"].values]))
     centred = doublings - doublings.mean()
     slope_weights = centred[1:] / (centred**2).sum()
     for name in ("correct", "answer_logprob"):
@@ -145,38 +139,31 @@ def _score_doses(model: Model, doses: Doses) -> xr.Dataset:
 def _scores(
     model: Model, pairs: Sequence[Pair], condition: str
 ) -> Float[np.ndarray, "correct_and_logprob prompt"]:
-    scores = [each.get(condition) for each in score_gold(model, pairs, {condition: Changes()})]
-    return np.array([(x.is_given, x.logprob) if x else (np.nan, np.nan) for x in scores], float).T
+    scored = score_gold(model, pairs, {condition: Changes()})
+    scores = [by_condition.get(condition) for by_condition in scored]
+    rows = [(score.is_given, score.logprob) if score else (np.nan, np.nan) for score in scores]
+    return np.array(rows, float).T
 
 
-class Settings(AnalysisSettings):
+class Settings(GridSettings):
     """The fillers default to the study's own."""
 
-    limit: Unkeyed[PositiveInt | None] = None
     lengths: tuple[PositiveInt, ...] = _LENGTHS
-    fillers: tuple[str, ...] = ()
     places: tuple[str, ...] = PLACES
-
-    @property
-    def n_doses(self) -> int:
-        return prod(len(axis) or 1 for axis in (self.lengths, self.fillers, self.places))
 
     def model_post_init(self, context: Any) -> None:
         check_limit(DOSES, self.n_doses)
         if not self.lengths:
             raise SinklensError("protocol.lengths needs at least one length.")
 
-    def check_size(self, n_prompts: int, n_conditions: int) -> None:
-        check_limit(DOSED_PROMPTS, min(n_prompts, self.limit or n_prompts) * self.n_doses)
-
 
 def _plan(job: Job) -> list[Task]:
     settings: Settings = job.settings
     pairs = job.pairs[: settings.limit]
-    fillers = [filler_named(name, job.filler.seed) for name in settings.fillers] or [job.filler]
+    fillers = settings.make_fillers(job.filler)
     prompts = [pair.prompt for pair in pairs]
     try:
-        doses = _make_doses(
+        grid = _make_grid(
             job.checkpoint, prompts, settings.lengths, fillers, settings.places, job.layout
         )
     except UnknownFiller as error:
@@ -185,10 +172,9 @@ def _plan(job: Job) -> list[Task]:
         ) from error
 
     def compute(model: Model, chunk: list[Pair]) -> xr.Dataset:
-        of_chunk = {dose: [every[pair.index] for pair in chunk] for dose, every in doses.items()}
-        return _score_doses(model, of_chunk)
+        return _score_grid(model, grid.of_chunk(chunk))
 
-    dosed = [pair for dose_pairs in doses.values() for pair in dose_pairs]
+    dosed = grid.all_pairs
     need = pass_need(job.cfg, dosed, job.cfg.n_layers, n_conditions=1, unembeds=True, whole=False)
     return [job.task(compute, need, n_unshared_tokens(dosed) * job.cfg.n_layers, pairs)]
 
@@ -199,9 +185,9 @@ PROTOCOL = Analysis(
     topic="Short answers",
     variables=[
         Variable("plain_correct", "prompt", "accuracy with no filler", interval=Interval.WILSON),
-        Variable("correct", _DOSE, "accuracy", interval=Interval.WILSON),
-        Variable("correct_change", _DOSE, "change in accuracy", interval=Interval.BONETT_PRICE),
-        Variable("answer_logprob_change", _DOSE, "change in the answer's log-probability"),
+        Variable("correct", GRID_DIMS, "accuracy", interval=Interval.WILSON),
+        Variable("correct_change", GRID_DIMS, "change in accuracy", interval=Interval.BONETT_PRICE),
+        Variable("answer_logprob_change", GRID_DIMS, "change in the answer's log-probability"),
         Variable("correct_trend", _SERIES, "change in accuracy per doubling of the filler"),
         Variable("answer_logprob_trend", _SERIES, "change in log-probability per doubling"),
     ],

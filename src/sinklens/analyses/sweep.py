@@ -3,21 +3,18 @@
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from itertools import product
-from math import prod
 from string import ascii_uppercase
 from typing import Any
 
 import torch
 import xarray as xr
-from pydantic import NonNegativeInt, PositiveInt
+from pydantic import NonNegativeInt
 from torch import Tensor
 
 from sinklens.analyses.base.declaration import Analysis
-from sinklens.analyses.base.inputs import as_list, provenance
+from sinklens.analyses.base.grid import GRID_DIMS, Grid, GridSettings, make_grid
 from sinklens.analyses.base.logits import answer_logprob, kl_divergence, log_probabilities
 from sinklens.analyses.base.measurement import Measurement, Setup
-from sinklens.analyses.base.settings import AnalysisSettings, Unkeyed
 from sinklens.analyses.base.tasks import Job, Task
 from sinklens.analyses.behaviour import Decoding, behaviour_under, check_generation
 from sinklens.analyses.choices import judged, spellings
@@ -25,7 +22,7 @@ from sinklens.engine.loading import open_model
 from sinklens.engine.passes import QueryBlock, run_pass
 from sinklens.engine.sizing import CHUNK_SIZE, generation_need, longest, pass_need
 from sinklens.errors import SinklensError, warn
-from sinklens.limits import DOSED_PROMPTS, DOSES, NEW_TOKENS, check_limit
+from sinklens.limits import DOSES, NEW_TOKENS, check_limit
 from sinklens.models.backend import PATTERN, Z
 from sinklens.models.checkpoints.checkpoint import Checkpoint
 from sinklens.models.config import patternless
@@ -33,29 +30,23 @@ from sinklens.models.hooked.streaming import release
 from sinklens.models.model import Model
 from sinklens.models.stop_tokens import stop_tokens
 from sinklens.progress import showing, steps
-from sinklens.prompts.fillers import Filler, filler_named
-from sinklens.prompts.pairing import make_pairs
-from sinklens.prompts.pairs import Pair, check_aligned, check_answer_fits
+from sinklens.prompts.fillers import Filler
+from sinklens.prompts.pairs import Pair
 from sinklens.prompts.prompt import Prompt
-from sinklens.results.builder import ResultBuilder
 from sinklens.results.variables import Interval, Question, Variable
 
-Doses = dict[tuple[str, str, int], list[Pair]]
-"""The pairs of each filler, place and length."""
-
-_DOSE = "prompt filler place length"
 _RESPONSES = [
-    Variable("kl", _DOSE, "KL from the plain run at the last token, nats"),
-    Variable("answer_logprob_change", _DOSE, "change in the gold answer's log-probability"),
-    Variable("filler_mass", _DOSE, "attention on the filler, mean of all heads"),
-    Variable("relative_norm", _DOSE, "displacement at the last token, mean of all heads"),
+    Variable("kl", GRID_DIMS, "KL from the plain run at the last token, nats"),
+    Variable("answer_logprob_change", GRID_DIMS, "change in the gold answer's log-probability"),
+    Variable("filler_mass", GRID_DIMS, "attention on the filler, mean of all heads"),
+    Variable("relative_norm", GRID_DIMS, "displacement at the last token, mean of all heads"),
 ]
-_change_in_share = partial(Variable, dims=_DOSE, interval=Interval.BONETT_PRICE)
+_change_in_share = partial(Variable, dims=GRID_DIMS, interval=Interval.BONETT_PRICE)
 _OF_GENERATIONS = _change_in_share("accuracy_change", title="change in accuracy")
 _OF_CHOICES = [
     _change_in_share("correct_change", title="change in multiple-choice accuracy"),
-    Variable("choice_mass_change", _DOSE, "change in the letters' total probability"),
-    Variable("letter", _DOSE, "the letter chosen", ""),
+    Variable("choice_mass_change", GRID_DIMS, "change in the letters' total probability"),
+    Variable("letter", GRID_DIMS, "the letter chosen", ""),
 ]
 
 
@@ -87,56 +78,17 @@ def measure_sweep(
         progress: Whether to show a bar.
         pair_options: `make_pairs`'s, such as `template`, which then gives the place.
     """
-    doses = make_doses(model, prompts, lengths, fillers, places, **pair_options)
-    with showing("sweep", len(next(iter(doses.values()))), progress):
-        return sweep_doses(model, doses, max_new_tokens, stop)
+    grid = make_grid(model, prompts, lengths, fillers, places, **pair_options)
+    with showing("sweep", len(grid.first_cell), progress):
+        return _sweep(model, grid, max_new_tokens, stop)
 
 
-def make_doses(
-    model: Any,
-    prompts: Iterable[Prompt | str] | None,
-    lengths: Sequence[int],
-    fillers: Sequence[Filler | str],
-    places: Sequence[str],
-    **pair_options: Any,
-) -> Doses:
-    n_doses = prod(len(as_list(each)) for each in (lengths, fillers, places))
-    check_limit(DOSES, n_doses)
-    read = [pair.prompt for pair in make_pairs(model, prompts, Filler(n_tokens=0), **pair_options)]
-    check_limit(DOSED_PROMPTS, len(read) * n_doses)
-    kinds = [
-        each if isinstance(each, Filler) else filler_named(each, seed=0)
-        for each in as_list(fillers)
-    ]
-    doses = {}
-    for filler, place, length in product(kinds, as_list(places), sorted(as_list(lengths))):
-        dosed = replace(filler, n_tokens=length)
-        pairs = make_pairs(model, read, dosed, place=place, **pair_options)
-        doses[filler.name, str(pairs[0].settings["place"]), length] = pairs
-    if not doses:
-        raise SinklensError("A sweep needs at least one length, one filler and one place.")
-    for pair in (pair for pairs in doses.values() for pair in pairs):
-        check_aligned([pair], same_prefix=False)
-        check_answer_fits(model.cfg, pair)
-    return doses
-
-
-def sweep_doses(
-    model: Model, doses: Doses, max_new_tokens: int, stop: str | Sequence[str] = ()
-) -> xr.Dataset:
+def _sweep(model: Model, grid: Grid, max_new_tokens: int, stop: str | Sequence[str]) -> xr.Dataset:
     decoding = Decoding(max_new_tokens, stop=stop) if max_new_tokens else None
-    first = next(iter(doses.values()))
-    fillers, places, lengths = (list(dict.fromkeys(labels)) for labels in zip(*doses, strict=True))
-    result = ResultBuilder(
-        _RESPONSES,
-        prompt=[pair.index for pair in first],
-        filler=fillers,
-        place=places,
-        length=lengths,
-    )
+    result = grid.new_result(_RESPONSES)
     if decoding:
         result.include(_OF_GENERATIONS)
-    lettered = [pair for pairs in doses.values() for pair in pairs if pair.prompt.choices]
+    lettered = [pair for pair in grid.all_pairs if pair.prompt.choices]
     with_choices = bool(lettered)
     # What follows the prompt here is the gold answer, so a letter must be a single token.
     if any(len(ids) > 1 for pair in lettered for ids in spellings(pair)):
@@ -147,30 +99,26 @@ def sweep_doses(
         )
     if with_choices:
         result.include(*_OF_CHOICES)
-    for start in steps(range(0, len(first), CHUNK_SIZE)):
+    for start in steps(range(0, len(grid.first_cell), CHUNK_SIZE)):
         rows = slice(start, start + CHUNK_SIZE)
         # With SentencePiece, the plain prompt lacks its first space where the filler comes first.
-        plain_runs: dict[tuple[int, ...], _Dose] = {}
-        for (filler, place, length), pairs in steps(doses.items()):
+        plain_runs: dict[tuple[int, ...], _CellRun] = {}
+        for dose, pairs in steps(grid.cells.items()):
             plain_ids = tuple(pairs[start].plain_ids)
             if plain_ids not in plain_runs:
-                plain_runs[plain_ids] = _Dose(Setup(model, pairs[rows]), "plain", decoding)
+                plain_runs[plain_ids] = _CellRun(Setup(model, pairs[rows]), "plain", decoding)
             plain = plain_runs[plain_ids]
-            filled = _Dose(Setup(model, pairs[rows]), "filled", decoding)
+            filled = _CellRun(Setup(model, pairs[rows]), "filled", decoding)
             for row, pair in enumerate(filled.pairs):
                 for name, value in filled.change_from(plain, row, with_choices).items():
-                    result.put(
-                        name, value, prompt=pair.index, filler=filler, place=place, length=length
-                    )
-    swept = ("filler", "filler_tokens", "filler_repeats", "other_filler", "place")
-    attrs = {key: value for key, value in provenance(model, first).items() if key not in swept}
+                    result.put(name, value, prompt=pair.index, **dose._asdict())
+    attrs = grid.attrs(model)
     if decoding:
-        dosed_pairs = [pair for pairs in doses.values() for pair in pairs]
-        attrs |= {"max_new_tokens": max_new_tokens} | decoding.stop_attrs(dosed_pairs)
+        attrs |= {"max_new_tokens": max_new_tokens} | decoding.stop_attrs(grid.all_pairs)
     return SWEEP.describe(result.dataset(attrs))
 
 
-class _Dose(Measurement):
+class _CellRun(Measurement):
     """One condition's run of some pairs. It keeps only what a comparison needs."""
 
     reads, reads_output = (PATTERN, Z), True
@@ -178,7 +126,7 @@ class _Dose(Measurement):
     def __init__(self, setup: Setup, condition: str, decoding: Decoding | None) -> None:
         super().__init__(setup)
         self.conditions = [condition]
-        self.layers = [each for each in self.layers if each not in patternless(self.model.cfg)]
+        self.layers = [layer for layer in self.layers if layer not in patternless(self.model.cfg)]
         self.last_z: list[dict[int, Tensor]] = [{} for _ in self.pairs]
         self.logits: dict[int, Tensor] = {}
         self.logprobs: dict[int, Tensor] = {}
@@ -199,7 +147,7 @@ class _Dose(Measurement):
         if answer := self.pairs[row].answer:
             self.logprobs[row] = answer_logprob(run_logits, answer)
 
-    def change_from(self, plain: "_Dose", row: int, with_choices: bool) -> dict[str, Any]:
+    def change_from(self, plain: "_CellRun", row: int, with_choices: bool) -> dict[str, Any]:
         # Layer by layer, since heads can differ in size between layers.
         relative_norms = [
             (self.last_z[row][layer] - before).norm(dim=-1) / before.norm(dim=-1)
@@ -224,27 +172,17 @@ class _Dose(Measurement):
         return values
 
 
-class Settings(AnalysisSettings):
+class Settings(GridSettings):
     """Fillers and places default to the study's own."""
 
-    limit: Unkeyed[PositiveInt | None] = None
     lengths: tuple[NonNegativeInt, ...] = (4, 16, 55, 128)
-    fillers: tuple[str, ...] = ()
-    places: tuple[str, ...] = ()
     revisions: tuple[str, ...] = ()
     max_new_tokens: NonNegativeInt = 0
     stop: tuple[str, ...] | str = ()
 
-    @property
-    def n_doses(self) -> int:
-        return prod(len(axis) or 1 for axis in (self.lengths, self.fillers, self.places))
-
     def model_post_init(self, context: Any) -> None:
         check_limit(NEW_TOKENS, self.max_new_tokens)
         check_limit(DOSES, self.n_doses * (len(self.revisions) or 1))
-
-    def check_size(self, n_prompts: int, n_conditions: int) -> None:
-        check_limit(DOSED_PROMPTS, min(n_prompts, self.limit or n_prompts) * self.n_doses)
 
 
 def _plan(job: Job) -> list[Task]:
@@ -252,10 +190,10 @@ def _plan(job: Job) -> list[Task]:
     cfg, pairs, layout = job.cfg, job.pairs[: settings.limit], dict(job.layout)
     places = settings.places or [layout["place"]]
     del layout["place"]
-    fillers = [filler_named(name, job.filler.seed) for name in settings.fillers] or [job.filler]
+    fillers = settings.make_fillers(job.filler)
     prompts = [pair.prompt for pair in pairs]
-    doses = make_doses(job.checkpoint, prompts, settings.lengths, fillers, places, **layout)
-    dosed = [pair for dose_pairs in doses.values() for pair in dose_pairs]
+    grid = make_grid(job.checkpoint, prompts, settings.lengths, fillers, places, **layout)
+    dosed = grid.all_pairs
     need = pass_need(cfg, dosed, cfg.n_layers, n_conditions=1, unembeds=True, whole=False)
     revisions, decided_by = _revisions(job), {}
     if settings.max_new_tokens:
@@ -264,13 +202,12 @@ def _plan(job: Job) -> list[Task]:
         need = generation_need(cfg, longest(dosed) + settings.max_new_tokens, n_at_once)
         need = replace(need, batch_setting="chunk_size")
         checkpoints = list(revisions.values()) or [job.checkpoint]
-        decided_by["stop tokens"] = [sorted(stop_tokens(each)) for each in checkpoints]
+        decided_by["stop tokens"] = [sorted(stop_tokens(checkpoint)) for checkpoint in checkpoints]
 
     def compute(model: Model, chunk: list[Pair]) -> xr.Dataset:
-        chunk_doses = {dose: [every[pair.index] for pair in chunk] for dose, every in doses.items()}
         sweep = partial(
-            sweep_doses,
-            doses=chunk_doses,
+            _sweep,
+            grid=grid.of_chunk(chunk),
             max_new_tokens=settings.max_new_tokens,
             stop=settings.stop,
         )
