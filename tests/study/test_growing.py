@@ -1,11 +1,7 @@
 """A run that grows equals a clean one, computes only what it lacks, and costs the user no file."""
 
 import json
-import os
 import shutil
-import subprocess
-import sys
-import time
 from unittest.mock import Mock
 
 import pytest
@@ -291,32 +287,24 @@ def test_a_containers_limit_is_read(tmp_path, line, file):
     assert list(container_limits(tmp_path)) == [4_000_000_000]
 
 
-def test_when_a_rank_is_killed_the_other_stops_and_the_run_resumes(run, llama, tmp_path):
-    (mine := tmp_path / "mine.py").write_text(
-        "import os, pathlib, time, sinklens\n@sinklens.analysis\ndef slow(view):\n"
-        "    if rank := os.environ.get('RANK'):\n"
-        "        pathlib.Path(__file__).with_name(rank).touch()\n        time.sleep(1)\n"
-        "    return view.layer\n"
-    )
-    flags = ["--analyses", mine, "--limit", 24]
-    words = [sys.executable, "-m", "sinklens", "run", "--model", llama.folder, *SHORT, *flags]
-    ranks = [
-        subprocess.Popen(
-            [*map(str, words), "--out", tmp_path / "run"],
-            env=os.environ | {"WORLD_SIZE": "2", "RANK": rank},
-            stderr=subprocess.PIPE,
-        )
-        for rank in "01"
-    ]
-    try:
-        while not all((tmp_path / rank).exists() for rank in "01"):
-            assert [each.poll() for each in ranks] == [None, None]
-            time.sleep(0.2)
-        time.sleep(3)
-        ranks[0].kill()
-        assert b"another rank died" in ranks[1].communicate(timeout=60)[1]
-    finally:
-        for each in ranks:
-            each.kill()
-    run(*flags)
-    assert sl.load_run(tmp_path / "run")["slow"].sizes["prompt"] == 24
+def test_a_run_resumes_after_a_rank_is_killed(run, computed, tmp_path, monkeypatch):
+    write = ChunkStore.write
+
+    def die_in_the_second_chunk(store, name, outcome):
+        if name == "pass-00002":
+            # As a kill leaves it: the file is cut off, and nothing is tidied.
+            store.path(name).write_bytes(b"PK")
+            raise SystemExit(137)
+        write(store, name, outcome)
+
+    with monkeypatch.context() as launcher:
+        launcher.setattr(ChunkStore, "write", die_in_the_second_chunk)
+        launcher.setenv("WORLD_SIZE", "2")
+        for rank, code in (("0", 137), ("1", 0)):
+            launcher.setenv("RANK", rank)
+            run("--limit", 12, code=code)
+    assert not (tmp_path / "run" / "attention.nc").exists()
+    computed.clear()
+    run("--limit", 12)
+    assert computed == {"attention": [8, 9, 10, 11]}
+    assert sl.load_run(tmp_path / "run")["attention"].sizes["prompt"] == 12

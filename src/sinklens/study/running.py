@@ -15,7 +15,7 @@ from sinklens.results.runs import PROMPTS, SUCCESSOR, read_result
 from sinklens.results.storage import some_prompts
 from sinklens.study.computing import compute_chunks
 from sinklens.study.planning.plan import Plan
-from sinklens.study.ranks import Share, stopping_with_others
+from sinklens.study.ranks import Share
 from sinklens.study.storage import folder as folders
 from sinklens.study.storage import successor
 from sinklens.study.storage.chunks import ChunkStore, Outcome
@@ -31,12 +31,7 @@ def run_study(plan: Plan, out: Path, share: Share, overwrite: bool = False) -> E
             model = _model_of(plan)
         folder, manifest = _claim(plan, model, out, share, overwrite, loading_notes)
         store = ChunkStore(folder, manifest)
-
-        def is_done(whose: Share) -> bool:
-            return all(store.path(name).exists() for name in whose.of(manifest["chunks"]))
-
-        with stopping_with_others(share, out, is_done):
-            compute_chunks(plan, model, store, missing_chunks(folder, manifest, share))
+        compute_chunks(plan, model, store, missing_chunks(folder, manifest, share))
         is_last = not share.is_rank or all(map(store.is_sound, manifest["chunks"]))
         if share.merges and is_last:
             return finish(out, of_successor=folder != out)
