@@ -39,7 +39,6 @@ _MAY_CONTINUE_NUMBER = (".", ",", ":")
 _SHARING_EXAMPLES = 512
 
 ADDITIONS = DefaultPrompts(
-    "generated additions, after 5 solved examples",
     lambda _: examples_and_problems("addition", N_PROBLEMS, difficulty=2, seed=0)[1],
     {
         "task": "addition",

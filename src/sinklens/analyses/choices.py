@@ -307,7 +307,6 @@ CHOICES = Analysis(
     needs_alignment=False,
     plan=_plan,
     default_prompts=DefaultPrompts(
-        "sinklens's model-written multiple-choice questions",
         lambda _: read_prompts(DEFAULT_CHOICES),
         {
             "template": CHOICES_TEMPLATE,

@@ -49,7 +49,7 @@ _PER_HEAD, _MISSED = "prompt condition layer head", "displacement that the affin
 _PER_PROMPT = [
     Variable("relative_norm", _PER_HEAD, "displacement over the output's norm", compared="filled"),
     Variable("cosine", _PER_HEAD, "cosine between the two outputs"),
-    Variable("lambda", _PER_HEAD, "attention left outside the filler"),
+    Variable("lambda", _PER_HEAD, "attention left outside the filler", needs_filler=True),
     Variable("affine_error", _PER_HEAD, _MISSED, compared="filled"),
     Variable("share", "prompt layer head term", "share of the displacement"),
     Variable("affine_error_by_baseline", "prompt baseline layer head", _MISSED),

@@ -103,6 +103,8 @@ def make_pairs(
     fillers = _fillers(tokenizer, list(asked.values()), filler, control_filler)
     _check_filler(writer, given[0], filler, fillers[0]["filled"], join)
     settings = _settings(writer, bos, join, filler, control_filler, fillers)
+    sources = dict.fromkeys(prompt.source or "the given prompts" for prompt in given)
+    settings["prompt_set"] = "; ".join(sources)
     if len(asked) < len(given):
         settings["left_out"] = f"{len(given) - len(asked)} prompts that are also examples"
     remake = partial(

@@ -100,6 +100,8 @@ def examples_and_problems(
 
 def _distinct_problems(task: str, difficulty: int, seed: int) -> Iterator[Prompt]:
     draws, seen, n_repeats = random.Random(int(seed)), set[str](), 0
+    source = f"generated {task} problems of difficulty {difficulty}"
+    source += f" (seed {seed})" if seed else ""
     while n_repeats < _MOST_REPEATS:
         twins = TASKS[task].draw(draws, difficulty)
         if twins[0].answer == twins[1].answer or any(twin.question in seen for twin in twins):
@@ -107,7 +109,7 @@ def _distinct_problems(task: str, difficulty: int, seed: int) -> Iterator[Prompt
             continue
         group, n_repeats = f"{task} {seed}.{len(seen) // 2}", 0
         seen.update(twin.question for twin in twins)
-        yield from (replace(twin, group=group) for twin in twins)
+        yield from (replace(twin, group=group, source=source) for twin in twins)
 
 
 def _problem(question: str, answer: int, intermediates: Mapping[str, int]) -> Prompt:
@@ -176,7 +178,10 @@ def _equations(draws: random.Random, n_bound: int) -> Twins:
     names = draws.sample("bcdfghjkmnpqrstuvwyz", n_bound + 1)
 
     def problem(chain: list[tuple[_Step, int]]) -> Prompt:
-        terms = [f"{name} {x[0][0]} {x[0][1]}" for name, x in zip(names, chain, strict=True)]
+        terms = [
+            f"{name} {sign} {operand}"
+            for name, ((sign, operand), _) in zip(names, chain, strict=True)
+        ]
         sides = [str(start), *terms[:-1]]
         equations = ", ".join(f"{name} = {side}" for name, side in zip(names, sides, strict=True))
         values = {f"variable_{number}": value for number, (_, value) in enumerate(chain[:-1], 2)}

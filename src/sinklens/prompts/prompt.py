@@ -28,6 +28,7 @@ class Prompt:
         intermediates: The values on the way to the answer, by name, such as {"sum": "7"}.
         group: A label that matched problems share. A probe is never fitted on one of them and
             tested on another.
+        source: The set that it comes from, such as "questions.csv", which results then name.
     """
 
     question: str
@@ -39,6 +40,7 @@ class Prompt:
     history: Sequence[Any] = ()
     intermediates: Mapping[str, str] = field(default_factory=dict, hash=False)
     group: str | None = None
+    source: str = field(default="", compare=False, repr=False)
 
     def __post_init__(self) -> None:
         for name in ("choices", "other_answers"):
@@ -46,7 +48,7 @@ class Prompt:
                 raise SinklensError(f"{name} takes a list of texts, not the one text {texts!r}.")
             object.__setattr__(self, name, tuple(map(str, () if texts is None else texts)))
         # A blank answer is none, as in a file, and further answers need a first one.
-        answers = [str(x) for x in (self.answer, *self.other_answers) if x is not None]
+        answers = [str(text) for text in (self.answer, *self.other_answers) if text is not None]
         answers = [answer for answer in answers if answer.strip()]
         if self.choices and self.other_answers:
             raise SinklensError(f"{self._name} has choices, so one answer is right. Give only it.")
@@ -79,7 +81,9 @@ class Prompt:
                 'in {"sum": "7"}.'
             )
         # NaN, which pandas puts in an empty cell, is the one value that differs from itself.
-        known = {name: x for name, x in given.items() if x is not None and x == x}
+        known = {
+            name: value for name, value in given.items() if value is not None and value == value
+        }
         texts = {str(name): str(value).strip() for name, value in known.items()}
         return {name: text for name, text in texts.items() if text}
 
@@ -124,7 +128,8 @@ def as_turns(turns: Iterable[Any] | None) -> tuple[tuple[str, str], ...]:
     checked = []
     for turn in turns or ():
         parts = (turn.get("role"), turn.get("content")) if isinstance(turn, dict) else turn
-        if not isinstance(parts, tuple | list) or [isinstance(x, str) for x in parts] != [True] * 2:
+        has_two_parts = isinstance(parts, tuple | list) and len(parts) == 2
+        if not has_two_parts or not all(isinstance(part, str) for part in parts):
             raise SinklensError(f'Write a turn as ("user", "Some text"); got {turn!r}.')
         check_choice("role", parts[0], ROLES)
         checked.append((parts[0], parts[1]))

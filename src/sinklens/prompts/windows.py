@@ -66,6 +66,7 @@ def make_windows(
         "filler_tokens": 0,
         "window_tokens": length,
         "bos": "no" if first is None else "yes",
+        "prompt_set": corpus.description,
         # It names no count, so that it holds for the windows that a larger limit adds.
         "text_read": f"{corpus.description}, from the start",
     }

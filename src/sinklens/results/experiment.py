@@ -1,10 +1,19 @@
 """An experiment: what a model was given. One run can hold several, and every result has one."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import xarray as xr
 
-_SETTINGS = ("template", "instruction", "examples", "assistant_opening", "window_tokens", "bos")
+_SETTINGS = (
+    *("template", "instruction", "examples", "fill_examples", "assistant_opening", "join"),
+    *("chat_template", "chat_options", "earlier_turns", "window_tokens", "bos"),
+)
+_PLACES = {
+    "before": "at the start",
+    "between": "before the question",
+    "after": "after the question",
+}
 
 
 @dataclass(frozen=True)
@@ -14,7 +23,7 @@ class Experiment:
     Attributes:
         source: The prompts or the text, in a phrase. It is empty where only weights were read.
         filler: The filler, in a phrase. It is empty where there is none.
-        place: Where the filler stands: "before", "between" or "after".
+        place: Where the filler stands: "before", "between" or "after". It is empty if that varies.
         settings: How the prompts or the windows were written, as (name, value) pairs.
     """
 
@@ -28,13 +37,70 @@ class Experiment:
         """The noun for one of the things that its intervals are taken over."""
         return "window" if "window_tokens" in dict(self.settings) else "prompt"
 
+    def describe(self) -> str:
+        """Return a phrase for a reader, which can follow "measured on"."""
+        settings = dict(self.settings)
+        if not (self.source or self.filler or settings):
+            return "the weights alone"
+        if n_tokens := settings.get("window_tokens"):
+            return f"{self.source or 'a text'}, in windows of {n_tokens:,} tokens"
+        parts = [self.source or "the given prompts"]
+        if n_examples := settings.get("examples"):
+            parts.append(f"after {n_examples} solved example{'' if n_examples == 1 else 's'}")
+        parts.append(f"with {self.filler or 'no filler'} {_PLACES.get(self.place, '')}".strip())
+        return ", ".join(parts)
+
 
 def experiment_of(result: xr.Dataset) -> Experiment:
-    """Return the experiment that a result is of."""
+    """Return the experiment that a result is of.
+
+    A grid of fillers, such as a sweep, is of the experiment that it varies, if its run has one.
+    """
     attrs = result.attrs
-    return Experiment(
-        source=attrs.get("own_prompts") or attrs.get("text_read", ""),
-        filler=attrs.get("filler", ""),
-        place=attrs.get("place", ""),
-        settings=tuple((name, attrs[name]) for name in _SETTINGS if name in attrs),
-    )
+    filler, place = attrs.get("filler", ""), attrs.get("place", "")
+    if "main_filler" in attrs:
+        filler, place = attrs["main_filler"], attrs["main_place"]
+    elif _is_grid(result):
+        lengths, fillers, places = (_labels(result, dim) for dim in ("length", "filler", "place"))
+        filler = f"{_any_of(lengths)} tokens of {_any_of(fillers)}"
+        place = places[0] if len(places) == 1 else ""
+    elif attrs.get("filler_tokens") == 0:
+        filler = place = ""
+    settings = tuple((name, attrs[name]) for name in _SETTINGS if name in attrs)
+    return Experiment(attrs.get("prompt_set", ""), filler, place, settings)
+
+
+def with_experiments(results: Mapping[str, xr.Dataset], prompt_set: str) -> dict[str, xr.Dataset]:
+    """Return a run's results, with what only the whole run tells of their experiments.
+
+    Its chunks may have read the same prompts under several names, of which `prompt_set` is the
+    last. A grid that has the study's own filler in one of its cells varies that experiment.
+    """
+    of_study = {
+        name: result.assign_attrs(prompt_set=prompt_set)
+        for name, result in results.items()
+        if experiment_of(result).settings and "own_prompts" not in result.attrs
+    }
+    main = next((result.attrs for result in of_study.values() if "filler" in result.attrs), None)
+    for grid in filter(_is_grid, of_study.values()):
+        doses = [
+            f"{length} tokens of {filler}"
+            for filler in _labels(grid, "filler")
+            for length in _labels(grid, "length")
+            if length != "0"
+        ]
+        if main and main["filler"] in doses and main["place"] in _labels(grid, "place"):
+            grid.attrs |= {"main_filler": main["filler"], "main_place": main["place"]}
+    return dict(results) | of_study
+
+
+def _is_grid(result: xr.Dataset) -> bool:
+    return {"filler", "place", "length"} <= set(result.coords)
+
+
+def _labels(result: xr.Dataset, dim: str) -> list[str]:
+    return [str(label) for label in result[dim].values.ravel()]
+
+
+def _any_of(words: list[str]) -> str:
+    return f"{', '.join(words[:-1])} or {words[-1]}" if words[1:] else words[0]

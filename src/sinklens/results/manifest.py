@@ -36,6 +36,8 @@ class Manifest(TypedDict):
     dtype: str
     versions: dict[str, str]
     settings: dict[str, Any]
+    prompt_set: str
+    """The name of the prompts or the text. A result with `own_prompts` was measured on others."""
     report: NotRequired[dict[str, Any]]
     """The options that `sinklens report` was last given."""
     notes: list[str]

@@ -1,7 +1,5 @@
 """Results that were measured with no filler, as a reader is shown them: with no word of one."""
 
-import re
-
 import xarray as xr
 
 from sinklens.prompts.pairs import ALL_CONTROLS
@@ -10,7 +8,6 @@ from sinklens.results.lookup import is_users
 from sinklens.results.variables import Question
 
 _SETTINGS_OF_A_FILLER = ("filler", "filler_tokens", "other_filler", "place", "token_scope")
-_OF_A_FILLER = re.compile(r"filler|filled|became sinks")
 _QUESTIONS_OF_A_FILLER = (Question.HELPS, Question.COMPUTES, Question.HEADS)
 _NEVER_HAVE_ONE = ("audit", "sink_neurons", "sink_ablations")
 _LABELS = {"prompt", "condition", "layer", "head"}
@@ -24,7 +21,7 @@ def without_filler(result: xr.Dataset) -> xr.Dataset:
     """
     if result.attrs.get("filler_tokens") != 0:
         return result
-    attrs = {key: x for key, x in result.attrs.items() if key not in _SETTINGS_OF_A_FILLER}
+    attrs = {key: value for key, value in result.attrs.items() if key not in _SETTINGS_OF_A_FILLER}
     attrs["tokens_added"] = "none"
     if result.attrs["analysis"] in _NEVER_HAVE_ONE:
         return result.drop_attrs(deep=False).assign_attrs(attrs)
@@ -52,17 +49,17 @@ def _describes_the_model(result: xr.Dataset, name: str) -> bool:
     if is_users(result):
         return True
     is_measure = values.dtype.kind == "f" and values.attrs.get("summary") != "no"
-    words = " ".join([name, *(values.attrs.get(key, "") for key in ("long_name", "caption"))])
     return (
         is_measure
         and "prompt" in values.dims
         and set(values.dims) <= _LABELS
-        and not _OF_A_FILLER.search(words)
+        and "needs_filler" not in values.attrs
     )
 
 
 def _without_filled_runs(values: xr.DataArray) -> xr.DataArray:
     names = values["condition"].values.tolist()
     if "plain" not in names:
-        values = values.assign_coords(condition=["plain" if x == "filled" else x for x in names])
+        renamed = ["plain" if name == "filled" else name for name in names]
+        values = values.assign_coords(condition=renamed)
     return values.drop_sel(condition=["filled", *ALL_CONTROLS], errors="ignore")

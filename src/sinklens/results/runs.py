@@ -9,6 +9,7 @@ from typing import Any
 import xarray as xr
 
 from sinklens.errors import SinklensError, warn
+from sinklens.results.experiment import with_experiments
 from sinklens.results.files import is_page
 from sinklens.results.manifest import Manifest
 from sinklens.results.storage import from_bytes
@@ -47,7 +48,12 @@ def load_run(folder: str | os.PathLike[str]) -> dict[str, xr.Dataset]:
             warn(f"The run in {folder} has only its earlier {name}, as growing failed: {reason}")
         else:
             warn(f"The run in {folder} lacks {name}, which failed: {reason}")
-    return {name: read_result(folder / f"{name}.nc") for name in manifest["results"]}
+    return read_results(folder, manifest)
+
+
+def read_results(folder: Path, manifest: Manifest) -> dict[str, xr.Dataset]:
+    results = {name: read_result(folder / f"{name}.nc") for name in manifest["results"]}
+    return with_experiments(results, manifest["prompt_set"])
 
 
 def failures_in_words(failures: Mapping[str, str]) -> str:

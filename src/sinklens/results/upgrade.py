@@ -7,12 +7,14 @@ so a new analysis or variable adds nothing here. A new setting adds the value th
 import json
 from collections.abc import Mapping
 from copy import deepcopy
+from pathlib import Path, PureWindowsPath
 from typing import Any, cast
 
 import numpy as np
 import xarray as xr
 
 from sinklens.digests import digest
+from sinklens.results.lookup import is_result_of
 from sinklens.results.manifest import Manifest
 from sinklens.results.variables import Interval, Question
 
@@ -61,6 +63,18 @@ _VARIABLE_ATTRS: dict[str, dict[str, dict[str, str]]] = {
     "census": {"function_type": _SUMMARISED},
     "relations": {"score": _SUMMARISED, "suppression": _SUMMARISED},
     "responses": {"response_type": _SUMMARISED, "prose_response_type": _SUMMARISED},
+}
+_NEED_A_FILLER = {
+    "attention": ("filler_mass", "js_divergence", "uniform_filler_mass"),
+    "displacement": ("lambda",),
+    "sinks": ("filler_value_drain", "filler_weighted_mass", "n_new_sinks"),
+    "swap": ("follows_donor", "keeps_own"),
+    "trace": ("n_sinks",),
+}
+_EMBEDDED_TEXT = "sinklens's model-written text"
+_OWN_PROMPT_SETS = {
+    "generated additions, after 5 solved examples": "generated addition problems of difficulty 2",
+    f"windows of {_EMBEDDED_TEXT}": _EMBEDDED_TEXT,
 }
 # Each setting added since 0.1, with the value that gives what a run without it did.
 _LATER_SETTINGS: dict[str, Any] = {
@@ -134,8 +148,22 @@ def up_to_date(name: str, result: xr.Dataset) -> xr.Dataset:
         result = result.assign_attrs(dtype="unknown")
     if result.attrs.get("analysis", name) == "decode" and "method" in result.coords:
         result = _with_readers(result)
-    if "question" in result.attrs:
-        return result
+    if "question" not in result.attrs:
+        result = _with_subject(name, result)
+    if "prompt_set" not in result.attrs and (own := result.attrs.get("own_prompts")):
+        result = result.assign_attrs(prompt_set=_OWN_PROMPT_SETS.get(own, own))
+    if is_result_of(result, "sink_ablations") and "interventions" not in result.attrs:
+        result = _with_windows(result)
+    if is_result_of(result, *_NEED_A_FILLER):
+        for variable in _NEED_A_FILLER[result.attrs["analysis"]]:
+            if variable in result and "needs_filler" not in result[variable].attrs:
+                result = result.copy()
+                result[variable].attrs["needs_filler"] = "yes"
+    return result
+
+
+def _with_subject(name: str, result: xr.Dataset) -> xr.Dataset:
+    """Add the question that a result answers, and how its variables are summarised."""
     analysis = result.attrs.get("analysis", name)
     is_built_in = analysis in _SUBJECTS and not _is_of_views(result)
     has_captions = any("caption" in values.attrs for values in result.data_vars.values())
@@ -173,6 +201,8 @@ def as_current(result: xr.Dataset) -> xr.Dataset:
 def up_to_date_manifest(manifest: Mapping[str, Any]) -> Manifest:
     """Return a manifest with the keys and the settings that were added after it was written."""
     current = _with_defaults(deepcopy(manifest), _LATER_MANIFEST_KEYS)
+    if "prompt_set" not in current:
+        current["prompt_set"] = _prompt_set(current["settings"])
     if "contents" not in current:
         _describe_chunks(current)
     for identity in current["identity"]["results"].values():
@@ -181,6 +211,36 @@ def up_to_date_manifest(manifest: Mapping[str, Any]) -> Manifest:
         if "join" in identity:
             identity.setdefault("fill_examples", False)
     return cast(Manifest, current)
+
+
+def _prompt_set(settings: Mapping[str, Any]) -> str:
+    """Name the prompts or the text of a run that recorded only its settings."""
+    if source := settings["prompts"] or settings["text"]:
+        # A data set on the hub looks like a folder within another, but has no file's ending.
+        could_be_on_hub = source.count("/") == 1 and source[0].isalnum() and not Path(source).suffix
+        return source if could_be_on_hub else PureWindowsPath(source).name
+    if list(settings["analyses"]) == ["audit"]:
+        return _EMBEDDED_TEXT
+    if task := settings["task"]:
+        seed = f" (seed {settings['task_seed']})" if settings["task_seed"] else ""
+        return f"generated {task} problems of difficulty {settings['difficulty']}{seed}"
+    return "sinklens's model-written maths problems"
+
+
+def _with_windows(ablations: xr.Dataset) -> xr.Dataset:
+    """Store the sliding windows as data. 0.3 had them only in the names of its conditions."""
+    names = np.atleast_1d(ablations.get("condition", [])).tolist()
+    prefix, n_keys = "window_first_", int(ablations.attrs.get("sliding_window", 0))
+    firsts = {name: int(name.removeprefix(prefix)) for name in names if name.startswith(prefix)}
+    if not firsts:
+        return ablations
+    sizes = {name: (n_keys, first) for name, first in firsts.items()}
+    sizes["window_control"] = (n_keys + max(firsts.values()), 0)
+    windows = {
+        name: [{"kind": "keep_window", "n_keys": size, "first": first, "heads": None}]
+        for name, (size, first) in sizes.items()
+    }
+    return ablations.assign_attrs(interventions=json.dumps(windows))
 
 
 def _describe_chunks(manifest: dict[str, Any]) -> None:

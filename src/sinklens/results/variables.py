@@ -56,6 +56,7 @@ class Variable:
         caption: A sentence on how to read it. With one, the report draws it unaided.
         units: Such as "nats".
         pooled_by: For a ratio, the variable that holds its denominator.
+        needs_filler: Whether it means nothing in a run with no filler, whose report leaves it out.
         optional: Whether only some models or settings have it.
     """
 
@@ -69,6 +70,7 @@ class Variable:
     caption: str = ""
     units: str = ""
     pooled_by: str = ""
+    needs_filler: bool = False
     optional: bool = False
 
     def __post_init__(self) -> None:
@@ -92,6 +94,7 @@ class Variable:
             "caption": self.caption,
             "units": self.units,
             "pooled_by": self.pooled_by,
+            "needs_filler": "yes" if self.needs_filler else "",
         }
         return {key: value for key, value in attrs.items() if value}
 

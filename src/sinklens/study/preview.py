@@ -65,11 +65,11 @@ def describe(plan: Plan, out: Path, share: Share, overwrite: bool) -> Iterator[s
         yield f"The stored run would be deleted, once this one is whole: {names_stored}."
     for task in plan.tasks:
         for name in task.results:
-            todo = [each["stop"] - each["start"] for each in left if name in each["results"]]
+            todo = [chunk["stop"] - chunk["start"] for chunk in left if name in chunk["results"]]
             rest = "done already" if share.count == 1 else "done or another shard's"
             counts = f"{sum(todo):,} prompts to compute, {len(task.pairs) - sum(todo):,} {rest}"
             yield f"  {name}: {counts if task.pairs else 'to compute' if todo else rest}"
-    names = {each["task"] for each in left}
+    names = {chunk["task"] for chunk in left}
     busy = [task.need for task in plan.tasks if task.name in names and not task.need.is_remote]
     streams = any(plan.budget.streams(need) for need in busy)
     peak = max(map(plan.budget.peak, busy), default=0)

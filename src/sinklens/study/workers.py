@@ -75,7 +75,7 @@ def _run_side_by_side(
     n_threads = max(torch.get_num_threads() // jobs, 1)
     costs = {assignment.label: assignment.cost for assignment in assignments}
     # After the first looks, the longest go first, so that the processes finish together.
-    waiting = sorted(assignments, key=lambda each: (not each.is_first_look, -each.cost))
+    waiting = sorted(assignments, key=lambda work: (not work.is_first_look, -work.cost))
     running: dict[Future[Report], Assignment] = {}
     context = multiprocessing.get_context("spawn")
     with context.Manager() as manager, ProcessPoolExecutor(jobs, context) as pool:
@@ -83,8 +83,8 @@ def _run_side_by_side(
         while waiting or running:
             # No study waits in the pool's own queue, from which it would start after Ctrl-C.
             while waiting and len(running) < jobs:
-                busy = {each.folder for each in running.values()}
-                assignment = next((each for each in waiting if each.folder not in busy), None)
+                busy = {work.folder for work in running.values()}
+                assignment = next((work for work in waiting if work.folder not in busy), None)
                 if assignment is None:
                     break
                 waiting.remove(assignment)
@@ -107,7 +107,7 @@ def _work(
     relay(shared, assignment.label)
     with warnings.catch_warnings(record=True) as caught:
         failure = _attempt(assignment)
-    return failure, [str(each.message) for each in caught if each.category is SinklensWarning]
+    return failure, [str(note.message) for note in caught if note.category is SinklensWarning]
 
 
 def _failure_of(done: Future[Report]) -> str | None:

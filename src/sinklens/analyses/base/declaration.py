@@ -49,7 +49,8 @@ class ResultSpec:
 
     def new_result(self, **axes: Sequence[Hashable]) -> ResultBuilder:
         """Make an empty result with every variable that is not optional."""
-        return ResultBuilder([each for each in self.variables if not each.optional], **axes)
+        required = [variable for variable in self.variables if not variable.optional]
+        return ResultBuilder(required, **axes)
 
     def describe(self, result: xr.Dataset) -> xr.Dataset:
         """Give a result the attributes by which it is summarised, compared and drawn."""
@@ -70,12 +71,10 @@ class DefaultPrompts:
     """What an analysis asks where the study has no prompts, if the embedded problems will not do.
 
     Attributes:
-        description: What the report calls them.
         read: Gives the prompts, from the analysis's settings.
         layout: Options of `make_pairs`, which apply unless the study has a template.
     """
 
-    description: str
     read: Callable[[Any], list[Prompt]]
     layout: Mapping[str, Any] = field(default_factory=dict)
 
@@ -85,7 +84,7 @@ class Obstacle:
     """Why something cannot be done, as it reads on from a colon, and what to do about it."""
 
     cause: str
-    fix: str
+    fix: str = "Leave it out"
 
     def __str__(self) -> str:
         return f"{self.cause}. {self.fix}"
@@ -105,6 +104,8 @@ class Analysis(ResultSpec):
         measurement: Makes its observer of the pass that analyses share. It is called with a
             `Setup`, and with the settings and the study keys by name.
         plan: Gives the tasks of an analysis that runs the model in its own way.
+        reads: The analyses whose results its tasks may read. Where the study has them, they are
+            planned and run first.
         further_results: The other Datasets that those tasks can give.
         default_prompts: Its own prompts, for a study that names none.
         obstacle: Gives what keeps it from being done on some pairs, or None. A study refuses it
@@ -118,6 +119,7 @@ class Analysis(ResultSpec):
     needs_same_prefix: bool = True
     measurement: Callable[..., Measurement] | None = None
     plan: Callable[[Job], list[Task]] | None = None
+    reads: Sequence[str] = ()
     further_results: Sequence[ResultSpec] = ()
     default_prompts: DefaultPrompts | None = None
     obstacle: Callable[[Sequence[Pair]], Obstacle | None] | None = None

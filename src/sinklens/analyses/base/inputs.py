@@ -78,7 +78,7 @@ def as_list(values: Any) -> list[Any]:
     values = values.tolist() if hasattr(values, "tolist") else values
     if not isinstance(values, Iterable) or isinstance(values, str):
         return [values]
-    return [each.tolist() if hasattr(each, "tolist") else each for each in values]
+    return [value.tolist() if hasattr(value, "tolist") else value for value in values]
 
 
 def is_index(value: object, size: int) -> bool:

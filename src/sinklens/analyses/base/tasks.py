@@ -84,7 +84,7 @@ class Job:
         has_server: Whether some analysis of the study asks a server.
         checkpoint_at: Gives another revision of the model.
         load_function: Gives the function that "mine.py:name" stands for, and a digest of its file.
-        earlier: The tasks of the analyses before this one in the alphabet, by name.
+        earlier: The main tasks of the analyses that this one `reads`, by name.
     """
 
     name: str

@@ -45,6 +45,7 @@ from sinklens.prompts.tokens import storable
 from sinklens.results.builder import ResultBuilder
 from sinklens.results.findings.filler import holding_positions
 from sinklens.results.lookup import is_result_of
+from sinklens.results.upgrade import as_current
 from sinklens.results.variables import Interval, Question, Variable
 
 _HOOKS = (KEYS, V)
@@ -129,7 +130,7 @@ def _swap(
         )
     labels = prompt_labels(pairs)
     result = SWAP.new_result(prompt=[labels[row] for row in rows])
-    holding = {} if decoded is None else holding_positions(decoded)
+    holding = {} if decoded is None else holding_positions(as_current(decoded))
     if any(holding.values()):
         result.include(*_BY_POSITION)
     swapped = [(row, donor) for row in rows if (donor := donors[row])]
@@ -268,9 +269,15 @@ SWAP = Analysis(
     question=Question.COMPUTES,
     topic="Swapping the filler",
     variables=[
-        _rate("follows_donor", title="gives the donor's answer, with the donor's filler"),
+        _rate(
+            "follows_donor",
+            title="gives the donor's answer, with the donor's filler",
+            needs_filler=True,
+        ),
         *(replace(variable, optional=True) for variable in _BY_POSITION),
-        _rate("keeps_own", title="gives its own answer, with the donor's filler"),
+        _rate(
+            "keeps_own", title="gives its own answer, with the donor's filler", needs_filler=True
+        ),
         _rate("unswapped_follows_donor", title="gives the donor's answer, with no swap"),
         _rate("correct", title="gives its own answer, with no swap"),
         _rate("donor_correct", title="the donor gives its own answer"),
@@ -283,6 +290,7 @@ SWAP = Analysis(
     requires={Part.KEY_MASKS, Part.KEYS},
     needs_same_prefix=False,
     plan=_plan,
+    reads=("decode",),
     default_prompts=ADDITIONS,
     obstacle=_obstacle,
 )

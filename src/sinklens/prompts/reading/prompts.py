@@ -15,6 +15,10 @@ DEFAULT_PROBLEMS = Path(__file__).parents[1] / "data" / "problems.jsonl"
 DEFAULT_CHOICES = DEFAULT_PROBLEMS.with_name("choices.jsonl")
 """48 easy model-written questions, with each letter right 12 times."""
 CHOICES_TEMPLATE = "Question: {question}\n{choices}{filler}Answer:"
+_EMBEDDED = {
+    DEFAULT_PROBLEMS: "sinklens's model-written maths problems",
+    DEFAULT_CHOICES: "sinklens's model-written multiple-choice questions",
+}
 
 
 def read_prompts(
@@ -64,6 +68,7 @@ def read_prompts(
     source = DEFAULT_PROBLEMS if source is None else source
     if isinstance(source, str) and is_hub_name(source, bool(split or subset)):
         table = read_hub(source, split, subset)
+        set_name = " ".join(filter(None, (source, subset, split)))
     elif subset is not None:
         raise SinklensError(
             f"Only a data set on the hub has subsets, and {source} is not the name of one. "
@@ -74,8 +79,10 @@ def read_prompts(
         table = read_table(
             source, columns, header=names, split=split, encoding=encoding, delimiter=delimiter
         )
+        # Results name their prompts, and are shared, so the folder is left out.
+        set_name = _EMBEDDED.get(Path(source)) or Path(source).name
     else:
-        table = read_dataset(source, split)
+        table, set_name = read_dataset(source, split), "the data set"
     layout = Layout(
         column,
         answer_column,
@@ -86,4 +93,4 @@ def read_prompts(
         skip_bad_rows,
         intermediate_columns,
     )
-    return as_prompts(table, layout)
+    return [replace(prompt, source=set_name) for prompt in as_prompts(table, layout)]

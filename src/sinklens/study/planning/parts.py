@@ -43,7 +43,9 @@ def find_parts(study: Study) -> StudyParts:
     parts = StudyParts(read_sections(study))
     chosen = set(study.analyses) & set(NAMES)
     chosen |= {companion for name in chosen for companion in parts.settings[name].companions()}
-    parts.analyses = {name: declared(name) for name in NAMES if name in chosen}
+    for name in NAMES:
+        if name in chosen:
+            _add_built_in(parts, name, chosen)
     for name in study.analyses:
         if name not in NAMES:
             _add_user_analyses(parts, name, study)
@@ -63,6 +65,15 @@ def find_parts(study: Study) -> StudyParts:
             controls.append(name)
     parts.controls = as_conditions(controls)
     return parts
+
+
+def _add_built_in(parts: StudyParts, name: str, chosen: set[str]) -> None:
+    """Add an analysis, after the chosen ones whose results it reads."""
+    analysis = declared(name)
+    for earlier in analysis.reads:
+        if earlier in chosen:
+            _add_built_in(parts, earlier, chosen)
+    parts.analyses[name] = analysis
 
 
 def _add_user_analyses(parts: StudyParts, text: str, study: Study) -> None:

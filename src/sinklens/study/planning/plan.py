@@ -10,21 +10,21 @@ from sinklens.analyses.base.interventions.arm import Arm
 from sinklens.analyses.base.tasks import Task
 from sinklens.digests import digest
 from sinklens.engine.loading import open_model
-from sinklens.errors import SinklensError, noting_warnings, warn
+from sinklens.errors import SinklensError, noting_warnings
 from sinklens.models.checkpoints.checkpoint import Checkpoint
 from sinklens.models.checkpoints.source import Source
 from sinklens.models.hooked.library import HAS_HOOKED_TRANSFORMER
 from sinklens.models.memory import Budget
-from sinklens.models.parts import missing_part
 from sinklens.prompts.pairs import Pair, check_aligned
 from sinklens.prompts.prompt import Prompt
+from sinklens.prompts.tokens import storable
 from sinklens.results.head_types import check_layer_ranges
 from sinklens.results.manifest import Identity, Manifest
 from sinklens.results.provenance import library_versions
 from sinklens.results.runs import FORMAT_VERSION
 from sinklens.study.planning.identity import result_identity, weights_identity
 from sinklens.study.planning.parts import StudyParts, find_parts
-from sinklens.study.planning.tasks import open_checkpoint, plan_tasks
+from sinklens.study.planning.tasks import can_stay, open_checkpoint, plan_tasks
 from sinklens.study.reporting import check_heads
 from sinklens.study.settings.study import Study
 from sinklens.study.storage.merging import derived_from
@@ -74,13 +74,14 @@ class Plan:
         return {"weights": weights, "results": results}
 
     def _identity_of(self, result: str) -> dict[str, Any]:
-        analysis = next(each for each in self.parts.analyses.values() if result in each.results)
-        return result_identity(self.study, self.parts, analysis.name, analysis.results[result])
+        analyses = self.parts.analyses.values()
+        owner = next(analysis for analysis in analyses if result in analysis.results)
+        return result_identity(self.study, self.parts, owner.name, owner.results[result])
 
     def _digest_of_revisions(self, task: Task) -> str:
-        revisions = task.other_checkpoints
-        weights = [weights_identity(each.source, self.weight_files(each)) for each in revisions]
-        return digest([*weights, *(each.adapter.digest for each in revisions if each.adapter)])
+        others = task.other_checkpoints
+        weights = [weights_identity(other.source, self.weight_files(other)) for other in others]
+        return digest([*weights, *(other.adapter.digest for other in others if other.adapter)])
 
     def empty_manifest(self) -> Manifest:
         """Make the study's manifest, but for its chunks, which depend on what the folder holds."""
@@ -96,6 +97,7 @@ class Plan:
             "dtype": self.study.dtype,
             "versions": library_versions(),
             "settings": settings,
+            "prompt_set": storable(str(self.pairs[0].settings["prompt_set"])),
             "notes": self.notes,
             "identity": self.identity,
             "expected_results": [*results, *derived_from(results)],
@@ -130,7 +132,7 @@ def make_plan(study: Study, prompts: list[Prompt], may_download: bool = True) ->
         is_unknown = not checkpoint.family and not parts.is_remote
         if is_unknown and (may_download or _is_at_hand(checkpoint)):
             open_model(checkpoint, budget)
-        study = _drop_the_impossible(study, parts, checkpoint, pairs)
+        study = _drop_impossible_conditions(study, parts, checkpoint, pairs)
         tasks = plan_tasks(study, parts, checkpoint, budget, pairs)
         study = _with_what_stays(study, parts)
         if not tasks:
@@ -144,41 +146,19 @@ def _is_at_hand(checkpoint: Checkpoint) -> bool:
     return not any(map(checkpoint.source.download_size, checkpoint.weight_files(0, True)))
 
 
-def _drop_the_impossible(
+def _drop_impossible_conditions(
     study: Study, parts: StudyParts, checkpoint: Checkpoint, pairs: list[Pair]
 ) -> Study:
-    """Take out of `parts` what cannot be done, and return the study less an impossible ARM.
-
-    What was asked for by name is refused. What only came by default is skipped, with a warning.
-    """
-    model_name = checkpoint.cfg.model_name
-
-    def can_stay(name: str, cause: str | None, is_named: bool, fix: str = "Leave it out") -> bool:
-        if cause and is_named:
-            raise SinklensError(f"{name} cannot be done for {model_name}: {cause}. {fix}.")
-        if cause:
-            warn(f"Skipping {name} for {model_name}: {cause}.")
-        return not cause
-
-    for name, analysis in list(parts.analyses.items()):
-        stays = can_stay(name, missing_part(checkpoint, analysis.requires), study.names(name))
-        has_its_own_prompts = analysis.default_prompts and not study.has_prompts
-        if stays and analysis.obstacle and not has_its_own_prompts:
-            found = analysis.obstacle(pairs)
-            stays = not found or can_stay(name, found.cause, study.names(name), found.fix)
-        if not stays:
-            del parts.analyses[name]
-    if not parts.analyses:
-        raise SinklensError(f"None of these analyses can be done for {model_name}.")
-    parts.controls = [
-        control
-        for control in parts.controls
-        if can_stay(control.name, control.obstacle(checkpoint, pairs), study.names(control.name))
-    ]
-    if study.arm.enabled and any("arm" not in each.ignores for each in parts.analyses.values()):
+    """Take the impossible controls out of `parts`, and return the study less an impossible ARM."""
+    for control in list(parts.controls):
+        obstacle = control.obstacle(checkpoint, pairs)
+        if not can_stay(control.name, obstacle, study.names(control.name), checkpoint):
+            parts.controls.remove(control)
+    uses_arm = any("arm" not in analysis.ignores for analysis in parts.analyses.values())
+    if study.arm.enabled and uses_arm:
         check_layers(checkpoint.cfg, study.arm.layer)
         obstacle = Arm(study.arm.layer).obstacle(checkpoint)
-        if not can_stay("ARM", obstacle, bool(study.arm.model_fields_set)):
+        if not can_stay("ARM", obstacle, bool(study.arm.model_fields_set), checkpoint):
             return study.model_copy(update={"arm": study.arm.model_copy(update={"enabled": False})})
     return study
 

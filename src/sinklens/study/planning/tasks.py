@@ -1,16 +1,18 @@
 """Asking each of a study's analyses for its tasks."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+from sinklens.analyses.base.declaration import Analysis, Obstacle
 from sinklens.analyses.base.interventions.arm import Arm
 from sinklens.analyses.base.tasks import Job, Results, Task
 from sinklens.errors import DoesNotFit, SinklensError, warn
 from sinklens.models.checkpoints.checkpoint import Checkpoint
 from sinklens.models.memory import Budget
+from sinklens.models.parts import missing_part
 from sinklens.prompts.pairs import Pair
 from sinklens.study.planning.parts import StudyParts
 from sinklens.study.planning.shared_pass import pass_task
@@ -26,23 +28,30 @@ def open_checkpoint(study: Study) -> Checkpoint:
 def plan_tasks(
     study: Study, parts: StudyParts, checkpoint: Checkpoint, budget: Budget, pairs: list[Pair]
 ) -> list[Task]:
-    """Return the tasks. An analysis that only came with "all" and does not fit leaves `parts`."""
+    """Return the tasks. An analysis that is skipped leaves `parts`."""
     arm = Arm(**study.arm.model_dump(exclude={"enabled"})) if study.arm.enabled else None
     on_the_pass = []
     tasks: list[Task] = []
-    for name, analysis in list(parts.analyses.items()):
+
+    def plan(analysis: Analysis) -> Obstacle | None:
+        """Add the analysis's work, or return what keeps it from being done."""
+        settings = parts.settings[analysis.name]
         study_keys = study.model_dump(include=set(analysis.study_keys))
+        defaults = None if study.has_prompts else analysis.default_prompts
+        if cause := missing_part(checkpoint, analysis.requires):
+            return Obstacle(cause)
+        if analysis.obstacle and not defaults and (obstacle := analysis.obstacle(pairs)):
+            return obstacle
         if analysis.plan is None:
-            on_the_pass.append((analysis, parts.settings[name].model_dump() | study_keys))
-            continue
+            on_the_pass.append((analysis, settings.model_dump() | study_keys))
+            return None
         asking, asked = study, pairs
-        if defaults := analysis.default_prompts if not study.has_prompts else None:
+        if defaults:
             asking = study if study.template else study.model_copy(update=defaults.layout)
-            prompts = defaults.read(parts.settings[name])[: study.limit]
-            asked = asking.make_pairs(checkpoint, prompts)
+            asked = asking.make_pairs(checkpoint, defaults.read(settings)[: study.limit])
         job = Job(
-            name=name,
-            settings=parts.settings[name],
+            name=analysis.name,
+            settings=settings,
             study_keys=study_keys,
             given=_given(study, parts),
             checkpoint=checkpoint,
@@ -62,22 +71,40 @@ def plan_tasks(
             has_server=any(parts.settings[other].remote() for other in parts.analyses),
             checkpoint_at=partial(_checkpoint_at, study),
             load_function=_load_function,
-            earlier={task.name: task for task in tasks},
+            earlier={task.name: task for task in tasks if task.name in analysis.reads},
         )
         try:
-            planned = list(analysis.plan(job))
+            planned = analysis.plan(job)
         except DoesNotFit as error:
-            if study.names(name):
-                raise
-            warn(f"Skipping {name} for {checkpoint.cfg.model_name}. {error}")
+            return Obstacle(str(error).removesuffix("."), "Or leave it out")
+        tasks.extend(map(_on_own_prompts, planned) if defaults else planned)
+        return None
+
+    for name, analysis in list(parts.analyses.items()):
+        if not can_stay(name, plan(analysis), study.names(name), checkpoint):
             del parts.analyses[name]
-            continue
-        for task in planned:
-            tasks.append(_marked(task, {"own_prompts": defaults.description}) if defaults else task)
+    if not parts.analyses:
+        raise SinklensError(f"None of these analyses can be done for {checkpoint.cfg.model_name}.")
     if on_the_pass:
         shared = pass_task(study, on_the_pass, parts.controls, arm, checkpoint, budget, pairs)
         tasks.insert(0, shared)
     return tasks
+
+
+def can_stay(
+    name: str, obstacle: Obstacle | str | None, is_named: bool, checkpoint: Checkpoint
+) -> bool:
+    """Return whether an analysis or a condition can be done.
+
+    If not, it is refused where it was asked for by name, and else skipped with a warning.
+    """
+    if not obstacle:
+        return True
+    obstacle = Obstacle(obstacle) if isinstance(obstacle, str) else obstacle
+    if is_named:
+        raise SinklensError(f"{name} cannot be done for {checkpoint.cfg.model_name}: {obstacle}.")
+    warn(f"Skipping {name} for {checkpoint.cfg.model_name}: {obstacle.cause}.")
+    return False
 
 
 def _given(study: Study, parts: StudyParts) -> set[str]:
@@ -85,12 +112,15 @@ def _given(study: Study, parts: StudyParts) -> set[str]:
     return study.model_fields_set | set(filter(study.names, names))
 
 
-def _marked(task: Task, attrs: Mapping[str, str]) -> Task:
-    """Return the same task, whose results now get these attributes."""
+def _on_own_prompts(task: Task) -> Task:
+    """Return the same task, whose results say that their prompts are not the run's."""
 
     def compute(*arguments: Any) -> Results:
         results = task.compute(*arguments)
-        return {name: result.assign_attrs(attrs) for name, result in results.items()}
+        return {
+            name: result.assign_attrs(own_prompts=result.attrs["prompt_set"])
+            for name, result in results.items()
+        }
 
     return replace(task, compute=compute)
 

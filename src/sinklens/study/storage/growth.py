@@ -55,7 +55,7 @@ def grown_run(plan: Plan, folder: Path, stored: Manifest, altered: Collection[st
     tasks = {task.name: task for task in plan.tasks}
     failed = {
         *stored["failures"],
-        *(each for name in store.stamps for each in store.failures(name)),
+        *(result for name in store.stamps for result in store.failures(name)),
     }
     same_size = stored["settings"]["chunk_size"] == plan.study.chunk_size
     kept: dict[str, Chunk] = {}
@@ -204,7 +204,7 @@ def _with_chunks(plan: Plan, manifest: Manifest, kept: dict[str, Chunk]) -> Mani
                 "tokens": _input_digest(task, start, stop),
                 "stamp": "",
             }
-            deciding = [identity["weights"], *(identity["results"][each] for each in results)]
+            deciding = [identity["weights"], *(identity["results"][result] for result in results)]
             contents[name] = chunk | {"stamp": digest([name, chunk, deciding])}
     is_finished = list(contents) == manifest["merged"]
     return manifest | {"chunks": list(contents), "contents": contents, "finished": is_finished}

@@ -8,6 +8,7 @@ import xarray as xr
 
 from sinklens.errors import SinklensError, noting_warnings, warn
 from sinklens.results.csv import write_csv
+from sinklens.results.experiment import with_experiments
 from sinklens.results.files import write_atomically
 from sinklens.results.manifest import Manifest, with_notes
 from sinklens.results.responses import classify_responses
@@ -132,6 +133,7 @@ def _joined(manifest: Manifest, chunks: Sequence[Outcome]) -> Outcome:
         if name in manifest["expected_results"]:
             needed, derive = DERIVED_RESULTS[name]
             whole.results[name] = derive(whole.results[needed[0]])
+    whole.results = with_experiments(whole.results, manifest["prompt_set"])
     return whole
 
 
@@ -139,9 +141,9 @@ def _versions(manifest: Manifest, results: dict[str, xr.Dataset]) -> dict[str, s
     """Return each library's versions in the chunks, with "; " between them if there are several."""
     used = {}
     for library, planned in manifest["versions"].items():
-        written = (each.attrs.get(f"{library}_version", planned) for each in results.values())
-        used[library] = "; ".join(sorted({one for each in written for one in each.split("; ")}))
-    if mixed := [f"{library} {each}" for library, each in used.items() if ";" in each]:
+        written = (result.attrs.get(f"{library}_version", planned) for result in results.values())
+        used[library] = "; ".join(sorted(set("; ".join(written).split("; "))))
+    if mixed := [f"{library} {versions}" for library, versions in used.items() if ";" in versions]:
         warn(f"This run's chunks come from several library versions: {', '.join(mixed)}.")
     return used
 
@@ -189,7 +191,9 @@ def _gather(shards: Sequence[Path], out: Path) -> None:
 def _locate(manifest: Manifest, shards: Sequence[Path]) -> dict[str, ChunkStore]:
     """Find the one store that has each chunk."""
     stores = [ChunkStore(shard, manifest) for shard in shards]
-    found = {name: [each for each in stores if each.is_sound(name)] for name in manifest["chunks"]}
+    found = {
+        name: [store for store in stores if store.is_sound(name)] for name in manifest["chunks"]
+    }
     for name, holders in found.items():
         if len(holders) > 1:
             raise SinklensError(
