@@ -127,7 +127,7 @@ def as_turns(turns: Iterable[Any] | None) -> tuple[tuple[str, str], ...]:
     """(role, text) pairs, from such pairs or from chat messages with `role` and `content`."""
     checked = []
     for turn in turns or ():
-        parts = (turn.get("role"), turn.get("content")) if isinstance(turn, dict) else turn
+        parts: Any = (turn.get("role"), turn.get("content")) if isinstance(turn, dict) else turn
         has_two_parts = isinstance(parts, tuple | list) and len(parts) == 2
         if not has_two_parts or not all(isinstance(part, str) for part in parts):
             raise SinklensError(f'Write a turn as ("user", "Some text"); got {turn!r}.')
