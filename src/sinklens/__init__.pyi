@@ -52,6 +52,7 @@ from .report.compare import write_comparison as write_comparison
 from .report.export import write_figures as write_figures
 from .report.page import write_report as write_report
 from .results.comparison import compare_runs as compare_runs
+from .results.findings.claims import judge_claims as judge_claims
 from .results.findings.filler import judge_filler as judge_filler
 from .results.labels import apply_labels as apply_labels
 from .results.labels import label_agreement as label_agreement
@@ -62,4 +63,3 @@ from .results.paired import compare_conditions as compare_conditions
 from .results.responses import classify_responses as classify_responses
 from .results.runs import load_run as load_run
 from .results.summary import summarize as summarize
-from .results.verdicts import judge_claims as judge_claims

@@ -279,7 +279,7 @@ def test_two_notebook_views_draw_side_by_side(tmp_path, open_page):
 
 def test_the_index_opens_with_the_profiles_and_each_runs_sentences(tmp_path, open_page):
     results = [attention_result(), displacement_result(), census_result()]
-    entries = [Entry(name, "lab/tiny", "report.html", HOSTILE, results=results) for name in "AB"]
+    entries = [Entry(name, "lab/tiny", "report.html", results=results) for name in "AB"]
     page = open_page(write_index(tmp_path / "index.html", entries, "All"))
     page.set_viewport_size({"width": 1280, "height": 800})
     for part in (page.locator(".chart").first, page.locator(".summary")):

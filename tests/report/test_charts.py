@@ -10,9 +10,8 @@ from sinklens.report import figures, sections
 from sinklens.report.blocks import Chart, Options
 from sinklens.report.charts import Bars, Curve, Line, Map, draw, layer_lines
 from sinklens.report.headline import headline
-from sinklens.report.verdicts import verdict_rows
+from sinklens.results.findings.claims import judge_claims
 from sinklens.results.means import estimate
-from sinklens.results.verdicts import judge_claims
 from tests.report import claims_results as made
 from tests.report.census_results import census_result
 from tests.report.results import attention_result, displacement_result
@@ -60,13 +59,19 @@ def test_a_chart_takes_its_words_from_the_result():
 def test_a_result_that_describes_itself_is_drawn_and_quoted(dims, titles):
     result = own_result(*dims.split())
     assert list(charts_of(result))[-len(titles) :] == titles
-    (finding,) = sections.findings(result)
+    named = sections.by_analysis([result])
+    finding, *levels = sections.findings_in(named)
     if "prompt" in dims:
-        by_condition = result["spread"].mean([name for name in result.dims if name != "condition"])
-        assert f"no_bias {float(by_condition[3] - by_condition[0]):+.1f} [" in finding
+        means = result["spread"].mean([name for name in result.dims if name != "condition"]).values
+        for found, expected in ((finding, means[1:] - means[0]), (levels[0], means)):
+            estimates = [found.estimate, *(control.estimate for control in found.controls)]
+            assert [estimate.mean for estimate in estimates] == pytest.approx(expected)
+            assert found.controls[-1].name == "no_bias" and found.count == 8
     else:
-        assert "Spread (nats) is highest in layer" in finding
-    assert finding in headline(sections.by_analysis([result]))
+        layer, head = np.unravel_index(result["spread"].values.argmax(), (4, 2))
+        assert finding.estimate.mean == result["spread"].max() and "in nats" in finding.measure
+        assert finding.note == f"That is layer {layer}, head {head}."
+    assert str(finding) in headline(named)
 
 
 def test_own_maps_show_the_plain_run_and_each_change_on_one_scale():
@@ -91,8 +96,9 @@ def test_the_headline_says_when_generations_were_cut_off():
 
 
 def test_verdicts_give_accuracy_in_points():
-    row = verdict_rows(judge_claims(made.behaviour_result()))[4]
-    assert row["value"].startswith("+70 [") and re.match(r"prose: 0 \[-\d\d, ", row["controls"])
+    row = judge_claims(made.behaviour_result()).iloc[4]
+    assert row["mean"] == pytest.approx(0.7)
+    assert re.match(r"prose: 0 \[-\d\d, \+\d\d\] points", row["controls"])
     assert "accuracy is 20%" in row["note"] and re.search(r"change of \d+ points", row["note"])
     assert "gain of 2 points" in row["rule"]
 
@@ -139,9 +145,10 @@ def test_the_papers_figures_open_the_report_and_no_section_repeats_them():
 
 
 def test_the_headline_says_what_was_run_what_it_did_and_how_sure_that_is():
-    named = sections.by_analysis([attention_result(n_prompts=12), made.behaviour_result()])
-    run, mass, answers, verdicts = headline(named, "gsm8k")
-    assert run == 'lab/tiny was run on 12 prompts (gsm8k), without and with a filler of 5 x " /".'
+    results = [attention_result(n_prompts=12), made.behaviour_result()]
+    named = sections.by_analysis([result.assign_attrs(prompt_set="gsm8k") for result in results])
+    run, mass, answers, verdicts = headline(named)
+    assert run.startswith('lab/tiny was measured on gsm8k, with 5 x " /"') and "(12 prompts" in run
     assert "60% for uniform attention" in mass
     assert "+70 [" in answers and "on 10 prompts" in answers and "a clear rise" in answers
     assert "1 holds, 1 fails and 1 is undecided" in verdicts

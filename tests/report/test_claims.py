@@ -12,7 +12,6 @@ from sinklens.report import figures
 from sinklens.report.index import Entry, findings, write_index
 from sinklens.report.page import write_report
 from sinklens.results.upgrade import as_current
-from sinklens.results.verdicts import judge_claims
 from tests.report import claims_results as made
 from tests.report.results import HOSTILE
 from tests.report.test_browser import downloaded_text, drawn
@@ -118,13 +117,15 @@ def test_the_page_draws_and_hostile_text_stays_text(tmp_path, open_page):
 
 
 def test_the_index_has_a_grid_of_verdicts_and_folds_findings(tmp_path, open_page):
+    results = [made.mlp_result(), made.sinks_result()]
     entries = [
-        Entry(HOSTILE[1], "lab/a", "a.html", HOSTILE * 2, verdicts=judge_claims(made.mlp_result())),
-        Entry("Nothing judged", "lab/b", "b.html", ["One."], verdicts=judge_claims()),
+        Entry(HOSTILE[1], "lab/a", "a.html", results=results),
+        Entry("Nothing judged", "lab/b", "b.html", results=results[1:]),
     ]
     page = open_page(write_index(tmp_path / "index.html", entries, "All"))
     expect(page.locator(".verdict-grid tbody th")).to_have_text([HOSTILE[1]])
     expect(page.locator(".verdict-grid td").nth(2)).to_contain_text("holds-0.10")
-    expect(page.locator("li:visible")).to_have_count(3)
-    page.get_by_text("4 more findings").click()
-    expect(page.locator("li:visible")).to_have_count(7)
+    study = page.locator(".studies section").first
+    expect(study.locator("details li:visible")).to_have_count(0)
+    study.get_by_text("more finding").click()
+    expect(study.locator("a.evidence:visible")).to_have_count(len(findings(*results)))

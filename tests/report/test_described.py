@@ -50,7 +50,7 @@ def test_a_new_analysis_appears_everywhere_with_no_file_of_its_own(tmp_path):
     result = described_result("spread", Question.ATTENTION, "Spread of attention")
     path = sl.write_report(tmp_path / "report.html", attention_result(), result)
     assert '<a href="#spread-of-attention">Spread of attention</a>' in path.read_text("utf-8")
-    assert "Paired change from the plain run: filler +0.25" in overview_of(path)
+    assert "paired change from the plain run over layers and heads is +0.25" in overview_of(path)
     (table,) = facts_of(by_analysis([result]))[0, 1].tables
     assert table.rows[-1][:2] == ["change with the filler", "+0.25"]
     assert sl.summarize(result)["mean"].tolist() == [0, 0.25, 0, 0.25]

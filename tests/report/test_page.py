@@ -12,9 +12,9 @@ from sinklens.report.index import Entry, write_index
 from sinklens.report.page import write_report
 from sinklens.report.sections import settings_rows
 from sinklens.report.topic import Topic
-from sinklens.results.verdicts import judge_claims
 from sinklens.results.wording import number
 from tests.report.census_results import census_result
+from tests.report.claims_results import mlp_result
 from tests.report.results import attention_result, displacement_result
 
 
@@ -75,7 +75,8 @@ def test_bad_input_is_explained_and_writes_nothing(tmp_path, changes, heads, mes
 
 
 def test_the_index_says_when_a_run_is_partial(tmp_path):
-    done = Entry("Tiny", "lab/tiny", "tiny model/report.html", ["It <b>works</b>."])
+    attention = attention_result().assign_attrs(prompt_set="It <b>works</b>")
+    done = Entry("Tiny", "lab/tiny", "tiny model/report.html", results=[attention])
     failed = Entry("Gated", "lab/gated", failure="Accept the licence, then run again.")
     whole = write_index(tmp_path / "index.html", [done], "All").read_text("utf-8")
     partial = write_index(tmp_path / "index.html", [done, failed], "All").read_text("utf-8")
@@ -92,15 +93,15 @@ def test_the_index_says_which_studies_have_not_finished(tmp_path):
 
 
 def test_the_index_says_on_which_prompts_a_study_ran(tmp_path):
-    entry = Entry("A", "lab/tiny", "a.html", results=[attention_result()], prompt_set="quiz.csv")
+    attention = attention_result().assign_attrs(prompt_set="quiz.csv")
+    entry = Entry("A", "lab/tiny", "a.html", results=[attention])
     page = write_index(tmp_path / "index.html", [entry], "All").read_text("utf-8")
-    assert "6 prompts (quiz.csv)" in page
+    assert "measured on quiz.csv, with " in page and "(6 prompts)" in page
 
 
 def test_a_claim_that_does_not_apply_is_shown_so(tmp_path):
-    verdicts = judge_claims(attention_result())
-    verdicts.loc[2, "verdict"] = "does not apply"
-    entry = Entry("Tiny", "lab/tiny", "report.html", verdicts=verdicts)
+    mlp = mlp_result().assign_attrs(first_mlp="sees its own token alone")
+    entry = Entry("Tiny", "lab/tiny", "report.html", results=[mlp])
     assert "– does not apply" in write_index(tmp_path / "a.html", [entry], "All").read_text("utf-8")
 
 

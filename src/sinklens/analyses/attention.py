@@ -47,12 +47,20 @@ _LEARNED_SINK = Variable(
     "learned_sink_mass", _PER_HEAD, "attention on the learned sink", optional=True
 )
 _PER_PROMPT = [
-    Variable("filler_mass", _PER_HEAD, "attention on the filler", compared="filled"),
     Variable(
-        "js_divergence", _PER_HEAD, "JS divergence outside the filler (bits)", compared="filled"
+        "filler_mass", _PER_HEAD, "attention on the filler", compared="filled", needs_filler=True
+    ),
+    Variable(
+        "js_divergence",
+        _PER_HEAD,
+        "JS divergence outside the filler (bits)",
+        compared="filled",
+        needs_filler=True,
     ),
     Variable("first_token_mass", _PER_HEAD, "attention on the first token"),
-    Variable("uniform_filler_mass", "prompt layer", "filler mass of uniform attention"),
+    Variable(
+        "uniform_filler_mass", "prompt layer", "filler mass of uniform attention", needs_filler=True
+    ),
     _LEARNED_SINK,
     *TEXT_VARIABLES,
 ]

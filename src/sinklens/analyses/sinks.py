@@ -57,11 +57,22 @@ _VARIABLES = [
     Variable("peak_position", _LAYER, "position of the largest entry", -1),
     Variable("sink_score", _HEAD, "attention on the first token, from 64 question tokens"),
     Variable("first_token_value_drain", _HEAD, "first token's value norm over the others' mean"),
-    Variable("filler_value_drain", _HEAD, "filler's mean value norm over the others'"),
-    Variable("first_token_weighted_mass", _HEAD, "first token's share of norm-weighted attention"),
-    Variable("filler_weighted_mass", _HEAD, "filler's share of norm-weighted attention"),
     Variable(
-        "n_new_sinks", "prompt condition", "question tokens that became sinks", compared="filled"
+        "filler_value_drain", _HEAD, "filler's mean value norm over the others'", needs_filler=True
+    ),
+    Variable("first_token_weighted_mass", _HEAD, "first token's share of norm-weighted attention"),
+    Variable(
+        "filler_weighted_mass",
+        _HEAD,
+        "filler's share of norm-weighted attention",
+        needs_filler=True,
+    ),
+    Variable(
+        "n_new_sinks",
+        "prompt condition",
+        "question tokens that became sinks",
+        compared="filled",
+        needs_filler=True,
     ),
     Variable("new_sink_token", _SLOT, "the token, largest norm first", ""),
     Variable("new_sink_index", _SLOT, "its place among the question tokens", -1),

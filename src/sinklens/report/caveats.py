@@ -14,22 +14,24 @@ _AFTER = (
 
 
 def caveats(results: Results) -> list[str]:
-    """Sentences that lead the findings."""
+    """Return the sentences that lead the findings."""
     sentences = []
-    of_prompts = [each for each in results.values() if "window_tokens" not in each.attrs]
-    if unfilled := [each.attrs["topic"] for each in of_prompts if "tokens_added" in each.attrs]:
-        is_mixed = any("filler" in (*each.attrs, *each.dims) for each in of_prompts)
+    of_prompts = [result for result in results.values() if "window_tokens" not in result.attrs]
+    if unfilled := [
+        result.attrs["topic"] for result in of_prompts if "tokens_added" in result.attrs
+    ]:
+        is_mixed = any("filler" in (*result.attrs, *result.dims) for result in of_prompts)
         where = f" That goes for {', '.join(dict.fromkeys(unfilled))} only." if is_mixed else ""
         sentences.append(_NOTHING_ADDED + where)
-    by_layer = [each for each in results.values() if {"prompt", "layer"} <= set(each.dims)]
+    by_layer = [result for result in results.values() if {"prompt", "layer"} <= set(result.dims)]
     if any(result.attrs.get("place") == "after" for result in by_layer):
         sentences.append(_AFTER)
     return sentences
 
 
 def mismatch(results: Results) -> str | None:
-    """A warning, if the results were measured on prompts that were built differently."""
-    results = {key: each for key, each in results.items() if "own_prompts" not in each.attrs}
+    """Return a warning, if the results were measured on prompts that were built differently."""
+    results = {key: result for key, result in results.items() if "own_prompts" not in result.attrs}
     differing = [
         name
         for name in _PROMPT_SETTINGS

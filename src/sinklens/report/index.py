@@ -5,19 +5,25 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-import pandas as pd
 import xarray as xr
 
 from sinklens.errors import SinklensError
 from sinklens.report.blocks import Block, Chart, Options
-from sinklens.report.headline import headline
+from sinklens.report.headline import Passage, across, overview
 from sinklens.report.privacy import shareable, shareable_reasons
 from sinklens.report.rendering import render
-from sinklens.report.sections import by_analysis, findings, side_by_side, written_topics
+from sinklens.report.sections import (
+    by_analysis,
+    findings,
+    findings_in,
+    side_by_side,
+    written_topics,
+)
 from sinklens.report.settings import short_name
-from sinklens.report.verdicts import verdict_rows
 from sinklens.results.built import BUILT_MODELS
 from sinklens.results.files import check_page_replaceable, write_atomically
+from sinklens.results.findings.claims import claims_of
+from sinklens.results.findings.finding import Finding, by_experiment
 from sinklens.results.lookup import Results
 
 __all__ = ["Chart", "Entry", "findings", "write_index"]
@@ -27,23 +33,18 @@ _BUILT = "Tiny models built to test the verdicts"
 
 @dataclass(frozen=True)
 class Entry:
-    """One run: a `link` to its report and its `findings`, or else a `failure` or `pending`."""
+    """One run: a `link` to its report and its `results`, or else a `failure` or `pending`."""
 
     title: str
     model: str
     link: str | None = None
     """A path relative to the landing page, with forward slashes."""
-    findings: Sequence[str] = ()
     failure: str | None = None
     """Why there is no report, and the fix."""
-    verdicts: pd.DataFrame | None = field(default=None, compare=False)
-    """What `judge_claims` gives for the run."""
     results: Collection[xr.Dataset] | Mapping[str, xr.Dataset] = field(default=(), compare=False)
-    """The run's Datasets, for its opening sentences and figures."""
+    """The run's Datasets, for its findings and figures."""
     pending: bool = False
     """Whether the study has yet to finish."""
-    prompt_set: str = ""
-    """The name of its prompts, which results do not record."""
     failures: Mapping[str, str] = field(default_factory=dict)
     """Each part of the run that failed, with the reason. With any, its report is partial."""
     undefined: Mapping[str, str] = field(default_factory=dict)
@@ -65,6 +66,17 @@ class Entry:
         return self.results.values() if isinstance(self.results, Mapping) else self.results
 
 
+@dataclass(frozen=True)
+class _Study:
+    """An entry with what its results show."""
+
+    entry: Entry
+    results: Results = field(default_factory=dict)
+    findings: Sequence[Finding] = ()
+    claims: Sequence[Finding] = ()
+    overview: Sequence[Passage] = ()
+
+
 def write_index(
     path: str | os.PathLike[str],
     entries: Sequence[Entry],
@@ -79,14 +91,12 @@ def write_index(
     """
     check_page_replaceable(Path(path), "index")
     entries = [_shareable(entry) for entry in entries]
-    runs = [(entry, _named(entry)) for entry in entries]
+    studies = [_study(entry) for entry in entries]
+    real = [study for study in studies if study.entry.model not in BUILT_MODELS]
+    built = [study for study in studies if study.entry.model in BUILT_MODELS]
     comparisons = comparisons or side_by_side(
-        [(short_name(entry.model), named) for entry, named in runs]
+        [(short_name(study.entry.model), study.results) for study in studies]
     )
-    studies = [
-        (entry, headline(named, entry.prompt_set) if named else entry.findings[:2])
-        for entry, named in runs
-    ]
     page = render(
         "index.html",
         kind="index",
@@ -94,15 +104,15 @@ def write_index(
         entries=entries,
         lead=comparisons[0] if comparisons else None,
         links=links or {},
-        summary=_summary(runs),
-        groups={
-            "": [study for study in studies if study[0].model not in BUILT_MODELS],
-            _BUILT: [study for study in studies if study[0].model in BUILT_MODELS],
-        },
+        summary=across((study.entry.title, study.findings) for study in real or built),
+        groups={"": real, _BUILT: built},
         judged=[
-            (each, rows) for each in entries if each.link and (rows := verdict_rows(each.verdicts))
+            study
+            for study in studies
+            if study.entry.link and any(claim.verdict for claim in study.claims)
         ],
-        blocks=[*comparisons[1:], *_other_figures(runs)],
+        by_experiment=by_experiment,
+        blocks=[*comparisons[1:], *_other_figures(studies)],
     )
     write_atomically(Path(path), page)
     return Path(path)
@@ -112,31 +122,26 @@ def _shareable(entry: Entry) -> Entry:
     return replace(
         entry,
         failure=shareable(entry.failure),
-        prompt_set=shareable(entry.prompt_set),
         failures=shareable_reasons(entry.failures),
         undefined=shareable_reasons(entry.undefined),
     )
 
 
-def _summary(runs: list[tuple[Entry, Results]]) -> list[str]:
-    """Say in three sentences what all the runs show. Built models count only if all are built."""
-    shown = [named for entry, named in runs if entry.model not in BUILT_MODELS]
-    shown = shown or [named for _, named in runs]
-    ranked = sorted(sentence for topic in written_topics() for sentence in topic.across(shown))
-    return [sentence for _, sentence in ranked[:3]]
+def _study(entry: Entry) -> _Study:
+    if not entry.datasets:
+        return _Study(entry)
+    results = by_analysis(list(entry.datasets))
+    found, claims = findings_in(results), claims_of(results.values())
+    passages = overview(results, found, claims, {})
+    return _Study(entry, results, found, claims, passages)
 
 
-def _named(entry: Entry) -> Results:
-    return by_analysis(list(entry.datasets)) if entry.datasets else {}
-
-
-def _other_figures(runs: list[tuple[Entry, Results]]) -> list[Block]:
+def _other_figures(studies: Sequence[_Study]) -> list[Block]:
     """Return the overview's figures that are not drawn side by side, of the first run with each."""
     charts: list[Block] = []
     for topic in written_topics():
-        having = [run for run in runs if any(name in run[1] for name in topic.analyses)]
+        having = [study for study in studies if study.results.keys() & set(topic.analyses)]
         if having and not topic.side_by_side:
-            entry, results = having[0]
-            for chart in topic.opening(results, Options()):
-                charts.append(replace(chart, title=f"{chart.title}: {entry.title}"))
+            for chart in topic.opening(having[0].results, Options()):
+                charts.append(replace(chart, title=f"{chart.title}: {having[0].entry.title}"))
     return charts

@@ -2,7 +2,6 @@
 
 import os
 import warnings
-from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -13,20 +12,21 @@ from markupsafe import Markup
 from sinklens.errors import SinklensError, SinklensWarning
 from sinklens.report.blocks import Heads, LayerRanges, Options
 from sinklens.report.caveats import caveats, mismatch
+from sinklens.report.finding_tables import findings_table
 from sinklens.report.head.page import head_pages
-from sinklens.report.headline import headline
+from sinklens.report.headline import overview
 from sinklens.report.privacy import shareable, shareable_reasons
 from sinklens.report.prompt.page import measures_of, prompt_pages
 from sinklens.report.rendering import render, slug
-from sinklens.report.sections import by_analysis, opening, settings_rows, topics_for
+from sinklens.report.sections import by_analysis, findings_in, opening, settings_rows, topics_for
 from sinklens.report.settings import controls_of, heading_name, short_name
-from sinklens.report.verdicts import verdict_rows
+from sinklens.results.experiment import experiment_of
 from sinklens.results.files import check_page_replaceable, write_atomically
-from sinklens.results.findings.subjects import findings_of
+from sinklens.results.findings.claims import claims_of
+from sinklens.results.findings.finding import Finding, by_experiment
 from sinklens.results.lookup import Results
 from sinklens.results.notes import notes_of
 from sinklens.results.variables import Question
-from sinklens.results.verdicts import judge_claims
 
 MAX_BYTES = 20_000_000
 _SCRIPT_BYTES = 1_500_000  # circuitsvis, and the scripts and markup of the heads and prompts
@@ -79,11 +79,11 @@ def write_report(
     subject = "Attention sinks" if "audit" in named else "Attention heads"
     if has_filler:
         subject = "Meaningless tokens"
-    questions = _questions(named, options)
+    findings, claims = findings_in(named), claims_of(named.values())
+    questions = _questions(named, findings, options)
     if not questions:
         notes = [*notes, _why_empty(named)]
     failures, undefined = shareable_reasons(failures or {}), shareable_reasons(undefined or {})
-    prompt_set = str(shown_settings.get("Prompt set", ""))
     frame = render(
         "report.html",
         title=title or f"{subject} in {heading_name(results[0].attrs['model'])}",
@@ -92,9 +92,12 @@ def write_report(
         failures=failures,
         undefined=undefined,
         notes=list(dict.fromkeys(shareable([*notes, *notes_of(results)]))),
-        headline=headline(named, prompt_set, {**failures, **undefined}),
+        overview=overview(named, findings, claims, {**failures, **undefined}),
         opening=opening(named, options),
-        verdicts=verdict_rows(judge_claims(*named.values())),
+        claims=claims,
+        findings=findings,
+        findings_table=findings_table([*findings, *claims]),
+        by_experiment=by_experiment,
         caveats=caveats(named),
         questions=questions,
         model=short_name(results[0].attrs["model"]),
@@ -132,32 +135,30 @@ def _why_empty(results: Results) -> str:
 def _sampled(results: Results) -> str:
     """Say what the intervals are taken over, if there are any."""
     per_prompt = [result for result in results.values() if "prompt" in result.dims]
-    kinds = {"windows" if "window_tokens" in each.attrs else "prompts" for each in per_prompt}
+    kinds = {f"{experiment_of(result).sample}s" for result in per_prompt}
     return " or ".join(sorted(kinds))
 
 
-def _questions(results: Results, options: Options) -> list[dict[str, Any]]:
+def _questions(
+    results: Results, findings: Sequence[Finding], options: Options
+) -> list[dict[str, Any]]:
     """Return the menu's questions, each with its answer and the topics that have anything to show.
 
     Topics of one title share a section.
     """
     sections: dict[str, dict[str, dict[str, Any]]] = {question.value: {} for question in Question}
-    headlines: dict[str, list[str]] = defaultdict(list)
-    found = findings_of(results)
     for topic in topics_for(results):
-        question = next(results[x] for x in topic.analyses if x in results).attrs["question"]
-        empty = {"title": topic.title, "findings": [], "blocks": []}
-        section = sections.setdefault(question, {}).setdefault(topic.title, empty)
+        result = next(results[name] for name in topic.analyses if name in results)
+        own = [finding for finding in findings if finding.evidence == slug(topic.title)]
+        empty = {"title": topic.title, "findings": own, "blocks": []}
+        section = sections.setdefault(result.attrs["question"], {}).setdefault(topic.title, empty)
         section["blocks"] += topic.blocks(results, options)
-        own = [finding for finding in found if finding.evidence == slug(topic.title)]
-        section["findings"] += [str(x) for x in own if str(x) not in section["findings"]]
-        section["findings"] += topic.findings(results)
-        headlines[question] += [str(finding) for finding in own if finding.is_headline][:1]
-        headlines[question] += topic.headline(results)[:1]
     questions = []
     for question, by_title in sections.items():
-        if topics := [each for each in by_title.values() if each["blocks"] or each["findings"]]:
-            findings = [sentence for topic in topics for sentence in topic["findings"]]
-            answer = headlines[question][:_MOST_IN_ANSWER] or findings[:1]
-            questions.append({"title": question, "answer": answer, "topics": topics})
+        if topics := [topic for topic in by_title.values() if topic["blocks"] or topic["findings"]]:
+            found = [finding for topic in topics for finding in topic["findings"]]
+            answer = [finding for finding in found if finding.is_headline] or found[:1]
+            questions.append(
+                {"title": question, "answer": answer[:_MOST_IN_ANSWER], "topics": topics}
+            )
     return questions

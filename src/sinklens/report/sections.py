@@ -1,12 +1,12 @@
 """The topics of a report, in page order, and what opens it.
 
-A topic with figures of its own is a file of `topics/`. Any other result is drawn and worded from
-its attributes alone.
+A topic with figures of its own is a file of `topics/`. Any other result is drawn from its
+attributes alone.
 """
 
 import pkgutil
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cache
 from importlib import import_module
 
@@ -17,10 +17,13 @@ from sinklens.report import topics
 from sinklens.report.blocks import Chart, Options
 from sinklens.report.caveats import caveats
 from sinklens.report.privacy import shareable_result
+from sinklens.report.rendering import slug
 from sinklens.report.selections import with_dimensions
-from sinklens.report.settings import merged_rows, provenance_rows
+from sinklens.report.settings import experiment_rows, merged_rows, provenance_rows
 from sinklens.report.topic import Topic
 from sinklens.report.topics.described import check_showable, described_topic
+from sinklens.results.findings.described import described_findings
+from sinklens.results.findings.finding import Finding
 from sinklens.results.findings.subjects import findings_of
 from sinklens.results.lookup import Results, is_users
 from sinklens.results.means import without_own_baseline
@@ -35,7 +38,11 @@ def written_topics() -> list[Topic]:
     found: list[Topic] = []
     for file in pkgutil.iter_modules(topics.__path__):
         module = import_module(f"{topics.__name__}.{file.name}")
-        found += [x for x in vars(module).values() if isinstance(x, Topic) and x not in found]
+        found += [
+            value
+            for value in vars(module).values()
+            if isinstance(value, Topic) and value not in found
+        ]
     return sorted(found, key=lambda topic: topic.order)
 
 
@@ -43,20 +50,39 @@ def _written_analyses() -> list[str]:
     return list(dict.fromkeys(name for topic in written_topics() for name in topic.analyses))
 
 
-def topics_for(results: Results) -> list[Topic]:
-    """Return the topics that these results fill. A user's own analyses come first."""
-    written = _written_analyses()
-    users, unwritten = [], defaultdict(list)
+def _unwritten(results: Results) -> dict[str, list[str]]:
+    """Return the names of the results that no file draws, by the title of their topic."""
+    written, names = _written_analyses(), defaultdict(list)
     for name, result in results.items():
         if is_users(result):
-            users.append(name)
+            names[Question.YOUR_OWN.value].append(name)
         elif result.attrs["analysis"] not in written:
-            unwritten[result.attrs["topic"]].append(name)
-    return [
-        *([described_topic(Question.YOUR_OWN.value, *users)] if users else []),
+            names[result.attrs["topic"]].append(name)
+    return names
+
+
+def topics_for(results: Results) -> list[Topic]:
+    """Return the topics that these results fill. A user's own analyses come first."""
+    filled = [
         *(topic for topic in written_topics() if any(name in results for name in topic.analyses)),
-        *(described_topic(title, *names) for title, names in unwritten.items()),
+        *(described_topic(title, *names) for title, names in _unwritten(results).items()),
     ]
+    return sorted(filled, key=lambda topic: topic.title != Question.YOUR_OWN)
+
+
+def findings_in(results: Results) -> list[Finding]:
+    """Return every finding of the report on these results, apart from the claims."""
+    found = findings_of(results)
+    for title, names in _unwritten(results).items():
+        for name in names:
+            found += described_findings(results[name], slug(title))
+    return in_topic_order(found)
+
+
+def in_topic_order(found: Iterable[Finding]) -> list[Finding]:
+    """Return the findings in the order of the topics that hold their evidence."""
+    places = {slug(topic.title): at for at, topic in enumerate(written_topics())}
+    return sorted(found, key=lambda finding: places.get(finding.evidence, len(places)))
 
 
 def opening(results: Results, options: Options) -> list[Chart]:
@@ -75,10 +101,9 @@ def side_by_side(runs: Sequence[tuple[str, Results]]) -> list[Chart]:
 
 
 def findings(*results: xr.Dataset) -> list[str]:
-    """Return every finding of the report on these results."""
+    """Return the caveats and findings of the report on these results, as sentences."""
     named = by_analysis(results)
-    sentences = [sentence for topic in topics_for(named) for sentence in topic.findings(named)]
-    return caveats(named) + sentences + list(map(str, findings_of(named)))
+    return caveats(named) + [str(finding) for finding in findings_in(named)]
 
 
 def settings_rows(results: Results, extra: Mapping[str, object]) -> list[tuple[str, str]]:
@@ -88,7 +113,7 @@ def settings_rows(results: Results, extra: Mapping[str, object]) -> list[tuple[s
     for name, result in results.items():
         describe = None if is_users(result) else describers.get(result.attrs["analysis"])
         rows[name] = (describe or provenance_rows)(result)
-    return merged_rows(rows, extra)
+    return experiment_rows(results) + merged_rows(rows, extra)
 
 
 def by_analysis(results: Sequence[object]) -> Results:
@@ -112,7 +137,9 @@ def by_analysis(results: Sequence[object]) -> Results:
             raise SinklensError(f"Got two {name} results. Write a report for each.")
         groups[name].append(without_own_baseline(result))
     for attribute in ("model", "revision"):
-        values = sorted({str(r.attrs[attribute]) for r in checked if attribute in r.attrs})
+        values = sorted(
+            {str(result.attrs[attribute]) for result in checked if attribute in result.attrs}
+        )
         if len(values) > 1:
             raise SinklensError(
                 f"The results come from different {attribute}s ({', '.join(values)}). Write a "

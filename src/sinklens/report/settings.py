@@ -8,6 +8,8 @@ import xarray as xr
 
 from sinklens.report.heads import list_numbers
 from sinklens.results.built import PREFIX
+from sinklens.results.experiment import Experiment, experiment_of
+from sinklens.results.lookup import Results
 from sinklens.results.wording import condition_label
 
 _LABELS = {
@@ -20,28 +22,41 @@ _LABELS = {
     "n_prompts": "Prompts",
     "n_problems": "Unmatched problems",
 }
-_NEVER_LISTED = ("analysis", "question", "topic", "method_version")
+_NEVER_LISTED = ("analysis", "question", "topic", "method_version", "main_filler", "main_place")
 _OF_GENERATION = ("max_new_tokens", "n_samples", "temperature", "top_p", "seed")
 _HUB_ID = re.compile(r"\w[\w.-]*(/[\w.-]+)?")
 
 
 def short_name(model: str) -> str:
-    """The last part of a Hub id or of a path. Windows's rules take either kind of slash."""
+    """Return the last part of a Hub id or of a path. Windows's rules take either kind of slash."""
     return model if model.startswith(PREFIX) else PureWindowsPath(model).name or model
 
 
 def heading_name(model: str) -> str:
-    """A Hub id whole, but only the name of a local folder: its path is of no use to a reader."""
+    """Return a Hub id whole, but a local folder by name: its path is of no use to a reader."""
     is_hub_id = _HUB_ID.fullmatch(model) and not Path(model).is_dir()
     return model if is_hub_id else short_name(model)
 
 
 def controls_of(result: xr.Dataset) -> list[str]:
-    """The controls measured, whether they have a dimension of their own or are conditions."""
+    """Return the controls measured, whether they have their own dimension or are conditions."""
     if "control" in result.dims:
         return result["control"].values.tolist()
     conditions = result["condition"].values.tolist() if "condition" in result.dims else []
     return [name for name in conditions if name not in ("plain", "filled", "arm")]
+
+
+def experiment_rows(results: Results) -> list[tuple[str, str]]:
+    """Return a row for each experiment that lists its analyses, if there are several."""
+    analyses: dict[Experiment, list[str]] = {}
+    for name, result in results.items():
+        analyses.setdefault(experiment_of(result), []).append(name)
+    if len(analyses) == 1:
+        return []
+    return [
+        (f"Experiment {at}", f"{experiment.describe()}\nAnalyses: {', '.join(names)}")
+        for at, (experiment, names) in enumerate(analyses.items(), 1)
+    ]
 
 
 def merged_rows(

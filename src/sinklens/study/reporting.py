@@ -22,7 +22,7 @@ from sinklens.results.runs import (
     index_above,
     load_run,
     read_manifest,
-    read_result,
+    read_results,
     read_run_prompts,
 )
 from sinklens.study.storage.folder import locked, write_manifest
@@ -42,7 +42,7 @@ def rebuild_report(
             given.pop("labels", None)
         elif labels:
             types = apply_labels(stored_census(folder), labels, **reading)["function_type"]
-            rows = {str(each["layer"].item()): each.values.tolist() for each in types}
+            rows = {str(row["layer"].item()): row.values.tolist() for row in types}
             given["labels"] = {"file": labels.name, "types": rows}
         page = write_run_report(folder, manifest, results)
         write_manifest(folder, manifest)
@@ -62,7 +62,6 @@ def write_run_report(folder: Path, manifest: Manifest, results: Mapping[str, xr.
         folder / REPORT,
         *shown,
         title=settings["title"],
-        settings={"Prompt set": prompt_set(settings)},
         prompts=read_run_prompts(folder),
         notes=manifest["notes"],
         failures=manifest["failures"],
@@ -86,16 +85,15 @@ def _links(folder: Path) -> dict[str, str]:
 def run_headline(folder: Path) -> list[str]:
     """Return the sentences that open a finished run's report."""
     manifest = read_manifest(folder)
-    results = {name: read_result(folder / f"{name}.nc") for name in manifest["results"]}
-    shown, _ = as_shown(manifest, results)
+    shown, _ = as_shown(manifest, read_results(folder, manifest))
     missing = manifest["failures"] | manifest["undefined"]
-    return headline(by_analysis(shown), prompt_set(manifest["settings"]), missing)
+    return headline(by_analysis(shown), missing)
 
 
 def as_shown(
     manifest: Manifest, results: Mapping[str, xr.Dataset]
 ) -> tuple[list[xr.Dataset], dict[str, Any]]:
-    """The results with any labels of the user's, and the options of their figures."""
+    """Return the results with any labels of the user's, and the options of their figures."""
     given, results = manifest["settings"] | manifest.get("report", {}), dict(results)
     if "labels" in given and "census" in results:
         census, types = results["census"], given["labels"]["types"]
@@ -116,15 +114,3 @@ def check_heads(heads: Any, layers: Any, n_heads: int) -> None:
                 f"Unknown head {layer}.{head}: this study measures heads 0 to {n_heads - 1} of "
                 f"layers {', '.join(map(str, layers))}."
             )
-
-
-def prompt_set(settings: Mapping[str, Any]) -> str:
-    """Name a study's prompts for a reader."""
-    source = settings["prompts"] or settings.get("text")
-    if source is None and list(settings["analyses"]) == ["audit"]:
-        return "sinklens's model-written text"
-    if source is None and settings.get("task"):
-        return f"generated, the task {settings['task']} at difficulty {settings['difficulty']}"
-    if source is None:
-        return "sinklens's model-written maths problems"
-    return Path(source).name if Path(source).suffix else source

@@ -15,17 +15,15 @@ from sinklens.errors import SinklensError, SinklensWarning, reason_for
 from sinklens.models.built import is_built, needs_training
 from sinklens.report.compare import write_comparison
 from sinklens.report.figures import compare_profiles
-from sinklens.report.index import Chart, Entry, findings, write_index
+from sinklens.report.index import Chart, Entry, write_index
 from sinklens.report.topics.attention import READING_PROFILES
 from sinklens.results.files import check_page_replaceable, is_page
 from sinklens.results.lookup import is_users
 from sinklens.results.runs import COMPARISON, INDEX, REPORT, load_run, read_manifest
-from sinklens.results.verdicts import judge_claims
 from sinklens.study.computing import cost
 from sinklens.study.planning.plan import Plan
 from sinklens.study.preview import downloads, work_left
 from sinklens.study.ranks import Share
-from sinklens.study.reporting import prompt_set
 from sinklens.study.settings.sections import read_sections
 from sinklens.study.settings.study import Study
 from sinklens.study.storage.folder import stored_manifest
@@ -55,7 +53,6 @@ def run_suite(
             study.title or name,
             study.model,
             pending=True,
-            prompt_set=prompt_set(vars(study)),
             earlier_link=f"{name}/{REPORT}" if is_page(out / name / REPORT, "report") else None,
         )
         try:
@@ -105,7 +102,7 @@ def _assignments(
     """Return the study's work. In a new folder, a quick look at a few prompts comes first."""
     left = work_left(plan, folder, Share(), overwrite)
     whole = Assignment(name, study, folder, overwrite, cost(plan, left))
-    quick = tuple(each for each in DEFAULT_ANALYSES if each in plan.parts.analyses)
+    quick = tuple(analysis for analysis in DEFAULT_ANALYSES if analysis in plan.parts.analyses)
     # A first look must not take the place of a stored run.
     is_new = stored_manifest(folder) is None
     if not (is_new and 0 < len(quick) < len(plan.parts.analyses)) or study.options:
@@ -141,8 +138,6 @@ def _outcome(assignment: Assignment) -> dict[str, Any]:
         "link": f"{assignment.name}/{REPORT}",
         "failure": None,
         "results": results,
-        "verdicts": judge_claims(*results),
-        "findings": findings(*results),
         "failures": manifest["failures"],
         "undefined": manifest["undefined"],
     }

@@ -23,7 +23,7 @@ SURVEY_VARIABLES = [
         "cosine between this token's residual and the first token's",
         summary=False,
     ),
-    Variable("n_sinks", "prompt", "question tokens that became sinks"),
+    Variable("n_sinks", "prompt", "question tokens that became sinks", needs_filler=True),
 ]
 
 

@@ -1,5 +1,6 @@
 """A finding: one question, with its verdict or its number, and where the evidence is."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from enum import StrEnum
 from math import isnan, nan
@@ -23,15 +24,29 @@ class Unit(StrEnum):
     BITS = "bits"
     COUNT = "count"
 
+    @property
+    def form(self) -> Form:
+        return _FORMS[self][0]
 
+    @property
+    def label(self) -> str:
+        """What the numbers are in once they are written, such as "points"."""
+        return _FORMS[self][1]
+
+    def after(self, written: str) -> str:
+        """Return written numbers with the label behind them, unless they carry it themselves."""
+        return written if self is Unit.SHARE else f"{written} {self.label}".strip()
+
+
+# How each unit's numbers are written, and what the written numbers are in.
 _FORMS: dict[Unit, tuple[Form, str]] = {
     Unit.NUMBER: (number, ""),
-    Unit.SHARE: (percent, ""),
-    Unit.SHARE_CHANGE: (points, " points"),
+    Unit.SHARE: (percent, "%"),
+    Unit.SHARE_CHANGE: (points, "points"),
     Unit.CHANGE: (signed, ""),
-    Unit.NATS: (number, " nats"),
-    Unit.NATS_CHANGE: (signed, " nats"),
-    Unit.BITS: (number, " bits"),
+    Unit.NATS: (number, "nats"),
+    Unit.NATS_CHANGE: (signed, "nats"),
+    Unit.BITS: (number, "bits"),
     Unit.COUNT: ("{:,.0f}".format, ""),
 }
 
@@ -49,9 +64,20 @@ class Estimate:
         """Take the three from one cell of what `results.means` or `compare_conditions` gives."""
         return cls(*(float(cell.get(name, nan)) for name in ("mean", "ci_low", "ci_high")))
 
+    @property
+    def is_measured(self) -> bool:
+        return not isnan(self.mean)
+
     def in_words(self, unit: Unit) -> str:
-        form, ending = _FORMS[unit]
-        return quote(pd.Series(vars(self)), form) + ending
+        return unit.after(quote(pd.Series(vars(self)), unit.form))
+
+    def as_cell(self, unit: Unit) -> str | int:
+        """Return a table's cell, which keeps the numbers for a CSV file. It has no unit."""
+        if not self.is_measured:
+            return ""
+        if unit is Unit.COUNT and isnan(self.ci_low):
+            return round(self.mean)
+        return quote(pd.Series(vars(self)), number if unit is Unit.COUNT else unit.form)
 
 
 @dataclass(frozen=True)
@@ -79,6 +105,7 @@ class Finding:
         count: How many prompts or windows it was measured on.
         controls: What to set the estimate against. The first is shown where there is room for one.
         note: Whatever else a reader must know, in whole sentences.
+        rule: How the verdict is reached, where the page shows that beside it.
         is_headline: Whether it stands on the overview, the index and the terminal too.
     """
 
@@ -93,6 +120,7 @@ class Finding:
     count: int = 0
     controls: tuple[Control, ...] = ()
     note: str = ""
+    rule: str = ""
     is_headline: bool = False
 
     @property
@@ -114,3 +142,11 @@ class Finding:
     def __str__(self) -> str:
         verdict = f"{self.verdict.capitalize()}." if self.verdict else ""
         return " ".join(filter(None, [self.question, verdict, self.reason]))
+
+
+def by_experiment(findings: Iterable[Finding]) -> dict[Experiment, list[Finding]]:
+    """Return the findings of each experiment, in the order given."""
+    groups: dict[Experiment, list[Finding]] = {}
+    for finding in findings:
+        groups.setdefault(finding.experiment, []).append(finding)
+    return groups

@@ -1,0 +1,356 @@
+"""The claims of Shi et al. 2025, each judged by a stated rule. The rules are sinklens's own."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from math import isnan, sqrt
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+from scipy.stats import false_discovery_control
+
+from sinklens.errors import SinklensError
+from sinklens.results.experiment import Experiment, experiment_of
+from sinklens.results.findings.finding import Control, Estimate, Finding, Unit
+from sinklens.results.lookup import is_result_of
+from sinklens.results.noise import (
+    GAIN,
+    compare_accuracy,
+    flips_in_words,
+    floor_or_ceiling,
+    one_letter_warning,
+)
+from sinklens.results.paired import LEVEL, compare_conditions, sign_test
+from sinklens.results.statistics import mean_interval, pooled, share_interval
+from sinklens.results.upgrade import as_current
+from sinklens.results.wording import condition_label, number, p_value, percent, quote, signed
+
+_LITTLE = 0.5
+_AFFINE = sqrt(0.1)
+_MOST_OF_THE_EFFECT = 0.5
+_MOST_CUT_OFF = 0.5
+_ROUNDING = 1e-6
+# With fewer, even the whole range of the values is not a 95% interval.
+_FEWEST_PROMPTS = 6
+
+
+@dataclass(frozen=True)
+class _Claim:
+    """Its `judge` takes the results and the finding as yet unmeasured, and fills that in."""
+
+    key: str
+    statement: str
+    measure: str
+    unit: Unit
+    rule: str
+    judge: Callable[[Sequence[xr.Dataset], Finding], Finding]
+
+
+def judge_claims(*results: xr.Dataset) -> pd.DataFrame:
+    """A row per claim: its `figure`, interval and controls, and its `verdict`.
+
+    That is "holds", "fails", "undecided" or "does not apply". A claim whose analysis is not among
+    `results` is undecided, with NaN for its figure.
+    """
+    return pd.DataFrame(
+        {
+            "claim": claim.question,
+            "figure": claim.measure,
+            "verdict": claim.verdict or "undecided",
+            **vars(claim.estimate),
+            "controls": "; ".join(
+                f"{control.name}: {control.estimate.in_words(claim.unit)}"
+                for control in claim.controls
+            ),
+            "note": claim.note,
+            "rule": claim.rule,
+        }
+        for claim in claims_of(results)
+    )
+
+
+def claims_of(results: Iterable[xr.Dataset]) -> list[Finding]:
+    """Return a finding for every claim. One that was not measured has no verdict."""
+    current = [as_current(result) for result in results if result.attrs.get("filler_tokens") != 0]
+    for result in current:
+        if lost := [
+            name
+            for name in ("prompt", "layer", "head", "condition")
+            if name in result.coords and name not in result.dims
+        ]:
+            raise SinklensError(
+                f"A result has lost its {lost[0]} dimension. Select with a list: .sel(layer=[0])."
+            )
+    found = []
+    for claim in _CLAIMS:
+        unmeasured = Finding(
+            key=claim.key,
+            question=claim.statement,
+            experiment=Experiment(),
+            evidence="verdicts",
+            measure=claim.measure,
+            unit=claim.unit,
+            rule=claim.rule,
+        )
+        found.append(claim.judge(current, unmeasured))
+    return found
+
+
+def _little_attention(results: Sequence[xr.Dataset], claim: Finding) -> Finding:
+    attention = _find(results, "attention")
+    if attention is None or not attention["uniform_filler_mass"].any():
+        return _needs(claim, "attention, with a filler")
+    uniform = attention["uniform_filler_mass"]
+
+    def ratio(mass: xr.DataArray, even: xr.DataArray) -> xr.Dataset:
+        even = even.mean("layer")
+        return mean_interval(mass.mean(("layer", "head")) / even, even)
+
+    excess = attention["filler_mass"] - uniform
+    q_values = false_discovery_control(sign_test(excess).values.ravel())
+    above = (q_values < LEVEL) & (excess.median("prompt").values.ravel() > 0)
+    first = ratio(attention["filler_mass"].isel(layer=[0]), uniform.isel(layer=[0]))
+    note = (
+        f"In layer {attention['layer'].values[0]} alone: {quote(first)}. Heads above uniform, at "
+        f"a false discovery rate of {LEVEL:.0%}: {above.sum()} of {above.size}."
+    )
+    controls = _filler_controls(attention, "filler_mass", lambda mass: ratio(mass, uniform))
+    overall = ratio(attention["filler_mass"], uniform)
+    verdict = _decide(overall["ci_high"] < _LITTLE, overall["ci_low"] > _LITTLE)
+    return _judged(claim, attention, verdict, overall, controls, note)
+
+
+def _affine(results: Sequence[xr.Dataset], claim: Finding) -> Finding:
+    shift = _find(
+        results, "displacement", lambda shift: "plain" in shift["baseline"] and 0 in shift["layer"]
+    )
+    if shift is None:
+        return _needs(claim, "displacement of layer 0 against the plain run, with a filler")
+    first = shift.sel(layer=0)
+    controls = _filler_controls(
+        first, "affine_error", lambda error: mean_interval(error.mean("head"))
+    )
+    note = "Against the position control the error is 0 by construction: what is left is position."
+    if controls and shift.attrs["baseline"] != "plain":
+        controls = ()
+        note += " The controls are not comparable: they were measured against the position control."
+    error = mean_interval(first["affine_error_by_baseline"].sel(baseline="plain").mean("head"))
+    verdict = _decide(error["ci_high"] < _AFFINE, error["ci_low"] > _AFFINE)
+    return _judged(claim, shift, verdict, error, controls, note)
+
+
+def _activations(results: Sequence[xr.Dataset], claim: Finding) -> Finding:
+    mlp = _find(results, "mlp", lambda mlp: 0 in mlp["layer"])
+    if mlp is None:
+        return _needs(claim, "mlp in layer 0, with a filler")
+    changes = {name: _changes(mlp.sel(layer=[0]), name) for name in ("near_zero", "l1", "l2")}
+    zeros, l1, l2 = (by_condition.loc["filled"] for by_condition in changes.values())
+    if "first_mlp" in mlp.attrs:
+        note = "This model's first MLP never sees attention, so no filler can change it."
+        return replace(_judged(claim, mlp, "", zeros), verdict="does not apply", note=note)
+    rises = {
+        "the near-zero share does not fall": (-zeros.ci_high, -zeros.ci_low),
+        "the mean size does not rise": (l1.ci_low, l1.ci_high),
+        "the root mean square does not rise": (l2.ci_low, l2.ci_high),
+    }
+    failed = [part for part, (_, high) in rises.items() if high <= _ROUNDING]
+    verdict = _decide(all(low > _ROUNDING for low, _ in rises.values()), bool(failed))
+    norms = f"Mean size: {quote(l1, signed)}; root mean square: {quote(l2, signed)}."
+    reason = f"{', '.join(failed).capitalize()}. " if failed else ""
+    note = f"{reason}{norms} Tokens: {mlp.token_scope}."
+    controls = _other_conditions(changes["near_zero"], "filled")
+    return _judged(claim, mlp, verdict, zeros, controls, note)
+
+
+def _first_layer(results: Sequence[xr.Dataset], claim: Finding) -> Finding:
+    def suits(swap: xr.Dataset) -> bool:
+        whole = set(swap.dims) <= {"prompt", "site", "layer"} and 0 in swap["layer"]
+        alone = (swap.source, swap.layers_patched) == ("donor", "one at a time")
+        return (
+            whole and alone and "kv" in np.atleast_1d(swap.coords.get("site", swap.attrs["site"]))
+        )
+
+    swap = _find(results, "filler_patching", suits)
+    if swap is None:
+        return _needs(claim, "a swap of the filler's keys and values with a donor filler's")
+    by_layer = pooled(swap.sel(site="kv") if "site" in swap.dims else swap, "projection")
+    first, later = by_layer.sel(layer=0), by_layer.drop_sel(layer=0)
+    controls = []
+    if later["mean"].notnull().any():
+        best = int(later["mean"].idxmax())
+        strongest = Estimate.of(later.sel(layer=best))
+        controls.append(Control(f"strongest later layer ({best})", strongest))
+    note = f"This filler against {swap.donor}, on {swap.sizes['prompt']} prompts."
+    verdict = _decide(first["ci_low"] > _MOST_OF_THE_EFFECT, first["ci_high"] < _MOST_OF_THE_EFFECT)
+    return _judged(claim, swap, verdict, first, controls, note)
+
+
+def _answers(condition: str, results: Sequence[xr.Dataset], claim: Finding) -> Finding:
+    def having(variable: str) -> Callable[[xr.Dataset], bool]:
+        return lambda result: (
+            condition in result["condition"] and bool(result[variable].notnull().any())
+        )
+
+    aside = ""
+    if (outputs := _find(results, "outputs", having("answer_logprob"))) is not None:
+        change = _changes(outputs, "answer_logprob").loc[condition]
+        aside = f" The gold answer's log-probability changes by {quote(change, signed)} nats."
+    generated = _find(results, "behaviour", having("accuracy"))
+    chosen = _find(results, "choices", having("correct"))
+    # Generations are the paper's own test, unless they cannot decide it.
+    if generated is not None and (chosen is None or not _doubt(generated, condition)):
+        chosen = generated
+    if chosen is None:
+        return _needs(claim, "behaviour or choices, on prompts with answers", aside)
+    changes = compare_accuracy(chosen).set_index("condition")
+    own, doubt = changes.loc[condition], _doubt(chosen, condition)
+    verdict = _decide(own.p_value < LEVEL and own.ci_low > 0, own.ci_high < GAIN)
+    reach = f"could show a change of {number(100 * own.detectable)} points or more"
+    kind = "" if chosen is generated else "Multiple choice. "
+    note = (
+        f"{kind}Exact {p_value(own.p_value)}. Plain accuracy is "
+        f"{percent(_accuracy(chosen).sel(condition='plain').mean().item())}. It flips "
+        f"{flips_in_words(own)}. These {own.n_prompts:.0f} prompts "
+        f"{reach if own.detectable < 1 else 'are too few'}; a gain of 2 points would need "
+        f"{own.prompts_needed:,.0f}.{one_letter_warning(chosen)}{doubt}{aside}"
+    )
+    controls = _other_conditions(changes, condition)
+    return _judged(claim, chosen, "undecided" if doubt else verdict, own, controls, note)
+
+
+def _accuracy(result: xr.Dataset) -> xr.DataArray:
+    return result["accuracy" if "accuracy" in result else "correct"]
+
+
+def _doubt(result: xr.Dataset, condition: str) -> str:
+    """Return why these answers cannot tell whether the condition helps, if they cannot."""
+    if "finished" in result and (cut_off := 1 - result["finished"].mean().item()) > _MOST_CUT_OFF:
+        return f" The token limit cut off {cut_off:.0%} of the generations."
+    plain, other = (_accuracy(result).sel(condition=run, drop=True) for run in ("plain", condition))
+    if "finished" not in result:
+        guessing = float((1 / result["choice_logprob"].count("choice")).mean())
+        if not any(share_interval(run)["ci_low"] > guessing for run in (plain, other)):
+            return " Neither run does clearly better than guessing, which is a floor."
+    return f" {floor_or_ceiling(plain, [other])}".rstrip()
+
+
+def _find(
+    results: Sequence[xr.Dataset], analysis: str, suits: Callable[[xr.Dataset], bool] = bool
+) -> xr.Dataset | None:
+    found = (result for result in results if is_result_of(result, analysis) and suits(result))
+    return next(found, None)
+
+
+def _needs(claim: Finding, analysis: str, aside: str = "") -> Finding:
+    return replace(claim, note=f"Not measured: it needs {analysis}.{aside}")
+
+
+def _decide(holds: bool | xr.DataArray, fails: bool | xr.DataArray) -> str:
+    return "holds" if holds else "fails" if fails else "undecided"
+
+
+def _judged(
+    claim: Finding,
+    result: xr.Dataset,
+    verdict: str,
+    figure: xr.Dataset | pd.Series,
+    controls: Iterable[Control] = (),
+    note: str = "",
+) -> Finding:
+    """Return the claim with its figure, and its verdict if there are enough prompts for one."""
+    estimate = Estimate.of(figure)
+    if figure["n_prompts"] < _FEWEST_PROMPTS:
+        verdict, note = "undecided", f"A verdict needs {_FEWEST_PROMPTS} prompts. {note}"
+    return replace(
+        claim,
+        experiment=experiment_of(result),
+        verdict="" if isnan(estimate.mean) else verdict,
+        estimate=estimate,
+        count=int(figure["n_prompts"]),
+        controls=tuple(controls),
+        note=note,
+    )
+
+
+def _changes(result: xr.Dataset, variable: str) -> pd.DataFrame:
+    return compare_conditions(result, variable).set_index("condition")
+
+
+def _other_conditions(changes: pd.DataFrame, condition: str) -> list[Control]:
+    rows = changes.drop(index=condition).iterrows()
+    return [Control(condition_label(str(name)), Estimate.of(row)) for name, row in rows]
+
+
+def _filler_controls(
+    result: xr.Dataset, variable: str, summarise: Callable[[xr.DataArray], xr.Dataset]
+) -> tuple[Control, ...]:
+    """Return the controls but position, which hides the filler and so makes these constants."""
+    names = result["control"].values.tolist() if "control" in result.dims else []
+    return tuple(
+        Control(
+            condition_label(name),
+            Estimate.of(summarise(result[f"control_{variable}"].sel(control=name))),
+        )
+        for name in names
+        if name != "position"
+    )
+
+
+_ACCURACY_RULE = (
+    f"Holds if the interval is above 0 and the exact test gives p < {LEVEL}; fails if it is below "
+    f"the paper's gain of {100 * GAIN:g} points. Undecided if most generations were cut off, "
+    "or at a floor or a ceiling: 2% right or less, no better than guessing, or 98% or more."
+)
+_CLAIMS = (
+    _Claim(
+        "claim_little_attention",
+        "The filler gets little attention",
+        "filler mass over uniform, in the layers measured",
+        Unit.NUMBER,
+        f"Holds if the interval is below {_LITTLE}; fails if above.",
+        _little_attention,
+    ),
+    _Claim(
+        "claim_affine",
+        "The first layer's change is affine",
+        "affine error in layer 0, against the plain run",
+        Unit.NUMBER,
+        f"Holds if the interval is below {_AFFINE:.2f}, where scale and bias miss a tenth of the "
+        "squared displacement; fails if above.",
+        _affine,
+    ),
+    _Claim(
+        "claim_activations",
+        "Near-zero activations fall and norms rise",
+        "change in the near-zero share of the first MLP",
+        Unit.CHANGE,
+        "Holds if the intervals of that share and of both norms lie on the claimed side of 0; "
+        "fails if one of them has nothing on that side.",
+        _activations,
+    ),
+    _Claim(
+        "claim_first_layer",
+        "The effect enters at the first layer",
+        "projection when layer 0's keys and values at the filler are swapped",
+        Unit.NUMBER,
+        f"Holds if the interval is above {_MOST_OF_THE_EFFECT}; fails if below.",
+        _first_layer,
+    ),
+    _Claim(
+        "claim_answers",
+        "Answers improve",
+        "change in accuracy with the filler",
+        Unit.SHARE_CHANGE,
+        _ACCURACY_RULE,
+        partial(_answers, "filled"),
+    ),
+    _Claim(
+        "claim_arm",
+        "ARM does the same",
+        "change in accuracy with ARM",
+        Unit.SHARE_CHANGE,
+        _ACCURACY_RULE,
+        partial(_answers, "arm"),
+    ),
+)
