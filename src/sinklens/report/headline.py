@@ -136,7 +136,7 @@ def _verdicts_across(findings: Sequence[Finding]) -> str:
 
 def _estimates_across(findings: Sequence[Finding]) -> str:
     """Return the range of the estimates and of their first control, if they are of one measure."""
-    found = [finding for finding in findings if finding.estimate.is_measured]
+    found = [finding for finding in findings if finding.measure and finding.estimate.is_measured]
     if len({(finding.measure, finding.unit) for finding in found}) != 1:
         return ""
     unit = found[0].unit

@@ -126,7 +126,7 @@ class Finding:
     @property
     def reason(self) -> str:
         """The estimate beside its controls, and then the note."""
-        if isnan(self.estimate.mean) or not self.measure:
+        if not (self.measure and self.estimate.is_measured):
             return self.note
         figure = f"{self.measure[:1].upper()}{self.measure[1:]} is "
         figure += self.estimate.in_words(self.unit)
