@@ -147,7 +147,7 @@ def test_the_papers_figures_open_the_report_and_no_section_repeats_them():
 def test_the_headline_says_what_was_run_what_it_did_and_how_sure_that_is():
     results = [attention_result(n_prompts=12), made.behaviour_result()]
     named = sections.by_analysis([result.assign_attrs(prompt_set="gsm8k") for result in results])
-    run, mass, answers, verdicts = headline(named)
+    run, mass, *_, answers, verdicts = headline(named)
     assert run.startswith('lab/tiny was measured on gsm8k, with 5 x " /"') and "(12 prompts" in run
     assert "60% for uniform attention" in mass
     assert "+70 [" in answers and "on 10 prompts" in answers and "a clear rise" in answers

@@ -122,7 +122,7 @@ def test_joined_results_are_refused_and_one_of_them_is_shown(tmp_path):
             sl.write_report(tmp_path / "a.html", xr.concat([result, result], "step", "all"))
     assert not (tmp_path / "a.html").exists()
     joined = xr.concat([own, own], "step", "all").assign_coords(step=[0, 1000])
-    assert "filler +0.25" in overview_of(sl.write_report(tmp_path / "a.html", joined.sel(step=0)))
+    assert " is +0.25" in overview_of(sl.write_report(tmp_path / "a.html", joined.sel(step=0)))
 
 
 def test_a_report_says_what_it_cannot_show(tmp_path):

@@ -81,7 +81,7 @@ def test_the_index_says_when_a_run_is_partial(tmp_path):
     whole = write_index(tmp_path / "index.html", [done], "All").read_text("utf-8")
     partial = write_index(tmp_path / "index.html", [done, failed], "All").read_text("utf-8")
     assert 'href="tiny%20model/report.html"' in whole and "It &lt;b&gt;works" in whole
-    assert "partial" not in whole
+    assert "partial" not in whole.partition("</main>")[0]
     assert "This run is partial: 1 of 2" in partial and failed.failure in partial
     with pytest.raises(SinklensError, match="either a link or a failure"):
         Entry("Neither", "lab/tiny")

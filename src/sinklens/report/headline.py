@@ -90,6 +90,8 @@ def _given(experiment: Experiment, results: Results) -> str:
     } - {0}
     if not sizes:
         return experiment.describe()
+    if experiment == Experiment():
+        return count(max(sizes), experiment.sample)
     fewer = ", and fewer in slower analyses" if len(sizes) > 1 else ""
     return f"{experiment.describe()} ({count(max(sizes), experiment.sample)}{fewer})"
 
