@@ -88,18 +88,14 @@ class Topic:
     """One entry of the menu, and all that its analyses add to the other pages.
 
     Attributes:
-        title: Its heading, from which its address is made.
+        title: Its heading, from which its address is made. Findings name that as their evidence.
         analyses: The analyses whose results it shows.
         blocks: Its page's figures and tables.
-        findings: Its sentences. They are apart from the blocks so that the index can quote them.
         order: Its place in the menu, lowest first.
         repeatable: Those of its analyses of which a report takes several results.
-        headline: Its sentences on the overview.
         opening: Its figures on the overview, which its own page does not repeat.
         side_by_side: A figure of several runs, each given with its label.
-        across: Its sentence on all such runs for the index, after a rank. The lowest three show.
         compared: What else the comparison of such runs shows.
-        compared_in_words: Its sentences at the top of that comparison.
         head_measures: Its rows in the first table of a head's page.
         head_facts: Its further tables there.
         head_evidence: A long table for each head, made only for as many heads as fit.
@@ -113,15 +109,11 @@ class Topic:
     title: str
     analyses: tuple[str, ...]
     blocks: Callable[[Results, Options], Sequence[Block]]
-    findings: Callable[[Results], list[str]] = _nothing
     order: int = 1000
     repeatable: tuple[str, ...] = ()
-    headline: Callable[[Results], list[str]] = _nothing
     opening: Callable[[Results, Options], list[Chart]] = _nothing
     side_by_side: Callable[[Sequence[tuple[str, Results]]], list[Chart]] | None = None
-    across: Callable[[Sequence[Results]], list[tuple[int, str]]] = _nothing
     compared: Callable[[Sequence[tuple[str, Results]]], list[Block]] = _nothing
-    compared_in_words: Callable[[Sequence[tuple[str, Results]]], list[str]] = _nothing
     head_measures: tuple[HeadMeasure, ...] = ()
     head_facts: Callable[[Results], Iterable[HeadFact]] = _nothing
     head_evidence: Callable[[Results], Iterable[tuple[Head, Callable[[], Table]]]] = _nothing
