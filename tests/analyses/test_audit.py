@@ -28,7 +28,7 @@ from sinklens.results.sink_audit import (
     undone,
 )
 from tests.oracles import masked_logits, transformers_run
-from tests.tiny import save_tiny, tokenizer_of
+from tests.tiny import save_with_sink
 
 N_TOKENS = 64
 QUERY, KEY = torch.arange(N_TOKENS)[:, None], torch.arange(N_TOKENS)
@@ -138,17 +138,7 @@ def test_the_sink_rate_is_of_the_same_tokens_in_every_condition(llama):
 def with_sink(tmp_path_factory):
     """A tiny Llama whose first layer's queries all seek a key that only the BOS has."""
     folder = tmp_path_factory.mktemp("with_sink")
-    reference = save_tiny("llama", folder)
-    embedding, attention = reference.model.embed_tokens.weight, reference.model.layers[0].self_attn
-    slowest = attention.head_dim // 2 - 1
-    with torch.no_grad():
-        embedding[:, 0], embedding[:, 1], embedding[0, 1] = 1, 0, 3
-        attention.q_proj.weight[slowest :: attention.head_dim, 0] = 1
-        attention.k_proj.weight[slowest :: attention.head_dim, 1] = 2
-    reference.save_pretrained(folder)
-    tokenizer = tokenizer_of("llama")
-    tokenizer.add_bos_token = True
-    tokenizer.save_pretrained(folder)
+    reference = save_with_sink(folder)
     return SimpleNamespace(folder=folder, reference=reference, model=sl.load_model(folder))
 
 

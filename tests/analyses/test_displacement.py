@@ -77,7 +77,7 @@ def test_the_affine_verdict_quotes_no_control_of_another_baseline(llama):
     verdict = sl.judge_claims(shift).iloc[1]
     plain = sl.measure_displacement(llama.model, llama.pairs, 0)["affine_error"]
     assert verdict["mean"] == pytest.approx(plain.mean().item(), rel=1e-4)
-    assert "not comparable" in verdict["controls"]
+    assert not verdict["controls"] and "not comparable" in verdict["note"]
 
 
 def test_the_plane_is_the_pca_of_both_runs(llama):

@@ -19,12 +19,12 @@ from sinklens.errors import SinklensError, check_choice, warn
 from sinklens.report import style
 from sinklens.report.blocks import Chart, Heads, LayerRanges, Options, Table
 from sinklens.report.cells import is_remark, numbers_of, text_of
-from sinklens.report.sections import by_analysis, opening, topics_for
+from sinklens.report.finding_tables import claims_table, findings_table
+from sinklens.report.sections import by_analysis, findings_in, opening, topics_for
 from sinklens.report.settings import short_name
-from sinklens.report.verdicts import verdict_rows
 from sinklens.results.files import check_replaceable, write_atomically
+from sinklens.results.findings.claims import claims_of
 from sinklens.results.lookup import Results
-from sinklens.results.verdicts import judge_claims
 
 FORMATS = ("pdf", "svg", "png")
 # One column and both columns of a two-column paper. At this density, labels come out at 7 points.
@@ -115,9 +115,11 @@ def _report_blocks(results: Results, options: Options) -> list[Chart | Table]:
     titles = {block.title for block in blocks if isinstance(block, Chart)}
     first = [chart for chart in opening(results, options) if chart.title not in titles]
     model = short_name(next(iter(results.values())).attrs["model"])
+    claims = claims_of(results.values())
+    tables = [*findings_table([*findings_in(results), *claims]), *claims_table({model: claims})]
     return [
         replace(block, title=f"{model}: {block.title}")
-        for block in (*first, *blocks, *_verdicts(list(results.values())))
+        for block in (*first, *blocks, *tables)
         if isinstance(block, Chart | Table)
     ]
 
@@ -135,13 +137,6 @@ def _unedited_files(folder: Path) -> dict[str, str]:
 
     listed = read(_HASHES).decode(errors="replace").splitlines()
     return {line[66:]: line for line in listed if line == _hashed(line[66:], read(line[66:]))}
-
-
-def _verdicts(results: list[xr.Dataset]) -> list[Table]:
-    judged = [row for row in verdict_rows(judge_claims(*results)) if row["value"]]
-    rows = [[row[key] for key in ("claim", "verdict", "figure", "value")] for row in judged]
-    columns = ["Claim", "Verdict", "Figure", "Mean [95% interval]"]
-    return [Table("Verdicts", "The claims of Shi et al. 2025.", columns, rows)] if rows else []
 
 
 def _name(block: Chart | Table, ending: str, taken: dict[str, Any]) -> str:

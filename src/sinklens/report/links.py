@@ -8,14 +8,12 @@ from markupsafe import Markup, escape
 from sinklens.report.cells import HeadsCell, PromptCell, text_of
 
 _INTERVAL = re.compile(r"\[[-+\d][^\[\]]*, [^\[\]]*\]")
-_LEADING_QUESTION = re.compile(r"\A(Does|Where|What) [\w ]+\?( (Yes|No|Undecided)\.)?")
 _NAMED_HEAD = re.compile(r"\b[Ll]ayer (\d+), head (\d+)\b")
 
 
 def prose(sentence: str, report: str = "") -> Markup:
     """Return the sentence with its intervals set back, and its heads linked to `report`."""
     text = _INTERVAL.sub(r'<span class="interval">\g<0></span>', str(escape(sentence)))
-    text = _LEADING_QUESTION.sub(r"<b>\g<0></b>", text)
     link = rf'<a href="{quote(report)}#layer=\1&amp;head=\2">\g<0></a>'
     return Markup(_NAMED_HEAD.sub(link, text))
 

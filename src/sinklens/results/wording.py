@@ -73,10 +73,6 @@ def span(values: Sequence[float], form: Form) -> str:
     return " to ".join(dict.fromkeys([form(min(values)), form(max(values))]))
 
 
-def in_studies(n_studies: int) -> str:
-    return "In the one study that measured it" if n_studies == 1 else f"In {n_studies} studies"
-
-
 def number(value: float | np.floating) -> str:
     """Write two significant digits, or the whole number where it is 10 or above."""
     return _rounded(float(value))
@@ -158,16 +154,6 @@ def _leaves_out_zero(change: xr.Dataset) -> bool:
 
 def p_value(p: float) -> str:
     return "p < 0.001" if p < 0.001 else f"p = {number(p)}"
-
-
-def quote_each(means: xr.Dataset, form: Form = number, but: Iterable[str] = ()) -> str:
-    """The estimate under each condition or control `but` some, such as "prose 0.4; ARM 0.1"."""
-    by = "control" if "control" in means.dims else "condition"
-    return "; ".join(
-        f"{condition_label(name)} {quote(means.sel({by: name}), form)}"
-        for name in means[by].values.tolist()
-        if name not in but
-    )
 
 
 def without_and_with(means: xr.Dataset, form: Form = percent, of: str = "") -> str:

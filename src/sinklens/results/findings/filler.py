@@ -155,8 +155,6 @@ def _of_the_prompts(results: Results) -> list[str]:
     """Say where the prompts may not be what their author takes them for."""
     attrs = {key: value for result in results.values() for key, value in result.attrs.items()}
     sentences = []
-    if "own_prompts" in attrs:
-        sentences.append(f"The prompts are {attrs['own_prompts']}.")
     if "filler_repeats" in attrs:
         sentences.append(f"The filler is {attrs['filler_repeats']}.")
     if "unused_chat_template" in attrs:
@@ -211,8 +209,7 @@ def _comparisons(answers: xr.Dataset | None, protocol: xr.Dataset | None) -> lis
                 if answers is not None and _is_cell_of(answers, protocol, name, place):
                     continue
                 cell = protocol["correct"].sel(filler=filler, place=place, length=length, drop=True)
-                experiment = replace(experiment_of(protocol), filler=name, place=place)
-                plain = protocol["plain_correct"]
+                plain, experiment = protocol["plain_correct"], experiment_of(protocol)
                 runs.append((f"{name} {place} the question", plain, cell, experiment))
     return [
         _Comparison(name, plain, filled, _change(filled, plain), experiment)
@@ -334,7 +331,6 @@ def holding_positions(decoded: xr.Dataset) -> dict[str, list[int]]:
     """Return each intermediate's filler positions at which a reader passes its threshold."""
     if "accuracy" not in decoded:
         return {}
-    decoded = as_current(decoded)
     passes = (decoded["accuracy"] > decoded["threshold"]) & is_found(decoded)
     holds = passes.any(["reader", "layer"])
     return {
