@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install analyses paper test test-all test-lens4 bench lock
+.PHONY: install analyses paper lint test test-all test-lens4 bench lock
 
 install: .venv/installed
 
@@ -35,12 +35,21 @@ test-lens4: install | $(LENS4)
 $(LENS4): | install
 	$(BIN)/pip install --quiet --no-deps --target $@ transformer-lens==4.5.0
 
+LINT = $(BIN)/ruff check . && $(BIN)/ruff format --check . && $(BIN)/lint-imports && $(BIN)/mypy
+
+lint: install
+	$(LINT)
+
+# Lint and types are checked beside the tests, and their output is held back until those end.
+# The source is compiled first, or each interpreter that may not write bytecode would do it again.
 test: install
-	$(BIN)/ruff check .
-	$(BIN)/ruff format --check .
-	$(BIN)/mypy
-	$(BIN)/lint-imports
-	OMP_NUM_THREADS=1 $(BIN)/pytest -q --numprocesses 2 --dist worksteal $(TESTS)
+	-@$(BIN)/python -m compileall -q src
+	@log=$$(mktemp); ($(LINT)) >$$log 2>&1 & \
+	OMP_NUM_THREADS=1 $(BIN)/pytest -q --numprocesses 2 --dist worksteal $(TESTS); tested=$$?; \
+	wait $$!; linted=$$?; echo; echo "Lint and types:"; cat $$log; rm $$log; \
+	[ $$tested = 0 ] || echo "The tests failed."; \
+	[ $$linted = 0 ] || echo "Lint or types failed."; \
+	[ $$tested = 0 ] && [ $$linted = 0 ]
 
 bench: install
 	$(BIN)/python -m benchmarks $(ONLY)
