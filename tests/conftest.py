@@ -1,10 +1,12 @@
 import gc
+import io
 import os
-from functools import cache
+from functools import cache, lru_cache
 from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
+import xarray as xr
 from hypothesis import settings
 
 import sinklens as sl
@@ -24,6 +26,25 @@ QUESTIONS = [
     sl.Prompt("A box holds 12 eggs. How many eggs are in 4 boxes?", "48"),
     sl.Prompt("Sam has 9 pens and loses 2. How many are left?", "7"),
 ]
+
+
+@pytest.fixture(scope="session", autouse=True)
+def decode_each_netcdf_once():
+    """Decoding is slow, and tests read the same bytes again and again. Each gets its own copy."""
+    load_dataset = xr.load_dataset
+
+    @lru_cache(maxsize=512)
+    def decoded(content, **options):
+        return load_dataset(io.BytesIO(content), **options)
+
+    def load(source, **options):
+        if isinstance(source, io.BytesIO) and len(source.getvalue()) < 2**20:
+            return decoded(source.getvalue(), **options).copy(deep=True)
+        return load_dataset(source, **options)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(xr, "load_dataset", load)
+        yield
 
 
 @pytest.fixture(scope="session")
