@@ -35,6 +35,8 @@ Rearrange = Callable[[Tensor], Tensor]
 
 WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
 _BYTES_AT_ONCE = 2**25
+# Opening the file takes longer than the whole forward pass of a model with so small an embedding.
+_MOST_BYTES_KEPT = 2**20
 # Training scripts save the weights under one of these, beside the optimiser's state.
 _NESTS = ("model", "state_dict", "model_state_dict", "module")
 # Two sets of weights are compared on this many of each tensor's first entries.
@@ -53,6 +55,7 @@ class TensorReader:
         self.shapes: dict[str, tuple[int, ...]] = {}
         """The shape of every tensor that the config calls for, where their names are known."""
         self._finite: set[str] = set()
+        self._kept: dict[str, Tensor] = {}
 
     def __contains__(self, name: str) -> bool:
         return name in self._locations
@@ -92,7 +95,13 @@ class TensorReader:
         return rearrange(tensor).contiguous()
 
     def read_rows(self, name: str, rows: Int[Tensor, "*batch"]) -> Float[Tensor, "*batch width"]:
-        embedded = self._stored(name)[rows.cpu()].to(self.dtype)
+        """Copy these rows of a matrix, which is kept in memory only if it is tiny."""
+        matrix = self._kept.get(name)
+        if matrix is None:
+            matrix = self._stored(name)
+            if matrix.nbytes <= _MOST_BYTES_KEPT:
+                self._kept[name] = matrix.clone()
+        embedded = matrix[rows.cpu()].to(self.dtype)
         self._check_finite(name, embedded)
         return embedded.to(self.device)
 
