@@ -95,3 +95,19 @@ def save_tiny(family, folder, seed=0, shard_size="1GB", **changes):
     model.save_pretrained(folder, max_shard_size=shard_size)
     tokenizer_of(family).save_pretrained(folder)
     return model.eval()
+
+
+def save_with_sink(folder):
+    """Returns a Llama whose first layer's queries all seek a key that only the BOS has."""
+    model = save_tiny("llama", folder)
+    embedding, attention = model.model.embed_tokens.weight, model.model.layers[0].self_attn
+    slowest = attention.head_dim // 2 - 1
+    with torch.no_grad():
+        embedding[:, 0], embedding[:, 1], embedding[0, 1] = 1, 0, 3
+        attention.q_proj.weight[slowest :: attention.head_dim, 0] = 1
+        attention.k_proj.weight[slowest :: attention.head_dim, 1] = 2
+    model.save_pretrained(folder)
+    tokenizer = tokenizer_of("llama")
+    tokenizer.add_bos_token = True
+    tokenizer.save_pretrained(folder)
+    return model

@@ -19,9 +19,12 @@ import xarray as xr
 from typer.testing import CliRunner
 
 import sinklens as sl
+from sinklens.analyses.audit.ablations import ablate
+from sinklens.analyses.audit.survey import survey_sinks
 from sinklens.cli import app
+from sinklens.results.sink_audit import has_sink
 from tests.engine import pretend_device
-from tests.tiny import save_tiny, tokenizer_of
+from tests.tiny import save_tiny, save_with_sink, tokenizer_of
 
 DEVICE = pretend_device.NAME
 HALVED = sl.Condition("halved", hooks=[("blocks.1.attn.hook_v", lambda v, hook: v / 2)])
@@ -38,6 +41,25 @@ def traced(model, pairs):
 def sums(model):
     problems = sl.make_problems("table", 40)
     return sl.make_pairs(model, problems, sl.Filler(" .", 1), template="{question}{filler} =")
+
+
+def audit(model, _):
+    windows = sl.make_windows(model, n_tokens=64, limit=2)
+    survey = survey_sinks(model, windows, seed=0)
+    assert has_sink(survey)
+    ablations = ablate(model, windows, survey, window=8, first=[1])
+    return survey.assign({f"ablated {name}": values for name, values in ablations.items()})
+
+
+def generate_in_window(model, pairs):
+    # The windowed head is another in each layer.
+    window = sl.keep_window(4, first=1, heads=[[True, False], [False, True]])
+    return sl.measure_behaviour(model, pairs, controls=[window], arm=False, max_new_tokens=3)
+
+
+def protocol(model, _):
+    problems = sl.make_problems("table", 2)
+    return sl.measure_protocol(model, problems, lengths=[1, 3], template="{question}{filler} =")
 
 
 def own_analysis(view):
@@ -58,6 +80,7 @@ CALLS = {
     "sampled": partial(
         sl.measure_behaviour, controls=(), max_new_tokens=2, n_samples=2, temperature=1, top_p=0.9
     ),
+    "window": generate_in_window,
     "exact": lambda model, pairs: sl.patch_heads(model, pairs[:1]),
     "attribution": lambda model, pairs: sl.patch_heads(model, pairs[:1], method="attribution"),
     "head set": lambda model, pairs: sl.patch_head_set(model, pairs[:1], [(1, 2)], "pattern"),
@@ -69,22 +92,25 @@ CALLS = {
     "head scores": lambda model, pairs: sl.score_heads(model, pairs[:1], n_sequences=1),
     "choices": lambda model, _: sl.measure_choices(model, sl.make_pairs(model, [QUIZ])),
     "answers": lambda model, _: sl.measure_answers(model, sums(model)[:2], ["blind"]),
+    "protocol": protocol,
     "decode": lambda model, _: sl.decode_filler(model, sums(model), [0], n_draws=2),
     "swap": lambda model, _: sl.swap_filler(model, sums(model)[:4]),
     "loss": lambda model, pairs: sl.measure_loss(model, pairs[:1], [sl.keep_window(4)]),
     "trace": traced,
+    "audit": audit,
     "census": lambda model, _: sl.classify_heads(model, [1]),
     "relations": lambda model, _: sl.score_relations(model, layers=[1]),
 }
 _FEW = ["displacement", "greedy", "attribution"]
 # A family, how it is loaded, and the calls that it gets.
 MODELS = [
-    ("llama", "resident", CALLS),
+    ("llama", "resident", [name for name in CALLS if name != "audit"]),
+    ("with_sink", "resident", ["audit"]),
     ("gemma3", "streamed", [*_FEW, "exact", "census"]),
     ("gemma2", "resident", ["outputs"]),
     ("gpt2", "resident", ["own", "greedy"]),
     ("pythia", "streamed", ["outputs"]),
-    ("olmo2", "wrapped", [*_FEW, "own", "sinks", "mlp", "census"]),
+    ("olmo2", "wrapped", [*_FEW, "own", "sinks", "mlp", "census", "window"]),
     ("gpt_oss", "resident", ["attention"]),
     ("qwen3_5_text", "resident", ["attention"]),
     ("gptj", "resident", ["attention"]),
@@ -93,6 +119,9 @@ MODELS = [
 
 @cache
 def saved(root, family):
+    if family == "with_sink":
+        save_with_sink(root / family)
+        return root / family
     changes = {"num_hidden_layers": 2, "max_position_embeddings": 4096}
     if first := {"gemma3": "sliding_attention", "qwen3_5_text": "linear_attention"}.get(family):
         changes["layer_types"] = [first, "full_attention"]
