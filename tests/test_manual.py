@@ -25,6 +25,7 @@ from tests.tiny import save_tiny
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES_WITH_CODE = [page for page in PAGES if "```" in page.read_text()]
 OTHER_PROGRAMS = ("make ", "pip ", "torchrun ", "accelerate ", "vllm ", "llama-server ", "#")
 
 
@@ -73,20 +74,22 @@ def desk(stand_in, tmp_path, monkeypatch, no_report):
         shutil.copytree(DATA / "version-0.1" / "run", name)
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PAGES_WITH_CODE, ids=lambda page: page.name)
 def test_every_example_runs(cli, desk, page):
     """But for lines that start another program, such as make or a launcher."""
-    names, not_run = {"sl": sl}, []
+    names, not_run, n_run = {"sl": sl}, [], 0
     if page.name == "files.md":
         cli("run", "--model", "any", "--analyses", "census", "--layers", 0, "--out", "DIR")
     for language, code in re.findall(r"```(\w+)\n(.*?)```", page.read_text(), re.DOTALL):
         if language == "toml":
             Path("quiz.toml").write_text(code)
             read_sections(validate({"model": "any"} | tomllib.loads(code)))
+            n_run += 1
         elif language == "python":
             if saved := re.match(r"# (\w+\.py)", code):
                 Path(saved[1]).write_text(code)
             exec(code, names)
+            n_run += 1
         elif language != "sh":
             not_run.append(code)
         for line in code.replace("\\\n", "").splitlines() if language == "sh" else []:
@@ -102,8 +105,19 @@ def test_every_example_runs(cli, desk, page):
                 pd.read_csv("sheet.csv").assign(type="none").to_csv("sheet.csv", index=False)
             result = cli(*words)
             assert result.exit_code == 0, f"{line}\n{result.output}"
+            n_run += 1
+    assert n_run, "None of this page's examples was run."
     assert [line for line in not_run if not line.startswith(OTHER_PROGRAMS)] == []
     assert len(re.findall(r"```\w+\n", page.read_text())) == page.read_text().count("```") // 2
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_no_example_is_written_where_it_would_not_be_run(page):
+    """Only blocks between backticks are run, so none may be indented or between tildes."""
+    prose = re.sub(r"```.*?```", "", page.read_text(), flags=re.DOTALL)
+    assert (
+        re.findall(r"^ *~~~|\n\n {4,}(?:sinklens |import |.*\bsl\.).*", prose, re.MULTILINE) == []
+    )
 
 
 @pytest.mark.slow
@@ -135,7 +149,12 @@ def test_the_listed_settings_are_the_defaults():
 
 def test_the_reference_names_everything_public():
     reference = (ROOT / "docs" / "python.md").read_text()
-    assert [name for name in sl.__all__ if name not in words(reference)] == []
+    prose = re.sub(r"```.*?```", "", reference, flags=re.DOTALL)
+    # Names such as `arm` and `measure` are also words and arguments, which do not count.
+    called = re.findall(r"`(?:with )?(?:sl\.)?(\w+)\(", prose)
+    qualified = re.findall(r"`(?:sl\.|@)(\w+)`", prose)
+    unmistakable = re.findall(r"`([A-Z]\w+|\w+_\w+)`", prose)
+    assert set(sl.__all__) - {*called, *qualified, *unmistakable} == set()
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
