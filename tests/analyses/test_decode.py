@@ -91,8 +91,10 @@ def test_random_weights_share_nothing_with_the_model_or_each_other(llama):
     assert not first.embeddings([5]).allclose(second.embeddings([5]))
 
 
-@pytest.mark.parametrize("n_cases", [30, pytest.param(100, marks=pytest.mark.slow)])
-def test_untrained_models_are_not_credited_with_sums(n_cases):
+@pytest.mark.parametrize(
+    ("n_cases", "wrap_every"), [(30, 7), pytest.param(100, 1, marks=pytest.mark.slow)]
+)
+def test_untrained_models_are_not_credited_with_sums(n_cases, wrap_every, tmp_path):
     """Of these seeded null cases, of several sizes and scales, 5 in 100 may get a yes."""
     verdicts, n_fooled = [], 0
     for seed in range(n_cases):
@@ -106,7 +108,14 @@ def test_untrained_models_are_not_credited_with_sums(n_cases):
             initializer_range=(0.02, 0.08, 0.2)[seed % 3],
             tie_word_embeddings=seed % 5 == 0,
         )
-        model = sl.wrap_model(hf.LlamaForCausalLM(config), _tokenizer())
+        untrained = hf.LlamaForCausalLM(config)
+        # A wrapped model takes twice as long as a loaded one.
+        if seed % wrap_every == 0:
+            model = sl.wrap_model(untrained, _tokenizer())
+        else:
+            untrained.save_pretrained(folder := tmp_path / str(seed))
+            _tokenizer().save_pretrained(folder)
+            model = sl.load_model(folder, device="cpu")
         problems = sl.make_problems("table", 64, seed=seed)
         largest = [{"largest": max(problem.question.split())} for problem in problems]
         problems = [
