@@ -22,7 +22,15 @@ _LABELS = {
     "n_prompts": "Prompts",
     "n_problems": "Unmatched problems",
 }
-_NEVER_LISTED = ("analysis", "question", "topic", "method_version", "main_filler", "main_place", "interventions")
+_NEVER_LISTED = (
+    "analysis",
+    "question",
+    "topic",
+    "method_version",
+    "main_filler",
+    "main_place",
+    "interventions",
+)
 _OF_GENERATION = ("max_new_tokens", "n_samples", "temperature", "top_p", "seed")
 _HUB_ID = re.compile(r"\w[\w.-]*(/[\w.-]+)?")
 
