@@ -2,7 +2,8 @@
 
 Each weight is drawn from a normal distribution with the mean and spread of the one that it stands
 in for, so the control has the model's scales and nothing that it has learned. Only one block's
-random weights exist at a time, and the model has its own back after every call.
+random weights exist at a time, and the model has its own back after every call. They are drawn on
+the model's device, so a seed gives other weights on a GPU than on a CPU.
 """
 
 from collections.abc import Sequence
@@ -27,13 +28,17 @@ class UntrainedBackend:
     def __init__(self, model: Model, token_ids: Sequence[int], seed: int) -> None:
         self.model, self.cfg, self._backend = model, model.cfg, backend_for(model)
         self.can_pack, self.has_user_code = self._backend.can_pack, self._backend.has_user_code
-        self._draws = torch.Generator().manual_seed(seed)
         self._token_ids = torch.tensor(sorted(set(token_ids)))
         tokens = self._token_ids[:, None]
         # Position 0 would not do: where positions are learned, its embedding is an outlier.
         trained = self._backend.embed(tokens, torch.ones_like(tokens), NO_TAP)[:, 0]
         spread = float((trained - trained.mean(0)).std())
-        self._embeddings = (spread * torch.randn(trained.shape, generator=self._draws)).to(trained)
+        try:
+            self._draws = torch.Generator(trained.device).manual_seed(seed)
+        except RuntimeError:
+            # Some devices have no generator of their own.
+            self._draws = torch.Generator().manual_seed(seed)
+        self._embeddings = (spread * self._standard_normal(trained.shape)).to(trained)
         self._offsets = self._embeddings - trained
         self._layer: int | None = None
         self._weights: list[nn.Parameter] = []
@@ -81,8 +86,11 @@ class UntrainedBackend:
             return self._backend.layers[layer]
         return loaded_module(self.model, f"blocks.{layer}")
 
+    def _standard_normal(self, shape: torch.Size) -> Float[Tensor, "..."]:
+        return torch.randn(shape, generator=self._draws, device=self._draws.device)
+
     def _drawn_like(self, weight: Float[Tensor, "..."]) -> nn.Parameter:
         spread, mean = map(float, torch.std_mean(weight, correction=0))
-        drawn = torch.randn(weight.shape, generator=self._draws).mul_(spread).add_(mean)
+        drawn = self._standard_normal(weight.shape).mul_(spread).add_(mean)
         # The layout in memory is kept, since a back end may rely on it.
         return nn.Parameter(torch.empty_like(weight).copy_(drawn), requires_grad=False)
