@@ -5,6 +5,7 @@ filler attending to itself.
 """
 
 import math
+from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cache
 from itertools import pairwise
@@ -103,16 +104,23 @@ def measure_attention(
 def js_divergence(
     first: Float[Tensor, "*rows key"], second: Float[Tensor, "*rows key"]
 ) -> Float[Tensor, "*rows"]:
-    """Jensen-Shannon divergence in bits: 0 for equal distributions, 1 for disjoint ones."""
+    """Return the Jensen-Shannon divergence in bits: 0 for equal rows, 1 for disjoint ones."""
     tiny = torch.finfo(first.dtype).tiny
-    mean = ((first + second) / 2).clamp_(min=tiny)
-    nats = sum((each * (each / mean).clamp_(min=tiny).log_()).sum(-1) for each in (first, second))
-    return torch.clamp(torch.as_tensor(nats) / (2 * math.log(2)), min=0)
+    mean = (first + second).mul_(0.5).clamp_(min=tiny)
+    of_first, of_second = (
+        (weights / mean).clamp_(min=tiny).log2_().mul_(weights) for weights in (first, second)
+    )
+    return of_first.add_(of_second).sum(-1).mul_(0.5).clamp_(min=0)
+
+
+def _with_sink(pattern: Float[Tensor, "head query key"]) -> Float[Tensor, "head query key+1"]:
+    """Return the pattern with what it leaves to the learned sink as one more key."""
+    return torch.cat([pattern, (1 - pattern.sum(-1, keepdim=True)).clamp(min=0)], -1)
 
 
 @cache
 def uniform_filler_mass(start: int, stop: int, n_queries: int, window: int | None) -> float:
-    """The filler mass of a head that spreads its attention evenly over the keys it can see."""
+    """Return the filler mass of a head that attends evenly to the keys that it can see."""
     n_keys = np.arange(stop, stop + n_queries) + 1
     first_key = np.zeros_like(n_keys) if window is None else np.maximum(n_keys - window, 0)
     n_filler = np.maximum(stop - np.maximum(first_key, start), 0)
@@ -132,28 +140,31 @@ class Attention(Measurement):
     def read_context(self, row: int, condition: str, block: QueryBlock) -> None:
         self.examples.read(row, condition, block)
 
-    def read_question(self, row: int, runs: Mapping[str, QueryBlock]) -> None:
+    def read_question(self, row: int, blocks: Mapping[str, QueryBlock]) -> None:
+        by_query = {}
         for condition in self.conditions:
-            run = runs[condition]
-            self.examples.read(row, condition, run)
-            self.add(row, (condition, "first_token_mass"), run.pattern[..., 0].sum(-1))
-            if run.has_sink:
-                self.add(row, (condition, "learned_sink_mass"), run.sink_mass.sum(-1))
-            if run is not runs["plain"]:
-                patterns = [runs["plain"].pattern, run.renormalised]
-                if run.has_sink:
-                    rests = [(1 - each.sum(-1, keepdim=True)).clamp(min=0) for each in patterns]
-                    patterns = [torch.cat(each, -1) for each in zip(patterns, rests, strict=True)]
-                divergence = js_divergence(*patterns)
-                self.add(row, (condition, "filler_mass"), run.filler_mass.sum(-1))
-                self.add(row, (condition, "js_divergence"), divergence.sum(-1))
+            block = blocks[condition]
+            self.examples.read(row, condition, block)
+            by_query[condition, "first_token_mass"] = block.pattern[..., 0]
+            if block.has_sink:
+                by_query[condition, "learned_sink_mass"] = block.sink_mass
+            if condition != "plain":
+                patterns = [blocks["plain"].pattern, block.renormalised]
+                if block.has_sink:
+                    patterns = [_with_sink(pattern) for pattern in patterns]
+                by_query[condition, "filler_mass"] = block.filler_mass
+                by_query[condition, "js_divergence"] = js_divergence(*patterns)
+        # As one tensor, the statistics are summed in one step and read from a GPU once.
+        self.add(row, tuple(by_query), torch.stack(list(by_query.values())).sum(-1))
 
     def finish_layer(self, row: int, layer: int) -> None:
         pair, sums = self.pairs[row], self.sums.pop(row)
         if layer in patternless(self.model.cfg):
             return
-        for (condition, name), total in sums.items():
-            self.record(self.result, row, layer, condition, {name: total / len(pair.question)})
+        statistics, totals = sums.popitem()
+        means = totals.numpy(force=True) / len(pair.question)
+        for (condition, name), mean in zip(statistics, means, strict=True):
+            self.record(self.result, row, layer, condition, {name: mean})
         uniform = uniform_filler_mass(
             *pair.filler_span, len(pair.question), window_of(self.model, layer)
         )
@@ -193,18 +204,22 @@ class _Examples:
             for (row, name), edges in self.edges.items()
             if not row or math.prod(shape) * len(self.edges[row, "filled"]) ** 2 <= _MOST_VIEW_CELLS
         }
+        self.members = {key: _members(self.edges[key]) for key in self.views}
 
-    def read(self, row: int, condition: str, rows: QueryBlock) -> None:
+    def read(self, row: int, condition: str, block: QueryBlock) -> None:
         if (row, condition) not in self.received:
             return
-        place, queries = self.layers.index(rows.layer), rows.queries
-        from_later = rows.pattern.tril(queries.start - 1).sum(-2)
-        self.received[row, condition][place, :, : queries.stop] += from_later.cpu()
+        place, queries = self.layers.index(block.layer), block.queries
+        from_later = block.pattern.tril(queries.start - 1).sum(-2)
+        self.received[row, condition][place, :, : queries.stop].add_(from_later.cpu())
         if (row, condition) in self.views:
-            members = _members(self.edges[row, condition]).to(rows.pattern)
-            averaging = (members / members.sum(0))[queries].T
-            folded = averaging @ rows.pattern @ members[: queries.stop]
-            self.views[row, condition][place] += folded.cpu()
+            edges = self.edges[row, condition]
+            # Only the cells of these queries, and of the keys up to them, get anything.
+            first, stop = bisect_right(edges, queries.start) - 1, bisect_left(edges, queries.stop)
+            members = self.members[row, condition][:, :stop].to(block.pattern)
+            averaging = (members[queries] / members.sum(0))[:, first:].T
+            folded = averaging @ block.pattern @ members[: queries.stop]
+            self.views[row, condition][place, :, first:stop, :stop].add_(folded.cpu())
 
     def dataset(self) -> xr.Dataset:
         if not self.pairs:
@@ -239,7 +254,7 @@ class _Examples:
 
 
 def view_edges(pair: Pair, condition: str) -> list[int]:
-    """The positions that bound a view's cells. A long stretch has its middle folded."""
+    """Return the positions that bound a view's cells. A long stretch has its middle folded."""
     stretches = {
         "prefix": pair.prefix,
         "filler": pair.fillers[condition],

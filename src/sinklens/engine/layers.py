@@ -9,7 +9,7 @@ keeps what is to be read. Attention is computed for each run separately.
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -228,19 +228,15 @@ class _Tap:
         if len(parts) == 1:
             # Even this is a copy, because a hook may change it in place.
             return parts[0].clone(memory_format=torch.contiguous_format)
-        n_tokens = sum(run.n_tokens for run in self.runs)
-        joined = parts[0].new_empty(1, n_tokens, *parts[0].shape[2:])
-        for place, part in zip(self.split(joined), parts, strict=True):
-            place.copy_(part)
-        return joined
+        return torch.cat([part.flatten(0, 1) for part in parts])[None]
 
     def split(self, joined: Float[Tensor, "..."]) -> Sequence[Tensor]:
         """Return a view of each run's tokens in a row that `join` has laid out."""
         if len(self.runs) == 1:
             return [joined]
-        parts = joined[0].split([run.n_tokens for run in self.runs])
+        parts = joined.split_with_sizes([run.n_tokens for run in self.runs], dim=1)
         return [
-            part.unflatten(0, run.residual.shape[:2])
+            part if len(run.residual) == 1 else part[0].unflatten(0, run.residual.shape[:2])
             for part, run in zip(parts, self.runs, strict=True)
         ]
 
@@ -259,16 +255,16 @@ class _BlockTap(_Tap):
         super().__init__(runs, layer, reads)
         self.cfg, self.layer, self.attention_only = backend.cfg, layer, attention_only
         self.has_used_cache = False
-        if len(runs) == 1:
-            self.positions = runs[0].positions()
-        else:
-            self.positions = torch.cat([run.positions().flatten() for run in runs])[None]
         # This is for a back end that computes attention itself, which gets one run at a time.
         self.mask = runs[0].masks[0]
         if self.mask.first_query < runs[0].stop:
             self.hook_names.add(SCORES)
         if attention_only:
             self.hook_names.add(Z)
+
+    @cached_property
+    def positions(self) -> Int[Tensor, "batch pos"]:
+        return self.join([run.positions() for run in self.runs])
 
     def __call__(self, hook_name: str, activation: Float[Tensor, "..."]) -> Float[Tensor, "..."]:
         # Scores come here only from a back end that computes attention itself.

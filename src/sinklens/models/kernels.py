@@ -77,12 +77,12 @@ def _onednn_is_faster() -> bool:
     )
 
 
-def tanh_gelu(x: Float[Tensor, "*shape"]) -> Float[Tensor, "*shape"]:
+def tanh_gelu(inputs: Float[Tensor, "*shape"]) -> Float[Tensor, "*shape"]:
     """Compute GPT-2's GELU, with sigmoid(2u) in place of the equal and slower (1 + tanh u) / 2."""
-    if not x.is_cpu or x.dtype != torch.float32 or x.requires_grad:
-        return F.gelu(x, approximate="tanh")
-    slope = torch.addcmul(_GELU_SLOPE, x, x, value=0.044715 * _GELU_SLOPE.item())
-    return slope.mul_(x).sigmoid_().mul_(x)
+    if not inputs.is_cpu or inputs.dtype != torch.float32 or inputs.requires_grad:
+        return F.gelu(inputs, approximate="tanh")
+    slope = torch.addcmul(_GELU_SLOPE, inputs, inputs, value=0.044715 * _GELU_SLOPE.item())
+    return slope.mul_(inputs).sigmoid_().mul_(inputs)
 
 
 def sorted_rows(values: Float[Tensor, "row entry"]) -> Float[Tensor, "row entry"]:
