@@ -1,6 +1,6 @@
 """The shared pass on GPT-2: against three baselines, and all analyses at once."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
@@ -32,8 +32,10 @@ def run() -> Iterator[Figure]:
     pairs = sl.make_pairs(model, gsm8k(64))
     eager = AutoModelForCausalLM.from_pretrained(GPT2, attn_implementation="eager").transformer
     everything = [(declared(name), {}) for name in _ON_THE_PASS]
-    ours, together, theirs, *products = best_times(
-        partial(sl.measure_attention, model, pairs),
+    attention = partial(sl.measure_attention, model, pairs)
+    ours, on_default_products, together, theirs, *products = best_times(
+        attention,
+        partial(_without_onednn, attention),
         lambda: measure_together(Setup(model, pairs), everything),
         partial(_eager_patterns, eager, pairs),
         partial(_products, F.linear),
@@ -45,6 +47,8 @@ def run() -> Iterator[Figure]:
     detail = f"{rate / 1e9:.0f} against {best / 1e9:.0f} GFLOP/s"
     yield Figure("Attention, share of the best matrix-product rate", rate / best, detail, 0.75)
     yield speed_up("Attention, over eager transformers in sorted batches", theirs, ours, 2.2)
+    # Transformers' float32 products never go to oneDNN, so its time serves both ratios.
+    yield speed_up("The same without oneDNN", theirs, on_default_products, 0)
     detail = f"{together:.2f} s against {ours:.2f} s"
     yield Figure("Five analyses over attention alone, time", together / ours, detail, at_most=2)
 
@@ -56,6 +60,15 @@ def run() -> Iterator[Figure]:
 
     work = partial(sl.measure_attention, model, pairs[:32])
     yield from against_both(model, cache_every_prompt, {"Attention": (work, 4)})
+
+
+def _without_onednn(work: Callable[[], object]) -> None:
+    mkldnn: Any = torch.backends.mkldnn
+    was_enabled, mkldnn.enabled = mkldnn.enabled, False
+    try:
+        work()
+    finally:
+        mkldnn.enabled = was_enabled
 
 
 def _needed_operations(cfg: Any, pairs: list[sl.Pair]) -> int:
