@@ -66,13 +66,15 @@ class BlockTap(Tap, Protocol):
     A back end calls either `attend` or `extend`, once.
 
     Attributes:
-        positions: Each token's position in its sequence, as [batch, pos], on the CPU.
         mask: What is hidden from attention. The tap applies it to the scores by itself, so only a
             layer that mixes tokens without scores needs to look at it.
     """
 
-    positions: Tensor
     mask: KeyMask
+
+    @property
+    def positions(self) -> Int[Tensor, "batch pos"]:
+        """Each token's position in its sequence, on the CPU."""
 
     def carried(self, name: str) -> Float[Tensor, "batch pos ..."]:
         """Return what was given to `carry` under this name, for these tokens."""
