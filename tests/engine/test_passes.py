@@ -11,7 +11,7 @@ from sinklens.analyses.base.inputs import check_pairs
 from sinklens.analyses.base.interventions.activations import overwriting
 from sinklens.engine import passes, sizing
 from sinklens.engine.passes import Observer, run_pass
-from sinklens.engine.runs import Changes
+from sinklens.engine.spans import Changes
 from sinklens.models.hooked.fused import FusedBackend
 from sinklens.models.masks import KeyMask, Window, skipping
 from sinklens.models.memory import residual_bytes

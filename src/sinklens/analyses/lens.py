@@ -16,7 +16,7 @@ from sinklens.analyses.base.measurement import N_EXAMPLES, Measurement, Setup
 from sinklens.analyses.base.measuring import measure_alone
 from sinklens.engine.layers import unembed
 from sinklens.engine.passes import QueryBlock
-from sinklens.engine.runs import KVCache, Run
+from sinklens.engine.spans import KVCache, Span
 from sinklens.models.backend import RESID_POST
 from sinklens.models.backend_choice import backend_for
 from sinklens.models.devices import at_least_single
@@ -123,8 +123,8 @@ class Lens(Measurement):
     def _read(self, row: int, keys: Iterable[str | int]) -> Float[Tensor, "key layer vocab"]:
         """The log-probabilities of what was kept."""
         kept = torch.stack([torch.stack(list(self.kept.pop((row, key)).values())) for key in keys])
-        run = Run(kept.flatten(0, 1)[:, None].to(self.model.cfg.dtype), KVCache())
-        logits = at_least_single(next(unembed(self.backend, [run], [[0]])))
+        span = Span(kept.flatten(0, 1)[:, None].to(self.model.cfg.dtype), KVCache())
+        logits = at_least_single(next(unembed(self.backend, [span], [[0]])))
         return logits.log_softmax(-1).view(*kept.shape[:2], -1)
 
     def dataset(self) -> xr.Dataset:

@@ -1,6 +1,6 @@
-"""Causal attention of one run's queries to all the keys so far. No other code masks attention.
+"""Causal attention of one span's queries to all the keys so far. No other code masks attention.
 
-Masks are built for that run's queries alone, so memory grows with the length of a prompt and not
+Masks are built for that span's queries alone, so memory grows with the length of a prompt and not
 with its square.
 """
 
@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
-from sinklens.engine.runs import Run
+from sinklens.engine.spans import Span
 from sinklens.models.backend import PATTERN, SCORES
 
 
@@ -19,7 +19,7 @@ def attend(
     query: Float[Tensor, "batch head query d_head"],
     keys: Float[Tensor, "batch kv_head key d_head"],
     values: Float[Tensor, "batch kv_head key d_value"],
-    run: Run,
+    span: Span,
     layer: int,
     hook: Callable[[str, Tensor], Tensor] | None,
     scale: float,
@@ -31,7 +31,7 @@ def attend(
 
     Args:
         query, keys, values: The queries belong to the last of the keys' tokens.
-        run: The run of those queries, which says what is hidden from them.
+        span: The span of those queries, which says what is hidden from them.
         layer: The block's number.
         hook: Gets the scores and then the pattern, each after its hook name, and returns what to go
             on with. Without one, torch's fused attention can be used.
@@ -47,9 +47,9 @@ def attend(
     # The heads that share a KV head are stacked as its queries, so that no key is repeated.
     query = query.reshape(batch, n_kv_heads, heads_per_kv_head * n_queries, -1)
     mask = _causal_mask(query, n_queries, n_keys, window)
-    if (is_hidden := _hidden_keys(run, layer, n_queries, query.device)) is not None:
+    if (is_hidden := _hidden_keys(span, layer, n_queries, query.device)) is not None:
         mask = mask.masked_fill(is_hidden, -torch.inf)
-    # In half precision the two ways differ by more than many effects, so all runs take the same.
+    # In half precision the two ways differ by more than many effects, so all spans take the same.
     can_fuse = not soft_cap and sinks is None and query.dtype.itemsize >= 4
     if hook is None and can_fuse:
         if n_queries > 1:
@@ -67,11 +67,11 @@ def attend(
         pattern = scores.softmax(-1)
     else:
         sink_scores = sinks.view(-1, 1, 1).expand(batch, -1, n_queries, 1).to(scores.dtype)
-        if (first_blind := run.masks[0].learned_sinks_until) < n_keys:
-            queries = _key_positions(run, scores.device)[..., -n_queries:].mT
+        if (first_blind := span.masks[0].learned_sinks_until) < n_keys:
+            queries = _key_positions(span, scores.device)[..., -n_queries:].mT
             sink_scores = sink_scores.where(queries < first_blind, -torch.inf)
         pattern = torch.cat([scores, sink_scores], -1).softmax(-1)[..., :-1].contiguous()
-    if any(edit.hook_name == SCORES for edit in run.edits):
+    if any(edit.hook_name == SCORES for edit in span.edits):
         # As in TransformerLens, a query whose every key is masked attends to nothing.
         pattern = pattern.masked_fill(scores.amax(-1, keepdim=True).isneginf(), 0)
     if hook:
@@ -80,13 +80,13 @@ def attend(
     return z.view(batch, n_heads, n_queries, -1)
 
 
-def mask_scores(scores: Float[Tensor, "batch head query key"], run: Run, layer: int) -> None:
+def mask_scores(scores: Float[Tensor, "batch head query key"], span: Span, layer: int) -> None:
     """Set the hidden keys' scores to -inf in place, for a block that attends by itself.
 
     This is done on the scores because zeros in TransformerLens's `attention_mask` would also
     renumber the positions.
     """
-    if (is_hidden := _hidden_keys(run, layer, scores.shape[2], scores.device)) is not None:
+    if (is_hidden := _hidden_keys(span, layer, scores.shape[2], scores.device)) is not None:
         by_kv_head = scores.unflatten(1, (is_hidden.shape[1], -1))
         by_kv_head.masked_fill_(is_hidden.unsqueeze(2), -torch.inf)
 
@@ -104,29 +104,29 @@ def _causal_mask(
 
 
 def _hidden_keys(
-    run: Run, layer: int, n_queries: int, device: torch.device
+    span: Span, layer: int, n_queries: int, device: torch.device
 ) -> Bool[Tensor, "#batch #kv_head query key"] | None:
-    """Return what the run's masks and padding hide from its queries, or None if that is nothing."""
-    if run.hidden_keys is not None:
-        return run.hidden_keys
-    if not any(run.padding) and all(mask.first_query >= run.stop for mask in run.masks):
+    """Return what the span's masks and padding hide from its queries, or None for nothing."""
+    if span.hidden_keys is not None:
+        return span.hidden_keys
+    if not any(span.padding) and all(mask.first_query >= span.stop for mask in span.masks):
         return None
-    keys = _key_positions(run, device)
+    keys = _key_positions(span, device)
     queries = keys[..., -n_queries:].mT
-    if len(set(run.masks)) == 1:
-        is_hidden = run.masks[0].hides(layer, queries, keys)
+    if len(set(span.masks)) == 1:
+        is_hidden = span.masks[0].hides(layer, queries, keys)
     else:
-        by_row = zip(run.masks, queries, keys, strict=True)
+        by_row = zip(span.masks, queries, keys, strict=True)
         rows = [mask.hides(layer, own_queries, own_keys) for mask, own_queries, own_keys in by_row]
         is_hidden = torch.stack(torch.broadcast_tensors(*rows))
     is_hidden = is_hidden | (keys < 0)
     # A step of generation has many rows and one query, so it is cheap to keep for the next layer.
-    if n_queries == 1 and all(mask.is_same_in_all_heads for mask in run.masks):
-        run.hidden_keys = is_hidden
+    if n_queries == 1 and all(mask.is_same_in_all_heads for mask in span.masks):
+        span.hidden_keys = is_hidden
     return is_hidden
 
 
-def _key_positions(run: Run, device: torch.device) -> Int[Tensor, "#batch 1 1 key"]:
+def _key_positions(span: Span, device: torch.device) -> Int[Tensor, "#batch 1 1 key"]:
     """Return the position of each key in its own sequence. Padding has negative ones."""
-    padding = torch.tensor(run.padding, device=device)
-    return torch.arange(run.stop, device=device) - padding[:, None, None, None]
+    padding = torch.tensor(span.padding, device=device)
+    return torch.arange(span.stop, device=device) - padding[:, None, None, None]

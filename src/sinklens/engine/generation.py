@@ -14,8 +14,8 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from sinklens.engine.layers import embed, run_layers, unembed
-from sinklens.engine.prompt_runs import RunMaker
-from sinklens.engine.runs import Changes, KeysOrValues, KVCache, Run
+from sinklens.engine.prompt_spans import SpanMaker
+from sinklens.engine.spans import Changes, KeysOrValues, KVCache, Span
 from sinklens.engine.stopping import Stopping
 from sinklens.models.backend import Backend, checking_finite_once
 from sinklens.models.backend_choice import backend_for
@@ -94,40 +94,40 @@ def _read_prompts(
     changes: Changes,
     max_new_tokens: int,
     is_batched: bool,
-) -> tuple[Float[Tensor, "batch vocab"], Run]:
-    """Return each request's first logits, and an empty run that starts after the prompts."""
+) -> tuple[Float[Tensor, "batch vocab"], Span]:
+    """Return each request's first logits, and an empty span that starts after the prompts."""
     # The samples of one prompt have the same pair, which is read once.
     pairs = {id(request.pair): request.pair for request in requests}
-    maker = RunMaker(backend, list(pairs.values()), shares_questions=True)
-    prompts = {key: maker.runs(pair, condition, changes) for key, pair in pairs.items()}
-    runs = list(dict.fromkeys(run for prompt in prompts.values() for run in prompt.in_order))
-    last_runs = [prompts[id(request.pair)].private[-1] for request in requests]
+    maker = SpanMaker(backend, list(pairs.values()), shares_questions=True)
+    prompts = {key: maker.spans(pair, condition, changes) for key, pair in pairs.items()}
+    spans = list(dict.fromkeys(span for prompt in prompts.values() for span in prompt.in_order))
+    last_spans = [prompts[id(request.pair)].private[-1] for request in requests]
     no_tokens = torch.empty(0, 0, 0)
     if is_batched:
-        cache = _PaddedCache(last_runs, max_new_tokens)
-        masks = [run.masks[0] for run in last_runs]
-        ending = Run(
+        cache = _PaddedCache(last_spans, max_new_tokens)
+        masks = [span.masks[0] for span in last_spans]
+        ending = Span(
             no_tokens, cache, cache.prompt_width, changes.edits, masks, padding=cache.padding
         )
     else:
-        (last,) = last_runs
-        ending = Run(no_tokens, last.cache, last.stop, last.edits, last.masks)
+        (last,) = last_spans
+        ending = Span(no_tokens, last.cache, last.stop, last.edits, last.masks)
     for layer in range(backend.cfg.n_layers):
-        for _ in run_layers(backend, runs, [layer]):
+        for _ in run_layers(backend, spans, [layer]):
             pass
         if isinstance(ending.cache, _PaddedCache):
             # The keys and values move a layer at a time, so that they are never all held twice.
-            ending.cache.fill(layer, [run.cache.keys_and_values[layer] for run in last_runs])
-            for run in runs:
-                run.cache.clear()
-    distinct = list(dict.fromkeys(last_runs))
+            ending.cache.fill(layer, [span.cache.keys_and_values[layer] for span in last_spans])
+            for span in spans:
+                span.cache.clear()
+    distinct = list(dict.fromkeys(last_spans))
     logits = dict(zip(distinct, unembed(backend, distinct, [[-1]] * len(distinct)), strict=True))
-    return torch.stack([logits[run][0, 0] for run in last_runs]), ending
+    return torch.stack([logits[span][0, 0] for span in last_spans]), ending
 
 
 def _decode(
     backend: Backend,
-    ending: Run,
+    ending: Span,
     logits: Float[Tensor, "batch vocab"],
     requests: Sequence[Request],
     max_new_tokens: int,
@@ -160,10 +160,10 @@ def _decode(
 
 
 def _next_logits(
-    backend: Backend, ending: Run, tokens: Int[Tensor, "batch 1"], start: int
+    backend: Backend, ending: Span, tokens: Int[Tensor, "batch 1"], start: int
 ) -> Float[Tensor, "batch vocab"]:
     """Run each sequence's newest token, which has `start` keys before it, and return its logits."""
-    run = embed(
+    span = embed(
         backend,
         tokens,
         ending.cache,
@@ -173,9 +173,9 @@ def _next_logits(
         padding=ending.padding,
     )
     with checking_finite_once(backend.cfg):
-        for _ in run_layers(backend, [run], range(backend.cfg.n_layers)):
+        for _ in run_layers(backend, [span], range(backend.cfg.n_layers)):
             pass
-        return next(unembed(backend, [run], [[-1]]))[:, 0]
+        return next(unembed(backend, [span], [[-1]]))[:, 0]
 
 
 class _PaddedCache(KVCache):
@@ -184,14 +184,14 @@ class _PaddedCache(KVCache):
     The sequences are padded on the left, so a layer's sliding window covers each one's last tokens.
 
     Args:
-        last_runs: The run that ends each sequence's prompt.
+        last_spans: The span that ends each sequence's prompt.
         n_steps: How many new tokens to leave room for.
     """
 
-    def __init__(self, last_runs: Sequence[Run], n_steps: int) -> None:
+    def __init__(self, last_spans: Sequence[Span], n_steps: int) -> None:
         super().__init__()
-        self.prompt_width = max(run.stop for run in last_runs)
-        self.padding = [self.prompt_width - run.stop for run in last_runs]
+        self.prompt_width = max(span.stop for span in last_spans)
+        self.padding = [self.prompt_width - span.stop for span in last_spans]
         self.n_steps = n_steps
         self.n_filled: dict[int, int] = {}
 

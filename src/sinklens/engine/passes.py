@@ -17,9 +17,9 @@ from jaxtyping import Float
 from torch import Tensor
 
 from sinklens.engine.layers import VALUES, missing_hook, run_layers, summed_loss, unembed
-from sinklens.engine.prompt_runs import PromptRuns, RunMaker, common_start, needs_whole_prompts
-from sinklens.engine.runs import Activations, Changes, Run
+from sinklens.engine.prompt_spans import PromptSpans, SpanMaker, common_start, needs_whole_prompts
 from sinklens.engine.sizing import CARRIED_BYTES, CHUNK_SIZE, pass_need
+from sinklens.engine.spans import Activations, Changes, Span
 from sinklens.models.backend import KEYS, PATTERN, RESID_PRE, SCORES, Backend, V, Z
 from sinklens.models.backend_choice import backend_for
 from sinklens.models.config import has_learned_sinks
@@ -44,7 +44,7 @@ class QueryBlock:
     Index it with a hook name, such as `block["attn.hook_z"]`, for those queries' activation.
 
     Attributes:
-        activations: What the block computed for the run that holds these queries.
+        activations: What the block computed for the span that holds these queries.
         layer: The block's number.
         queries: The queries' positions in the prompt.
         filler: The filler's positions in the prompt.
@@ -107,11 +107,11 @@ class QueryBlock:
         return outside / total.where(total != 0, 1)
 
 
-def without(values: Float[Tensor, "..."], span: slice, dim: int) -> Float[Tensor, "..."]:
-    """Return the tensor with a span of one dimension cut out."""
-    if span.start == span.stop:
+def without(values: Float[Tensor, "..."], cut: slice, dim: int) -> Float[Tensor, "..."]:
+    """Return the tensor with a slice of one dimension cut out."""
+    if cut.start == cut.stop:
         return values
-    before, _, after = values.tensor_split([span.start, span.stop], dim)
+    before, _, after = values.tensor_split([cut.start, cut.stop], dim)
     return torch.cat([before, after], dim)
 
 
@@ -162,8 +162,8 @@ def run_pass(
     """Run the pairs in every condition that an observer needs, and show them to the observers.
 
     A condition's tokens come from each pair, and what it changes from `conditions`. The pass
-    stops after the last layer that is read. No batch spans two chunks of `chunk_size` pairs, so a
-    pair's numbers do not depend on which other chunks are run with it.
+    stops after the last layer that is read. No batch crosses two chunks of `chunk_size` pairs, so
+    a pair's numbers do not depend on which other chunks are run with it.
     """
     cfg = model.cfg
     conditions = {
@@ -258,11 +258,11 @@ class _Batch:
     """A batch of pairs in every condition, run one layer at a time.
 
     Attributes:
-        prompts: The runs of each row in each condition.
-        row_of: Every run in the order in which it is run, with the first row that has it.
-        prompts_of: For each run, the row and condition of every prompt that it is part of.
-        last_run: For each row, the run after which it has finished a layer.
-        shared_by_rows: The runs that are part of more than one row's prompts.
+        prompts: The spans of each row in each condition.
+        row_of: Every span in the order in which it is run, with the first row that has it.
+        prompts_of: For each span, the row and condition of every prompt that it is part of.
+        last_span: For each row, the span after which it has finished a layer.
+        shared_by_rows: The spans that are part of more than one row's prompts.
     """
 
     def __init__(
@@ -276,45 +276,45 @@ class _Batch:
         shares_questions: bool,
     ) -> None:
         self.model, self.backend, self.pairs, self.conditions = model, backend, pairs, conditions
-        self.prompts: dict[int, dict[str, PromptRuns]] = {}
-        self.row_of: dict[Run, int] = {}
-        self.prompts_of: dict[Run, list[tuple[int, str]]] = defaultdict(list)
-        maker = RunMaker(backend, [pairs[row] for row in rows], shares_questions)
+        self.prompts: dict[int, dict[str, PromptSpans]] = {}
+        self.row_of: dict[Span, int] = {}
+        self.prompts_of: dict[Span, list[tuple[int, str]]] = defaultdict(list)
+        maker = SpanMaker(backend, [pairs[row] for row in rows], shares_questions)
         for row in rows:
             answer = pairs[row].answer_inputs if with_answers else ()
             self.prompts[row] = {
-                name: maker.runs(pairs[row], name, changes, answer)
+                name: maker.spans(pairs[row], name, changes, answer)
                 for name, changes in conditions.items()
             }
             for name, prompt in self.prompts[row].items():
-                for run in prompt.in_order:
-                    self.prompts_of[run].append((row, name))
-            for run in self._running_order(row):
-                self.row_of.setdefault(run, row)
-        self.last_run = {row: run for run, row in self.row_of.items()}
+                for span in prompt.in_order:
+                    self.prompts_of[span].append((row, name))
+            for span in self._running_order(row):
+                self.row_of.setdefault(span, row)
+        self.last_span = {row: span for span, row in self.row_of.items()}
         self.shared_by_rows = {
-            run
-            for run, first_row in self.row_of.items()
-            if any(row != first_row for row, _ in self.prompts_of[run])
+            span
+            for span, first_row in self.row_of.items()
+            if any(row != first_row for row, _ in self.prompts_of[span])
         }
 
-    def _running_order(self, row: int) -> list[Run]:
-        """Return a row's runs. Its conditions take turns, so a question is compared as it goes."""
+    def _running_order(self, row: int) -> list[Span]:
+        """Return a row's spans. Its conditions take turns, so a question is compared as it goes."""
         prompts = self.prompts[row]
         offset_in_question = {
-            run: run.start - self.pairs[row].filler_slice(name).stop
+            span: span.start - self.pairs[row].filler_slice(name).stop
             for name, prompt in prompts.items()
-            for run in prompt.private
+            for span in prompt.private
         }
-        shareable = [run for prompt in prompts.values() for run in prompt.shareable]
+        shareable = [span for prompt in prompts.values() for span in prompt.shareable]
         return shareable + sorted(offset_in_question, key=offset_in_question.__getitem__)
 
     def run_layer(self, layer: int, observers: Sequence[Observer], is_end: bool) -> None:
-        """Take every run through one block, and show the observers each run as it comes out.
+        """Take every span through one block, and show the observers each span as it comes out.
 
         `is_end` says that nothing comes after this block, so that its output may not be needed.
         """
-        runs = list(self.row_of)
+        spans = list(self.row_of)
         reads = {hook_name for observer in observers for hook_name in observer.reads}
         attention_only = is_end and reads <= _UP_TO_Z
         is_softmax = {name: self._is_softmax(layer, name) for name in self.conditions}
@@ -322,24 +322,24 @@ class _Batch:
         # and how many of the question's tokens the observers have seen.
         newest: dict[str, Activations] = {}
         n_shown = 0
-        for _, run, activations in run_layers(self.backend, runs, [layer], reads, attention_only):
-            row = self.row_of[run]
+        for _, span, activations in run_layers(self.backend, spans, [layer], reads, attention_only):
+            row = self.row_of[span]
             if observers:
-                self._show_context(layer, observers, run, activations, is_softmax)
-                for _, name in self.prompts_of[run]:
+                self._show_context(layer, observers, span, activations, is_softmax)
+                for _, name in self.prompts_of[span]:
                     question_start = self.pairs[row].filler_slice(name).stop
                     question_stop = question_start + len(self.pairs[row].question)
-                    if run.stop > question_start and run.start < question_stop:
+                    if span.stop > question_start and span.start < question_stop:
                         newest[name] = activations
             if len(newest) == len(self.conditions):
                 n_shown = self._show_question(layer, observers, row, newest, n_shown, is_softmax)
-            if run is self.last_run[row]:
+            if span is self.last_span[row]:
                 for observer in observers:
                     observer.finish_layer(row, layer)
                 self._free_caches(row)
                 newest, n_shown = {}, 0
-        for run in self.shared_by_rows:
-            run.cache.clear()
+        for span in self.shared_by_rows:
+            span.cache.clear()
 
     def _is_softmax(self, layer: int, condition: str) -> bool:
         """Return whether nothing can change this layer's pattern after its softmax."""
@@ -353,16 +353,16 @@ class _Batch:
         self,
         layer: int,
         observers: Sequence[Observer],
-        run: Run,
+        span: Span,
         activations: Activations,
         is_softmax: Mapping[str, bool],
     ) -> None:
-        """Show a run's queries up to the filler's end, once for each prompt that has the run."""
+        """Show a span's queries up to the filler's end, once for each prompt that has the span."""
         has_sink = has_learned_sinks(self.model.cfg)
-        for row, name in self.prompts_of[run]:
+        for row, name in self.prompts_of[span]:
             filler = self.pairs[row].filler_slice(name)
-            if run.start < filler.stop:
-                queries = slice(run.start, min(run.stop, filler.stop))
+            if span.start < filler.stop:
+                queries = slice(span.start, min(span.stop, filler.stop))
                 block = QueryBlock(activations, layer, queries, filler, is_softmax[name], has_sink)
                 for observer in observers:
                     if name in observer.conditions:
@@ -396,9 +396,9 @@ class _Batch:
     def _free_caches(self, row: int) -> None:
         """Drop the keys and values that only this row attends to."""
         for prompt in self.prompts[row].values():
-            for run in prompt.in_order:
-                if run not in self.shared_by_rows:
-                    run.cache.clear()
+            for span in prompt.in_order:
+                if span not in self.shared_by_rows:
+                    span.cache.clear()
 
     def losses(self) -> Iterator[tuple[int, dict[str, float]]]:
         """Yield each row with its question's mean loss in every condition, after the last block."""
@@ -409,7 +409,7 @@ class _Batch:
             for name, prompt in prompts.items():
                 ids = pair.ids(name)
                 targets = {at - 1: ids[at] for at in range(len(ids) - n_scored, len(ids))}
-                total = sum(summed_loss(self.backend, run, targets) for run in prompt.in_order)
+                total = sum(summed_loss(self.backend, span, targets) for span in prompt.in_order)
                 losses[name] = total / n_scored if n_scored else nan
             yield row, losses
 
@@ -418,7 +418,7 @@ class _Batch:
         endings, positions = [], []
         for row, prompts in self.prompts.items():
             for prompt in prompts.values():
-                residual = torch.cat([run.residual for run in prompt.private], dim=1)
+                residual = torch.cat([span.residual for span in prompt.private], dim=1)
                 endings.append(replace(prompt.private[0], residual=residual))
                 positions.append(read_positions(self.pairs[row].answer))
         logits = unembed(self.backend, endings, positions)

@@ -16,9 +16,9 @@ from jaxtyping import Float
 from torch import Tensor
 
 from sinklens.engine.layers import embed, missing_hook, run_block, run_layers, unembed
-from sinklens.engine.prompt_runs import check_can_mask
-from sinklens.engine.runs import Edit, KVCache, Run
+from sinklens.engine.prompt_spans import check_can_mask
 from sinklens.engine.sizing import CARRIED_BYTES, most_tokens
+from sinklens.engine.spans import Edit, KVCache, Span
 from sinklens.models.backend import KEYS, PATTERN, RESID_POST, RESID_PRE, SCORES, Backend, V, Z
 from sinklens.models.masks import NO_MASK, KeyMask
 from sinklens.models.memory import residual_bytes
@@ -55,7 +55,7 @@ class Recording:
         cache: The keys and values of every layer.
         inputs: The input of each block.
         activations: For each layer, the recorded activations by hook name.
-        carried: What its run carried besides the residual.
+        carried: What its span carried besides the residual.
         logits: The logits at the positions in `read`.
     """
 
@@ -74,7 +74,7 @@ class Recording:
         return len(self.ids) + min(self.read)
 
     def carried_at(self, positions: slice, n_rows: int = 1) -> dict[str, Tensor]:
-        """Return what a run of these positions carries, for each of its rows."""
+        """Return what a span of these positions carries, for each of its rows."""
         return {
             name: values[:, positions].expand(n_rows, -1, *values.shape[2:])
             for name, values in self.carried.items()
@@ -114,14 +114,14 @@ class Replacement:
     def apply(
         self, row: int, activation: Float[Tensor, "batch ..."], starts: Sequence[int]
     ) -> None:
-        """Write the values into one row of a run's activation, at the positions that it has."""
+        """Write the values into one row of a span's activation, at the positions that it has."""
         start = self.positions.start - starts[row]
         stop = max(self.positions.stop - starts[row], 0)
         target = by_position(self.site, activation[row])[max(start, 0) : stop]
         values = self.values
         if isinstance(values, Tensor):
-            n_before_run = max(-start, 0)
-            values = values[n_before_run:][: len(target), ..., : target.shape[-1]]
+            n_before_span = max(-start, 0)
+            values = values[n_before_span:][: len(target), ..., : target.shape[-1]]
             if self.head is not None:
                 values = values[:, self.head]
         if self.head is not None:
@@ -146,14 +146,14 @@ def record(
         check_can_mask(backend, mask)
         recording = Recording(ids, read, mask)
         recordings[embed(backend, ids, recording.cache, masks=[mask])] = recording
-    runs, hook_names = list(recordings), {SITES[site] for site in sites}
+    spans, hook_names = list(recordings), {SITES[site] for site in sites}
     for layer in range(backend.cfg.n_layers):
-        for run, recording in recordings.items():
-            recording.inputs.append(run.residual.clone())
-        for _, run, activations in run_layers(backend, runs, [layer], hook_names):
-            recordings[run].activations.append(activations.by_hook)
-    for run, logits in zip(runs, unembed(backend, runs, [read] * len(runs)), strict=True):
-        recordings[run].logits, recordings[run].carried = logits[0], run.carried
+        for span, recording in recordings.items():
+            recording.inputs.append(span.residual.clone())
+        for _, span, activations in run_layers(backend, spans, [layer], hook_names):
+            recordings[span].activations.append(activations.by_hook)
+    for span, logits in zip(spans, unembed(backend, spans, [read] * len(spans)), strict=True):
+        recordings[span].logits, recordings[span].carried = logits[0], span.carried
     return list(recordings.values())
 
 
@@ -166,29 +166,29 @@ def run_patches(
     """Yield each batch of patched runs' logits, after the batch's indices in `patches`."""
     n_layers, trims_last_block = backend.cfg.n_layers, not backend.has_user_code
     for wave in _waves(backend, recorded, patches, batch_size):
-        runs = [
-            _patched_run(backend, recorded, [patches[index] for index in batch]) for batch in wave
+        spans = [
+            _patched_span(backend, recorded, [patches[index] for index in batch]) for batch in wave
         ]
-        for _ in run_layers(backend, runs, range(n_layers - 1 if trims_last_block else n_layers)):
+        for _ in run_layers(backend, spans, range(n_layers - 1 if trims_last_block else n_layers)):
             pass
         if trims_last_block:
-            for run in runs:
-                _run_last_block(backend, recorded.first_read, run)
-        yield from zip(wave, unembed(backend, runs, [recorded.read] * len(runs)), strict=True)
+            for span in spans:
+                _run_last_block(backend, recorded.first_read, span)
+        yield from zip(wave, unembed(backend, spans, [recorded.read] * len(spans)), strict=True)
 
 
 def rerun(
     backend: Backend, recorded: Recording, patches: Sequence[Patch], layer: int, position: int
 ) -> Iterator[tuple[Float[Tensor, " d_model"], Float[Tensor, "read vocab"]]]:
     """Yield, for each patch, the output of one block at one position, and the logits."""
-    runs = [_patched_run(backend, recorded, [patch]) for patch in patches]
+    spans = [_patched_span(backend, recorded, [patch]) for patch in patches]
     outputs = {
-        run: run.residual[0, position - run.start].clone()
-        for finished_layer, run, _ in run_layers(backend, runs, range(backend.cfg.n_layers))
+        span: span.residual[0, position - span.start].clone()
+        for finished_layer, span, _ in run_layers(backend, spans, range(backend.cfg.n_layers))
         if finished_layer == layer
     }
-    all_logits = unembed(backend, runs, [recorded.read] * len(runs))
-    return ((outputs[run], logits[0]) for run, logits in zip(runs, all_logits, strict=True))
+    all_logits = unembed(backend, spans, [recorded.read] * len(spans))
+    return ((outputs[span], logits[0]) for span, logits in zip(spans, all_logits, strict=True))
 
 
 class _Start(NamedTuple):
@@ -242,8 +242,8 @@ def _waves(
     return steps(waves, costs)
 
 
-def _patched_run(backend: Backend, recorded: Recording, patches: Sequence[Patch]) -> Run:
-    """Return one run with a row for each of these patches, which all start at the same place."""
+def _patched_span(backend: Backend, recorded: Recording, patches: Sequence[Patch]) -> Span:
+    """Return one span with a row for each of these patches, which all start at the same place."""
     layer, position, follows_known = _start_of(backend, recorded, patches[0])
     known = patches[0][0].known if follows_known else None
     edits = [
@@ -254,23 +254,23 @@ def _patched_run(backend: Backend, recorded: Recording, patches: Sequence[Patch]
     residual = recorded.inputs[layer][:, position:].repeat(len(patches), 1, 1)
     cache = KVCache((known or recorded).cache, position, stores=False)
     carried = recorded.carried_at(slice(position, None), len(patches))
-    return Run(
+    return Span(
         residual, cache, position, edits, [recorded.mask], first_layer=layer, carried=carried
     )
 
 
-def _run_last_block(backend: Backend, first_read: int, run: Run) -> None:
+def _run_last_block(backend: Backend, first_read: int, span: Span) -> None:
     """Run the last block, where the positions before `first_read` are needed only for attention."""
-    layer, n_unread = backend.cfg.n_layers - 1, first_read - run.start
-    run.cache.stores = True
+    layer, n_unread = backend.cfg.n_layers - 1, first_read - span.start
+    span.cache.stores = True
     if n_unread:
-        carried = {name: values[:, :n_unread] for name, values in run.carried.items()}
-        unread = replace(run, residual=run.residual[:, :n_unread], carried=carried)
+        carried = {name: values[:, :n_unread] for name, values in span.carried.items()}
+        unread = replace(span, residual=span.residual[:, :n_unread], carried=carried)
         run_block(backend, layer, [unread], attention_only=True)
-    run.residual, run.start = run.residual[:, n_unread:].clone(), first_read
-    run.carried = {name: values[:, n_unread:] for name, values in run.carried.items()}
-    run_block(backend, layer, [run])
-    run.cache.clear()
+    span.residual, span.start = span.residual[:, n_unread:].clone(), first_read
+    span.carried = {name: values[:, n_unread:] for name, values in span.carried.items()}
+    run_block(backend, layer, [span])
+    span.cache.clear()
 
 
 @torch.enable_grad()
@@ -283,11 +283,13 @@ def run_with_gradients(
     """
     start = 0 if backend.has_user_code else first_position
     residual = recorded.inputs[0][:, start:].detach().requires_grad_()
-    run = Run(residual, KVCache(recorded.cache, start, stores=False), start, masks=[recorded.mask])
-    run.carried = recorded.carried_at(slice(start, None))
+    span = Span(
+        residual, KVCache(recorded.cache, start, stores=False), start, masks=[recorded.mask]
+    )
+    span.carried = recorded.carried_at(slice(start, None))
     layers, hook_name = range(backend.cfg.n_layers), SITES[site]
     by_layer = [
         activations.by_hook[hook_name]
-        for _, _, activations in run_layers(backend, [run], layers, {hook_name})
+        for _, _, activations in run_layers(backend, [span], layers, {hook_name})
     ]
-    return next(unembed(backend, [run], [recorded.read]))[0], by_layer
+    return next(unembed(backend, [span], [recorded.read]))[0], by_layer

@@ -11,9 +11,9 @@ from jaxtyping import Float
 from torch import Tensor
 
 from sinklens.engine.layers import run_layers
-from sinklens.engine.prompt_runs import RunMaker
-from sinklens.engine.runs import Changes
+from sinklens.engine.prompt_spans import SpanMaker
 from sinklens.engine.sizing import CHUNK_SIZE, longest, most_tokens
+from sinklens.engine.spans import Changes
 from sinklens.models.backend import Backend
 from sinklens.models.config import ModelConfig
 from sinklens.models.memory import call_bytes, key_value_bytes, residual_bytes
@@ -35,20 +35,20 @@ def block_outputs(
     batches = []
     for start in range(0, len(pairs), CHUNK_SIZE):
         chunk = pairs[start : start + CHUNK_SIZE]
-        maker = RunMaker(backend, chunk, shares_questions=False)
-        batches.append([maker.runs(pair, "filled", Changes()).in_order for pair in chunk])
-    prompts = [runs for batch in batches for runs in batch]
+        maker = SpanMaker(backend, chunk, shares_questions=False)
+        batches.append([maker.spans(pair, "filled", Changes()).in_order for pair in chunk])
+    prompts = [spans for batch in batches for spans in batch]
     outputs = prompts[0][0].residual.new_empty(len(positions[0]), len(pairs), backend.cfg.d_model)
     for layer in steps(range(max(layers) + 1)):
         for batch in batches:
-            distinct = list(dict.fromkeys(run for runs in batch for run in runs))
+            distinct = list(dict.fromkeys(span for spans in batch for span in spans))
             for _ in run_layers(backend, distinct, [layer]):
                 pass
-            for run in distinct:
-                run.cache.clear()
+            for span in distinct:
+                span.cache.clear()
         if layer in layers:
-            for row, runs in enumerate(prompts):
-                residual = torch.cat([run.residual[0] for run in runs])
+            for row, spans in enumerate(prompts):
+                residual = torch.cat([span.residual[0] for span in spans])
                 outputs[:, row] = residual[list(positions[row])]
             yield layer, outputs
 

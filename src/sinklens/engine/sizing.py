@@ -8,7 +8,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import replace
 from itertools import accumulate
 
-from sinklens.engine.runs import Run
+from sinklens.engine.spans import Span
 from sinklens.models.backend import Backend
 from sinklens.models.config import ModelConfig
 from sinklens.models.memory import Need, call_bytes, key_value_bytes, residual_bytes
@@ -40,24 +40,25 @@ def most_tokens(cfg: ModelConfig, n_keys: int = 1) -> int:
     return max(n_tokens, _FEWEST_TOKENS)
 
 
-def pack(backend: Backend, runs: Sequence[Run], with_patterns: bool) -> list[list[Run]]:
-    """Divide the runs, in order, into groups of about equal size, each for one call of a block.
+def pack(backend: Backend, spans: Sequence[Span], with_patterns: bool) -> list[list[Span]]:
+    """Divide the spans, in order, into groups of about equal size, each for one call of a block.
 
     `with_patterns` says that the attention patterns are kept, so that fewer tokens fit.
     """
     if not backend.can_pack:
-        return [[run] for run in runs]
-    # A run's load is the share of one call that it fills.
+        return [[span] for span in spans]
+    # A span's load is the share of one call that it fills.
     loads = [
-        run.n_tokens / most_tokens(backend.cfg, run.stop if with_patterns else 1) for run in runs
+        span.n_tokens / most_tokens(backend.cfg, span.stop if with_patterns else 1)
+        for span in spans
     ]
     # The calls may be a fifth of one too full, which is faster than adding a nearly empty one.
     n_calls = max(round(sum(loads) + 0.3), 1)
-    groups: list[list[Run]] = [[] for _ in range(n_calls)]
+    groups: list[list[Span]] = [[] for _ in range(n_calls)]
     calls_per_load = n_calls / (sum(loads) or 1)
-    for run, load, end in zip(runs, loads, accumulate(loads), strict=True):
+    for span, load, end in zip(spans, loads, accumulate(loads), strict=True):
         middle = end - load / 2
-        groups[int(middle * calls_per_load)].append(run)
+        groups[int(middle * calls_per_load)].append(span)
     return [group for group in groups if group]
 
 

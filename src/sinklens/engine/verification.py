@@ -12,7 +12,7 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from sinklens.engine.layers import embed, run_layers, unembed
-from sinklens.engine.runs import KVCache
+from sinklens.engine.spans import KVCache
 from sinklens.errors import SinklensError
 from sinklens.models.devices import check_precision, full_precision
 from sinklens.models.hooks import hooked, user_hooks
@@ -139,15 +139,15 @@ def _engine_logits(
 ) -> Float[Tensor, "batch after_prefix vocab"]:
     """Run the prompts as analyses do: side by side, each as a prefix and then its continuation."""
     backend = TransformersBackend(model, has_user_code=False, with_hooks=False)
-    runs, continuations = [], []
+    spans, continuations = [], []
     for ids in tokens.tolist():
         prefix_cache = KVCache()
         prefix = embed(backend, ids[:_N_PREFIX], prefix_cache)
         cache = KVCache(prefix_cache, _N_PREFIX)
         continuation = embed(backend, ids[_N_PREFIX:], cache, start=_N_PREFIX, masks=[mask])
-        runs += [prefix, continuation]
+        spans += [prefix, continuation]
         continuations.append(continuation)
-    for _ in run_layers(backend, runs, range(model.cfg.n_layers)):
+    for _ in run_layers(backend, spans, range(model.cfg.n_layers)):
         pass
     every_position = [range(_N_TOKENS - _N_PREFIX)] * len(continuations)
     return torch.cat(list(unembed(backend, continuations, every_position)))

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from sinklens.engine.layers import run_block
 from sinklens.engine.patches import SITES, Recording
-from sinklens.engine.runs import Edit, KVCache, Run
+from sinklens.engine.spans import Edit, KVCache, Span
 from sinklens.models.backend import Backend, Z
 from sinklens.models.model import Model, writers
 
@@ -65,9 +65,9 @@ def feeding(
     residual = recorded.inputs[layer][:, : position + 1].clone().requires_grad_()
     z = recorded.get(layer, "z")[None, : position + 1].clone().requires_grad_()
     # With z held fixed, the residual reaches the neuron by the direct path alone.
-    run = Run(residual, KVCache(), edits=[Edit(layer, Z, lambda *_: z)])
-    run.carried = recorded.carried_at(slice(position + 1))
-    (read,) = run_block(backend, layer, [run], {SITES["neurons"]})
+    span = Span(residual, KVCache(), edits=[Edit(layer, Z, lambda *_: z)])
+    span.carried = recorded.carried_at(slice(position + 1))
+    (read,) = run_block(backend, layer, [span], {SITES["neurons"]})
     activation = read.by_hook[SITES["neurons"]][0, position, neuron]
     gradients = torch.autograd.grad(activation, [residual, z], materialize_grads=True)
     by_residual, by_z = (each[0, position].float() for each in gradients)

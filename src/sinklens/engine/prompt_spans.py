@@ -1,41 +1,40 @@
-"""Cutting prompts into runs, so that the tokens that they have in common are computed once.
+"""Cutting prompts into spans, so that the tokens that they have in common are computed once.
 
-A `Run` is a span of consecutive tokens, and not a whole forward pass.
 A prompt is cut where it may part from another: after the start that all prompts share in its
 condition, before and after the filler, and where a mask or an edit first acts. Two prompts share
-the runs up to a cut if they have the same tokens, mask and edits up to it.
+the spans up to a cut if they have the same tokens, mask and edits up to it.
 """
 
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 
 from sinklens.engine.layers import embed
-from sinklens.engine.runs import Changes, Edit, KVCache, Run
 from sinklens.engine.sizing import longest, most_tokens
+from sinklens.engine.spans import Changes, Edit, KVCache, Span
 from sinklens.models.backend import Backend
 from sinklens.models.masks import NO_MASK, KeyMask
 from sinklens.models.parts import Part, require
 from sinklens.prompts.pairs import Pair
 from sinklens.prompts.tokens import n_shared
 
-# A shorter common start is not worth a run of its own.
+# A shorter common start is not worth a span of its own.
 _FEWEST_SHARED = 8
 
 
 @dataclass(frozen=True)
-class PromptRuns:
-    """The runs of one prompt in one condition, in order of position.
+class PromptSpans:
+    """The spans of one prompt in one condition, in order of position.
 
     Attributes:
-        shareable: The first runs, which other prompts and conditions may have too.
+        shareable: The first spans, which other prompts and conditions may have too.
         private: The rest, which no other has. They always hold the prompt's last token.
     """
 
-    shareable: list[Run]
-    private: list[Run]
+    shareable: list[Span]
+    private: list[Span]
 
     @property
-    def in_order(self) -> list[Run]:
+    def in_order(self) -> list[Span]:
         return self.shareable + self.private
 
 
@@ -74,8 +73,8 @@ def check_can_mask(backend: Backend, mask: KeyMask) -> None:
         require(backend, [Part.KEY_MASKS], "Hiding keys from attention")
 
 
-class RunMaker:
-    """Makes the runs of a batch of pairs, and reuses those that it has already made.
+class SpanMaker:
+    """Makes the spans of a batch of pairs, and reuses those that it has already made.
 
     Args:
         backend: What embeds the tokens.
@@ -87,12 +86,12 @@ class RunMaker:
     def __init__(self, backend: Backend, pairs: Sequence[Pair], shares_questions: bool) -> None:
         self._backend, self._pairs, self._shares_questions = backend, pairs, shares_questions
         self._n_common: dict[str, int] = {}
-        self._runs_up_to: dict[Hashable, list[Run]] = {}
+        self._spans_up_to: dict[Hashable, list[Span]] = {}
 
-    def runs(
+    def spans(
         self, pair: Pair, condition: str, changes: Changes, answer: tuple[int, ...] = ()
-    ) -> PromptRuns:
-        """Return the pair's runs in this condition, with the tokens of `answer` at the end."""
+    ) -> PromptSpans:
+        """Return the pair's spans in this condition, with the tokens of `answer` at the end."""
         ids, mask = tuple(pair.ids(condition)), changes.mask_of(pair)
         check_can_mask(self._backend, mask)
         if condition not in self._n_common:
@@ -103,28 +102,28 @@ class RunMaker:
         if needs_whole_prompts(self._backend, edits):
             # The prompt runs as in `model(tokens)`, and the answer after it as in generation.
             cache = KVCache()
-            runs = [embed(self._backend, ids, cache, edits=edits, masks=[mask])]
+            spans = [embed(self._backend, ids, cache, edits=edits, masks=[mask])]
             if answer:
-                runs.append(
+                spans.append(
                     embed(self._backend, answer, cache, start=len(ids), edits=edits, masks=[mask])
                 )
-            return PromptRuns([], runs)
+            return PromptSpans([], spans)
 
-        shareable: list[Run] = []
+        shareable: list[Span] = []
         for cut in self._cuts(pair, condition, mask, edits):
             mask_so_far = mask if mask.first_query < cut else NO_MASK
             edits_so_far = tuple(edit for edit in edits if (edit.first_position or 0) < cut)
             key = ids[:cut], mask_so_far, edits_so_far
-            if key not in self._runs_up_to:
+            if key not in self._spans_up_to:
                 added = self._continue(shareable, ids[:cut], cut, mask_so_far, edits_so_far)
-                self._runs_up_to[key] = shareable + added
-            shareable = self._runs_up_to[key]
+                self._spans_up_to[key] = shareable + added
+            shareable = self._spans_up_to[key]
         # The question is cut alike in every condition, so that its queries can be compared.
         n_keys = longest([pair]) + len(answer)
-        return PromptRuns(shareable, self._continue(shareable, ids + answer, n_keys, mask, edits))
+        return PromptSpans(shareable, self._continue(shareable, ids + answer, n_keys, mask, edits))
 
     def _cuts(self, pair: Pair, condition: str, mask: KeyMask, edits: Sequence[Edit]) -> list[int]:
-        """Return the positions at which this prompt's shareable runs end, in order."""
+        """Return the positions at which this prompt's shareable spans end, in order."""
         context = pair.context(condition)
         cuts = {self._n_common[condition], pair.filler_slice(condition).start}
         # Where another condition's context is the start of this one, they share it.
@@ -138,13 +137,13 @@ class RunMaker:
 
     def _continue(
         self,
-        earlier: list[Run],
+        earlier: list[Span],
         ids: tuple[int, ...],
         n_keys: int,
         mask: KeyMask,
         edits: Sequence[Edit],
-    ) -> list[Run]:
-        """Return runs for the ids that follow `earlier`, each short enough that its attention over
+    ) -> list[Span]:
+        """Return spans for the ids that follow `earlier`, each short enough that its attention over
         `n_keys` keys fits in memory.
         """
         first = earlier[-1].stop if earlier else 0

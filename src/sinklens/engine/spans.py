@@ -1,8 +1,8 @@
 """The data that the engine carries from one layer to the next.
 
-A `Run` is some consecutive tokens with their residual stream. A prompt is cut into several runs, so
-that prompts can share their first tokens and a long prompt needs little memory at once. A later run
-attends to the earlier ones through its `KVCache`.
+A `Span` is some consecutive tokens with their residual stream. A prompt is cut into several spans,
+so that prompts can share their first tokens and a long prompt needs little memory at once. A later
+span attends to the earlier ones through its `KVCache`.
 """
 
 from collections.abc import Callable, Sequence
@@ -58,7 +58,7 @@ class KVCache:
     Args:
         shared: Another cache, from which this one goes on. Many caches can go on from the same one.
         n_shared: How many of the first positions are read from `shared`.
-        stores: Whether to store new keys and values. A run that nothing follows need not.
+        stores: Whether to store new keys and values. A span that nothing follows need not.
     """
 
     def __init__(
@@ -97,7 +97,7 @@ class KVCache:
 
 
 @dataclass(eq=False)
-class Run:
+class Span:
     """Consecutive tokens of one or more sequences, part of the way through the model.
 
     Attributes:
