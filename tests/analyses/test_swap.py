@@ -9,7 +9,7 @@ import sinklens as sl
 from sinklens.analyses.answers import score_answers, short_answer
 from sinklens.analyses.swap.analysis import _FillerKeysAndValues
 from sinklens.analyses.swap.donors import choose_donors
-from sinklens.engine.runs import Changes
+from sinklens.engine.spans import Changes
 
 
 def pairs_of(model, problems):

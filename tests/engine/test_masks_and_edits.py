@@ -17,7 +17,7 @@ from sinklens.engine import sizing
 from sinklens.engine.generation import Request, generate
 from sinklens.engine.passes import Observer, run_pass
 from sinklens.engine.patches import Replacement, record, run_patches, run_with_gradients
-from sinklens.engine.runs import Changes
+from sinklens.engine.spans import Changes
 from sinklens.engine.stopping import Stopping
 from sinklens.models.backend import PATTERN
 from sinklens.models.backend_choice import backend_for

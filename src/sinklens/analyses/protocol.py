@@ -23,8 +23,8 @@ from sinklens.analyses.base.declaration import Analysis
 from sinklens.analyses.base.grid import GRID_DIMS, Grid, GridSettings, make_grid
 from sinklens.analyses.base.inputs import as_list, check_pairs
 from sinklens.analyses.base.tasks import Job, Task
-from sinklens.engine.runs import Changes
 from sinklens.engine.sizing import pass_need
+from sinklens.engine.spans import Changes
 from sinklens.errors import SinklensError, check_choice
 from sinklens.limits import DOSES, check_limit
 from sinklens.models.model import Model

@@ -21,7 +21,7 @@ from sinklens.results.findings.claims import claims_of
 from sinklens.results.findings.finding import Estimate, Unit
 from sinklens.results.runs import REPORT, index_above
 from sinklens.results.variables import Interval
-from sinklens.results.wording import count, is_clear, listed, number
+from sinklens.results.wording import count, is_clear, listed, p_cell
 
 # With fewer, the sign test cannot reach 0.05.
 _FEWEST_PROMPTS = 6
@@ -177,7 +177,7 @@ def _table(measured: Sequence[Measure], base: str) -> Table:
                 row[3:6] = (
                     Estimate.of(paired[name]).as_cell(unit_of_change),
                     int(paired[name]["n_prompts"]),
-                    number(paired[name]["p_value"].item()),
+                    p_cell(paired[name]["p_value"].item()),
                 )
             rows.append(row)
     caption = (

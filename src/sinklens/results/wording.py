@@ -13,11 +13,6 @@ from sinklens.results.paired import LEVEL
 CONTROL_LABELS = {"position": "position shift", "other_filler": "other filler", "prose": "prose"}
 _CONDITION_LABELS = {"plain": "plain", "filled": "filler", "arm": "ARM", **CONTROL_LABELS}
 BASELINE_LABELS = {"plain": "the plain run", "position": "the position control"}
-PLACES = {
-    "between": "just before the question",
-    "before": "at the start of the prompt",
-    "after": "after the question",
-}
 
 Form = Callable[[float], str]
 
@@ -150,6 +145,10 @@ def is_clear(change: xr.Dataset) -> bool:
 
 def _leaves_out_zero(change: xr.Dataset) -> bool:
     return bool(change["ci_low"] > 0 or change["ci_high"] < 0)
+
+
+def p_cell(p: float) -> str:
+    return written("< 0.001", p) if p < 0.001 else number(p)
 
 
 def p_value(p: float) -> str:

@@ -56,7 +56,7 @@ def _plan(job: Job) -> list[Task]:
         n_tokens, limit = job.study_keys["window_tokens"], len(job.pairs)
         bos = job.layout["bos"] if "bos" in job.given else None
         windows = make_windows(job.checkpoint, None, n_tokens, bos, limit=limit)
-        attrs = {"own_prompts": "windows of sinklens's model-written text"}
+        attrs = {"own_prompts": "sinklens's model-written text"}
     windows, first = windows[: settings.limit], sorted(set(settings.first))
     length = len(windows[0].plain_ids)
     if length < (least := max(settings.window + first[-1] + 8, FEWEST_QUERIES + 16)):

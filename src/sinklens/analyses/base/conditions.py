@@ -17,7 +17,7 @@ from sinklens.analyses.base.inputs import as_list
 from sinklens.analyses.base.interventions.hooks import Hooks
 from sinklens.analyses.base.interventions.intervention import Intervention
 from sinklens.analyses.base.interventions.keys import BlindFiller, HideFiller, HideKeys, KeepWindow
-from sinklens.engine.runs import Changes
+from sinklens.engine.spans import Changes
 from sinklens.errors import SinklensError, check_choice, warn
 from sinklens.models.masks import NO_MASK, KeyMask
 from sinklens.models.model import Model

@@ -31,8 +31,8 @@ from sinklens.analyses.base.tasks import Job, Results, Task
 from sinklens.analyses.decode.analysis import decoding_obstacle
 from sinklens.analyses.swap.donors import Donor, choose_donors
 from sinklens.engine.passes import Observer, QueryBlock, run_pass
-from sinklens.engine.runs import Changes, Edit
 from sinklens.engine.sizing import pass_need
+from sinklens.engine.spans import Changes, Edit
 from sinklens.errors import SinklensError, Undefined
 from sinklens.models.backend import KEYS, V
 from sinklens.models.config import ModelConfig, patternless

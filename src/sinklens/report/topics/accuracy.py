@@ -5,7 +5,7 @@ import xarray as xr
 
 from sinklens.report.blocks import Table
 from sinklens.results.noise import compare_accuracy, has_noise_floor, one_letter_warning
-from sinklens.results.wording import condition_label, count, number, percent, points, quote
+from sinklens.results.wording import condition_label, count, number, p_cell, percent, points, quote
 
 
 def _noise_floor(change: pd.Series) -> str:
@@ -21,7 +21,7 @@ def changes_table(result: xr.Dataset, title: str) -> Table:
         [
             condition_label(change.condition),
             quote(change, points),
-            number(change.p_value),
+            p_cell(change.p_value),
             percent(change.flips),
             _noise_floor(change),
             number(100 * change.detectable) if change.detectable < 1 else "too few prompts",

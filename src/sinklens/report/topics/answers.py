@@ -17,7 +17,7 @@ from sinklens.results.means import estimate
 from sinklens.results.paired import paired_summary
 from sinklens.results.wording import (
     count,
-    number,
+    p_cell,
     percent,
     points,
     prompt_column,
@@ -82,12 +82,12 @@ def _protocol_blocks(protocol: xr.Dataset) -> list[Block]:
     changes = paired_summary(protocol["correct_change"], of_shares=True)
     cells = changes.assign(accuracy=protocol["correct"].mean("prompt"))
     by_cell = [
-        [*labels, percent(row["accuracy"]), quote(row, points), number(row["p_value"])]
+        [*labels, percent(row["accuracy"]), quote(row, points), p_cell(row["p_value"])]
         for labels, row in cells.to_dataframe(["filler", "place", "length"]).iterrows()
     ]
     of_logprob = _trends(protocol, "answer_logprob_trend")
     by_series = [
-        [*labels, quote(row, points), number(row["p_value"]), quote(of_logprob.loc[labels], signed)]
+        [*labels, quote(row, points), p_cell(row["p_value"]), quote(of_logprob.loc[labels], signed)]
         for labels, row in _trends(protocol, "correct_trend").iterrows()
     ]
     return [

@@ -12,7 +12,7 @@ from sinklens.report.topic import Topic
 from sinklens.results.findings.filler import is_found
 from sinklens.results.lookup import Results
 from sinklens.results.upgrade import as_current
-from sinklens.results.wording import count, number, percent, prompt_column
+from sinklens.results.wording import count, p_cell, percent, prompt_column
 
 _OUTSIDE_LABELS = {"question": "Q", "answer": "A"}
 _READERS = {
@@ -87,7 +87,7 @@ def _thresholds(decoded: xr.Dataset) -> Table:
         [
             *labels,
             *(percent(row[name]) for name in shares),
-            number(row["p_value"]),
+            p_cell(row["p_value"]),
             "yes" if row["found"] else "no",
         ]
         for labels, row in maps.to_dataframe(["intermediate", "reader"]).iterrows()

@@ -9,7 +9,7 @@ from sinklens.report.topic import HeadFact, Topic
 from sinklens.report.topics.described import described
 from sinklens.results.head_kinds import EFFECTS, KINDS, LEAST_SCORE, effects_table
 from sinklens.results.lookup import Results
-from sinklens.results.wording import number, quote
+from sinklens.results.wording import number, p_cell, quote
 
 
 def _blocks(results: Results, options: Options) -> list[Block]:
@@ -21,7 +21,7 @@ def _blocks(results: Results, options: Options) -> list[Block]:
             row["n_heads"],
             number(row["effect"]),
             quote(row),
-            number(row["p_value"]),
+            p_cell(row["p_value"]),
         ]
         for row in effects_table(results)
     ]

@@ -114,8 +114,6 @@ def _accuracy(
     plain, filled = (result[variable].sel(condition=run, drop=True) for run in ("plain", "filled"))
     if cause := floor_or_ceiling(plain, [filled], chance):
         verdict, note = "undecided", f"{note} {cause}"
-    if "own_prompts" in result.attrs:
-        note += f" The prompts are {result.attrs['own_prompts']}."
     raised = of_the_filler(
         result,
         change,

@@ -12,7 +12,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from sinklens.analyses.base.interventions.intervention import Intervention
-from sinklens.engine.runs import Edit
+from sinklens.engine.spans import Edit
 from sinklens.models.backend import RESID_POST, V
 from sinklens.models.model import Model
 

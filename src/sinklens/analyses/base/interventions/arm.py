@@ -16,7 +16,7 @@ from torch import Tensor, nn
 
 from sinklens.analyses.base.inputs import check_layers
 from sinklens.analyses.base.interventions.intervention import Intervention
-from sinklens.engine.runs import Edit
+from sinklens.engine.spans import Edit
 from sinklens.errors import SinklensError
 from sinklens.models.backend import ACT
 from sinklens.models.config import uncached_layers

@@ -9,7 +9,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from sinklens.analyses.base.interventions.intervention import Intervention
-from sinklens.engine.runs import Edit
+from sinklens.engine.spans import Edit
 from sinklens.errors import SinklensError, check_choice, explained
 from sinklens.models.model import Model
 

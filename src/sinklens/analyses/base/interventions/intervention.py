@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, fields
 from typing import Any, ClassVar
 
-from sinklens.engine.runs import Edit
+from sinklens.engine.spans import Edit
 from sinklens.models.masks import NO_MASK, KeyMask
 from sinklens.models.model import Model
 from sinklens.models.parts import ModelOrCheckpoint
