@@ -20,7 +20,7 @@ from sinklens.analyses.answers import (
     short_answer_obstacle,
 )
 from sinklens.analyses.base.declaration import Analysis
-from sinklens.analyses.base.grid import GRID_DIMS, Grid, GridSettings, make_grid
+from sinklens.analyses.base.grid import GRID_DIMS, Dose, Grid, GridSettings, make_grid
 from sinklens.analyses.base.inputs import as_list, check_pairs
 from sinklens.analyses.base.tasks import Job, Task
 from sinklens.engine.sizing import pass_need
@@ -84,7 +84,7 @@ def _make_grid(
     prompts = prompts if isinstance(prompts, Prompt | str) else list(prompts)
     # The plain run is always there, as length 0.
     lengths = [length for length in as_list(lengths) if length != 0]
-    cells = {}
+    cells: dict[Dose, list[Pair]] = {}
     for place in as_list(places) or [None]:
         check_choice("place", place, PLACES)
         options = _with_filler_at(place, pair_options)

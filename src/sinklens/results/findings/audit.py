@@ -60,7 +60,8 @@ _ABLATIONS = {
 
 def findings(results: Results) -> list[Finding]:
     """Return the audit's findings. Where it is an aside to a study, only the first is headline."""
-    shown, found = worth_showing(results), []
+    shown = worth_showing(results)
+    found: list[Finding] = []
     if "audit" in shown:
         found += _of_survey(shown["audit"])
     if "sink_neurons" in shown:
