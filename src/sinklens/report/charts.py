@@ -17,7 +17,7 @@ from sinklens.errors import SinklensError, check_choice
 from sinklens.report import style
 from sinklens.report.blocks import Chart
 from sinklens.results.lookup import is_users
-from sinklens.results.means import changes, estimate, without_own_baseline
+from sinklens.results.means import changes, estimate, is_defined, n_prompts, without_own_baseline
 from sinklens.results.wording import condition_label, count
 
 INTERVALS = "Bands or bars are 95% intervals over prompts."
@@ -145,7 +145,7 @@ class Bars(Plot):
 
     def words(self, result: xr.Dataset) -> tuple[str, str]:
         paired = _PAIRED if self.change else ""
-        prompts = count(n_known(result, self.y), "prompt")
+        prompts = count(n_prompts(result, self.y), "prompt")
         return self.name(result, self.change), f"{paired}Whiskers are 95% intervals over {prompts}."
 
 
@@ -191,15 +191,7 @@ class Map(Plot):
 
 def draw(result: xr.Dataset, *plots: Plot) -> list[Chart]:
     """Return a chart for each plot whose variable was measured."""
-    return [plot.chart(result) for plot in plots if n_known(result, plot.variable)]
-
-
-def n_known(result: xr.Dataset, variable: str) -> int:
-    """Return how many prompts have a value of `variable`, in the cell that has most."""
-    if variable not in result or not result[variable].size:
-        return 0
-    values = result[variable]
-    return int(values.count([name for name in values.dims if name == "prompt"]).max())
+    return [plot.chart(result) for plot in plots if is_defined(result, plot.variable)]
 
 
 def by_layer(result: xr.Dataset, variable: str) -> go.Figure:

@@ -8,6 +8,7 @@ from scipy.stats import spearmanr
 
 from sinklens.errors import SinklensError, check_choice
 from sinklens.results.lookup import Results, results_of
+from sinklens.results.means import is_defined
 from sinklens.results.statistics import mean_interval, pooled
 
 RATIOS = ("recovery", "projection")
@@ -31,19 +32,8 @@ def effect(result: xr.Dataset, variable: str) -> xr.Dataset:
     return pooled(result, variable)
 
 
-def is_defined(result: xr.Dataset, variable: str) -> bool:
-    return variable in result and bool(result[variable].notnull().any())
-
-
 def defined(result: xr.Dataset, variables: tuple[str, ...] = RATIOS + CHANGES) -> list[str]:
     return [variable for variable in variables if is_defined(result, variable)]
-
-
-def n_prompts(result: xr.Dataset, variable: str) -> int:
-    """Return the number of prompts on which the variable has any value."""
-    if variable not in result:
-        return 0
-    return int(result[variable].notnull().any(set(result[variable].dims) - {"prompt"}).sum())
 
 
 def is_estimate(result: xr.Dataset) -> bool:
@@ -93,6 +83,11 @@ def rank_correlation(heads: xr.Dataset) -> float:
     if not (np.ptp(exact) and np.ptp(estimated)):
         return np.nan
     return float(spearmanr(exact, estimated).statistic)
+
+
+def patched_heads(head_set: xr.Dataset) -> list[tuple[int, ...]]:
+    """Return the (layer, head) pairs of a set. An attribute stores them, as "0.3, 2.1"."""
+    return [tuple(map(int, name.split("."))) for name in head_set.attrs["heads"].split(", ")]
 
 
 def is_onward(result: xr.Dataset) -> bool:

@@ -13,6 +13,17 @@ from sinklens.results.variables import Interval, interval_of
 FALSE_DISCOVERY_RATE = 0.05
 
 
+def is_defined(result: xr.Dataset, variable: str) -> bool:
+    return variable in result and bool(result[variable].notnull().any())
+
+
+def n_prompts(result: xr.Dataset, variable: str) -> int:
+    """Return the number of prompts on which the variable has any value."""
+    if variable not in result:
+        return 0
+    return int(result[variable].notnull().any(set(result[variable].dims) - {"prompt"}).sum())
+
+
 def estimate(result: xr.Dataset, variable: str, over: tuple[str, ...] = ()) -> xr.Dataset:
     """`mean`, `ci_low` and `ci_high` over prompts, of each prompt's average `over` some dimensions.
 

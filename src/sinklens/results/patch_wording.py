@@ -2,7 +2,8 @@
 
 import xarray as xr
 
-from sinklens.results.effects import is_onward, n_prompts, sites_of
+from sinklens.results.effects import is_onward, sites_of
+from sinklens.results.means import n_prompts
 from sinklens.results.wording import count
 
 SITES = {

@@ -140,11 +140,7 @@ def quote(cell: xr.Dataset | pd.Series, form: Form = number) -> str:
 
 def is_clear(change: xr.Dataset) -> bool:
     """Return whether the interval and the exact test agree. A few outliers can fool either."""
-    return bool(change["p_value"] < LEVEL) and _leaves_out_zero(change)
-
-
-def _leaves_out_zero(change: xr.Dataset) -> bool:
-    return bool(change["ci_low"] > 0 or change["ci_high"] < 0)
+    return bool(change["p_value"] < LEVEL and (change["ci_low"] > 0 or change["ci_high"] < 0))
 
 
 def p_cell(p: float) -> str:

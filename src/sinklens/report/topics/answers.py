@@ -8,12 +8,12 @@ import xarray as xr
 from sinklens.report import style
 from sinklens.report.blocks import Block, Chart, Options, Table
 from sinklens.report.cells import prompt_cells
-from sinklens.report.charts import Bars, draw, line_chart, lines_of, n_known
+from sinklens.report.charts import Bars, draw, line_chart, lines_of
 from sinklens.report.selections import with_dimensions
 from sinklens.report.topic import PromptMeasure, Topic
 from sinklens.report.topics.accuracy import changes_table
 from sinklens.results.lookup import Results
-from sinklens.results.means import estimate
+from sinklens.results.means import estimate, n_prompts
 from sinklens.results.paired import paired_summary
 from sinklens.results.wording import (
     count,
@@ -72,7 +72,7 @@ def _trends(protocol: xr.Dataset, variable: str) -> pd.DataFrame:
 
 
 def _protocol_blocks(protocol: xr.Dataset) -> list[Block]:
-    prompts = count(n_known(protocol, "plain_correct"), "prompt")
+    prompts = count(n_prompts(protocol, "plain_correct"), "prompt")
     curves = Chart(
         "Accuracy by the filler's length and place",
         "Filler before the question cannot see it, so a gain there is no work on the question. "

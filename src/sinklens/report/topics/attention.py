@@ -16,7 +16,7 @@ from jaxtyping import Int
 from sinklens.errors import SinklensError
 from sinklens.report import style
 from sinklens.report.blocks import Chart, Heads, Options
-from sinklens.report.charts import Curve, Map, draw, n_known
+from sinklens.report.charts import Curve, Map, draw
 from sinklens.report.head.facts import examples_with, one_head, rounded
 from sinklens.report.heads import (
     NUMBERING,
@@ -33,6 +33,7 @@ from sinklens.report.topic import Head, HeadFigure, HeadMeasure, PromptMeasure, 
 from sinklens.report.viewer.patterns import Patterns, stored_patterns
 from sinklens.report.viewer.tokens import visible
 from sinklens.results.lookup import Results, results_of
+from sinklens.results.means import is_defined
 from sinklens.results.wording import (
     number,
     percent,
@@ -235,7 +236,7 @@ def _curve(
 def _opening(results: Results, options: Options) -> list[Chart]:
     attention = results["attention"]
     batches = head_batches(attention, "filler_mass", options.heads)
-    if not n_known(attention, "profile"):
+    if not is_defined(attention, "profile"):
         return []
     which = NUMBERING if options.heads else "These heads give the filler the most attention."
     figures = [profile(attention, heads, options.skip_first_token) for heads in batches]

@@ -10,13 +10,14 @@ from markupsafe import Markup
 from sinklens.errors import SinklensError
 from sinklens.report import style
 from sinklens.report.blocks import Block, Chart, Options, Table
-from sinklens.report.charts import Bars, draw, line_chart, lines_of, n_known
+from sinklens.report.charts import Bars, draw, line_chart, lines_of
 from sinklens.report.prompt.texts import has_prompt, shortened
 from sinklens.report.selections import with_dimensions
 from sinklens.report.topic import PromptMeasure, PromptPart, Topic
 from sinklens.report.topics.accuracy import changes_table
 from sinklens.results.findings.accuracy import cut_off
 from sinklens.results.lookup import Results
+from sinklens.results.means import is_defined, n_prompts
 from sinklens.results.statistics import pooled
 from sinklens.results.wording import (
     condition_label,
@@ -115,11 +116,11 @@ def _blocks(results: Results, options: Options) -> list[Block]:
             caption = (
                 f"The chance that k of a prompt's {n_samples} samples hold a right answer, by the "
                 "unbiased estimate. Bars are Wilson's 95% intervals over "
-                f"{count(n_known(behaviour, 'accuracy'), 'prompt')}."
+                f"{count(n_prompts(behaviour, 'accuracy'), 'prompt')}."
             )
             blocks.append(Chart("Pass at k", caption, pass_at_k(behaviour)))
         blocks.append(_table(behaviour))
-        if n_known(behaviour, "accuracy"):
+        if is_defined(behaviour, "accuracy"):
             blocks.append(changes_table(behaviour, "Changes in accuracy"))
     if (outputs := results.get("outputs")) is not None:
         blocks += draw(outputs, _LOGPROB) + draw(outputs.drop_sel(condition="plain"), _KL)
@@ -129,7 +130,7 @@ def _blocks(results: Results, options: Options) -> list[Block]:
 def _table(behaviour: xr.Dataset) -> Table:
     names = behaviour["condition"].values.tolist()
     cells = {"Condition": [condition_label(name) for name in names]}
-    n_graded = n_known(behaviour, "accuracy")
+    n_graded = n_prompts(behaviour, "accuracy")
     shares = {"Accuracy": pooled(behaviour, "accuracy")} if n_graded else {}
     shares["Cut off"] = cut_off(behaviour)
     caption = (

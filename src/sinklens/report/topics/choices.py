@@ -11,13 +11,13 @@ from markupsafe import Markup
 from sinklens.report import style
 from sinklens.report.blocks import Block, Chart, Options, Table
 from sinklens.report.cells import prompt_cells
-from sinklens.report.charts import Bars, draw, line_chart, lines_of, n_known
+from sinklens.report.charts import Bars, draw, line_chart, lines_of
 from sinklens.report.prompt.texts import has_prompt
 from sinklens.report.topic import PromptMeasure, PromptPart, Topic
 from sinklens.report.topics.accuracy import changes_table
 from sinklens.results.findings.accuracy import guessing
 from sinklens.results.lookup import Results
-from sinklens.results.means import estimate
+from sinklens.results.means import estimate, is_defined
 from sinklens.results.noise import one_letter_warning
 from sinklens.results.wording import (
     condition_label,
@@ -82,14 +82,14 @@ def _blocks(results: Results, options: Options) -> list[Block]:
         else "A shift towards one letter can pass for skill; rotating the choices tells them apart."
     )
     charts = draw(choices, *_ACCURACY_BARS)
-    if n_known(choices, "correct"):
+    if is_defined(choices, "correct"):
         charts[0].figure.add_hline(guessing(choices), line={"dash": "dot", "width": 1})
     warning = one_letter_warning(choices)
     blocks: list[Block] = [replace(chart, caption=chart.caption + warning) for chart in charts]
     blocks += draw(choices, _MASS_BARS)
     blocks.append(Chart("Each letter's share", orders, letter_shares(choices), half_width=True))
     means = {
-        key: estimate(choices, name) for key, name in _SHARES.items() if n_known(choices, name)
+        key: estimate(choices, name) for key, name in _SHARES.items() if is_defined(choices, name)
     }
     rows = []
     for name in choices["condition"].values.tolist():
@@ -101,7 +101,7 @@ def _blocks(results: Results, options: Options) -> list[Block]:
         f"format.{warning}"
     )
     blocks.append(Table("Choices by condition", caption, ["Condition", *means], rows))
-    if n_known(choices, "correct"):
+    if is_defined(choices, "correct"):
         blocks.append(changes_table(choices, "Changes in multiple-choice accuracy"))
     return [*blocks, _questions(choices)]
 

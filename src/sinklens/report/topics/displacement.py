@@ -16,7 +16,7 @@ from scipy.spatial import ConvexHull, QhullError
 from sinklens.errors import SinklensError
 from sinklens.report import style
 from sinklens.report.blocks import Block, Chart, Heads, Note, Options
-from sinklens.report.charts import Curve, Line, Map, draw, layer_lines, n_known
+from sinklens.report.charts import Curve, Line, Map, draw, layer_lines
 from sinklens.report.head.facts import examples_with, one_head, rounded
 from sinklens.report.heads import (
     NUMBERING,
@@ -31,7 +31,7 @@ from sinklens.report.topic import HeadFigure, HeadMeasure, PromptMeasure, Topic
 from sinklens.report.viewer.tokens import visible
 from sinklens.results.findings.attention import affine_errors
 from sinklens.results.lookup import Results
-from sinklens.results.means import estimate, without_own_baseline
+from sinklens.results.means import estimate, is_defined, without_own_baseline
 from sinklens.results.wording import (
     BASELINE_LABELS,
     CONTROL_LABELS,
@@ -87,7 +87,7 @@ def _blocks(results: Results, options: Options) -> list[Block]:
         by_layer += " A control near the red line moves it just as far; effects do not add."
     four = "The four terms of the displacement"
     notes = []
-    if n_known(shift, "plane") and not _has_plane(shift):
+    if is_defined(shift, "plane") and not _has_plane(shift):
         notes.append(Note("Too few tokens follow the filler to draw their outputs on a plane."))
     return [
         *notes,
@@ -220,7 +220,7 @@ def _outline(points: Float[np.ndarray, "query component"], condition: str) -> go
 
 def _has_plane(shift: xr.Dataset) -> bool:
     """A plane fits the outputs at very few tokens whatever they are, and so would show nothing."""
-    if not n_known(shift, "plane"):
+    if not is_defined(shift, "plane"):
         return False
     is_token = shift["plane"].notnull().any(set(shift["plane"].dims) - {"example", "query"})
     return bool((is_token.sum("query") >= _FEWEST_TOKENS).all())

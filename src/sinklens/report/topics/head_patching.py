@@ -16,13 +16,13 @@ from sinklens.results.effects import (
     RATIOS,
     defined,
     effect,
-    is_defined,
     is_estimate,
-    n_prompts,
+    patched_heads,
     same_patch,
     top_heads,
 )
 from sinklens.results.lookup import Results, results_of
+from sinklens.results.means import is_defined, n_prompts
 from sinklens.results.patch_wording import label, site_name
 from sinklens.results.statistics import pooled
 from sinklens.results.wording import count, quote
@@ -104,7 +104,7 @@ def head_sets_table(head_sets: list[xr.Dataset]) -> Table:
     variables = [*RATIOS, *(name for name in CHANGES if any(name in patch for patch in head_sets))]
     rows = [
         [
-            _head_list(patch.attrs["heads"]),
+            HeadsCell(patched_heads(patch), short=True, n_shown=_HEADS_NAMED),
             label(patch)
             + (", with positions" if patch.attrs["position_embedding"] == "patched" else ""),
             n_prompts(patch, "recovery"),
@@ -123,11 +123,6 @@ def head_sets_table(head_sets: list[xr.Dataset]) -> Table:
     return Table(
         "Sets of heads", caption, ["Heads", "Patch", "Prompts pooled", "Prompts run", *names], rows
     )
-
-
-def _head_list(heads: str) -> HeadsCell:
-    pairs = [tuple(map(int, name.split("."))) for name in heads.split(", ")]
-    return HeadsCell(pairs, short=True, n_shown=_HEADS_NAMED)
 
 
 def _cell(means: xr.Dataset) -> str:

@@ -23,12 +23,12 @@ from sinklens.results.effects import (
     by_method,
     defined,
     effect,
-    is_defined,
     is_estimate,
     random_heads,
     rank_correlation,
 )
 from sinklens.results.lookup import Results, results_of
+from sinklens.results.means import is_defined
 from sinklens.results.patch_wording import RUNS, SITES, label, prompts, undefined
 from sinklens.results.wording import count, number
 

@@ -5,9 +5,10 @@ import xarray as xr
 
 from sinklens.report import style
 from sinklens.report.blocks import Block, Chart, Note, Options, Table
-from sinklens.report.charts import Line, bar_chart, n_known
+from sinklens.report.charts import Line, bar_chart
 from sinklens.report.topic import Topic
 from sinklens.results.lookup import Results
+from sinklens.results.means import is_defined, n_prompts
 from sinklens.results.statistics import share_interval
 from sinklens.results.wording import count, percent, quote
 
@@ -42,12 +43,12 @@ def _by_donor(swapped: xr.Dataset) -> dict[str, xr.Dataset]:
 
 
 def _rate(swapped: xr.Dataset, name: str) -> str:
-    return quote(share_interval(swapped[name]), percent) if n_known(swapped, name) else "–"
+    return quote(share_interval(swapped[name]), percent) if is_defined(swapped, name) else "–"
 
 
 def _blocks(results: Results, options: Options) -> list[Block]:
     swapped = results["swap"]
-    n_swapped = n_known(swapped, "follows_donor")
+    n_swapped = n_prompts(swapped, "follows_donor")
     caption = (
         "In every layer, a prompt gets the filler's keys and values from a donor with another "
         f"answer. Whiskers are 95% intervals over {count(n_swapped, 'prompt')}."
@@ -60,7 +61,7 @@ def _blocks(results: Results, options: Options) -> list[Block]:
                 "and a filler at the same positions."
             )
         )
-    shown = {name: title for name, title in _BY_DONOR.items() if n_known(swapped, name)}
+    shown = {name: title for name, title in _BY_DONOR.items() if is_defined(swapped, name)}
     rows = [
         [kind, part.sizes["prompt"], *(_rate(part, name) for name in shown)]
         for kind, part in _by_donor(swapped).items()

@@ -8,12 +8,12 @@ from jaxtyping import Real
 from sinklens.errors import SinklensError, check_choice
 from sinklens.report import style
 from sinklens.report.blocks import Chart, Options
-from sinklens.report.charts import line_chart, lines_of, n_known
+from sinklens.report.charts import line_chart, lines_of
 from sinklens.report.selections import with_dimensions
 from sinklens.report.settings import provenance_rows
 from sinklens.report.topic import Topic
 from sinklens.results.lookup import Results
-from sinklens.results.means import dose_means
+from sinklens.results.means import dose_means, is_defined, n_prompts
 from sinklens.results.noise import one_letter_warning
 from sinklens.results.variables import Interval, interval_of
 from sinklens.results.wording import count, percent
@@ -115,13 +115,13 @@ def _blocks(results: Results, options: Options) -> list[Chart]:
         Chart(
             f"{_WORDS[name][0]} by {by}",
             f"{_WORDS[name][1]} {method} Bands or bars are 95% intervals over "
-            f"{count(n_known(sweep, name), 'prompt')}.{_flips(sweep, name)}",
+            f"{count(n_prompts(sweep, name), 'prompt')}.{_flips(sweep, name)}",
             (dose_response if by == "length" else revision_response)(sweep, name),
             half_width=sweep.sizes["place"] == 1,
             starts_row=number == 0,
         )
         for by, method in kinds
-        for number, name in enumerate(name for name in _WORDS if n_known(sweep, name))
+        for number, name in enumerate(name for name in _WORDS if is_defined(sweep, name))
     ]
 
 

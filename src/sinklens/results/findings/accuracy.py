@@ -8,7 +8,7 @@ import xarray as xr
 from sinklens.results.experiment import experiment_of
 from sinklens.results.findings.finding import Control, Estimate, Finding, Unit
 from sinklens.results.lookup import Results, results_of
-from sinklens.results.means import changes, estimate
+from sinklens.results.means import changes, estimate, is_defined
 from sinklens.results.noise import (
     compare_accuracy,
     floor_or_ceiling,
@@ -80,10 +80,6 @@ def guessing(choices: xr.Dataset) -> float:
 def cut_off(behaviour: xr.Dataset) -> xr.Dataset:
     """Return the share of generations that reached the token limit, under each condition."""
     return share_interval((1 - behaviour["finished"]).mean("sample"))
-
-
-def _is_known(result: xr.Dataset, variable: str) -> bool:
-    return variable in result and bool(result[variable].notnull().any())
 
 
 def _judged(change: xr.Dataset) -> tuple[str, str]:
@@ -167,7 +163,7 @@ def _behaviour(behaviour: xr.Dataset) -> list[Finding]:
         measure=f"with the filler, the share cut off by the {limit}",
         unit=Unit.SHARE,
     )
-    if not _is_known(behaviour, "accuracy"):
+    if not is_defined(behaviour, "accuracy"):
         note = "No prompt has a gold answer, so the generations are not graded."
         return [replace(unfinished, note=note)]
     if "unreadable" in behaviour:
@@ -190,7 +186,7 @@ def _behaviour(behaviour: xr.Dataset) -> list[Finding]:
 
 
 def _outputs(outputs: xr.Dataset) -> list[Finding]:
-    has_answers = _is_known(outputs, "answer_logprob")
+    has_answers = is_defined(outputs, "answer_logprob")
     moved = of_the_filler(
         outputs,
         estimate(outputs, "kl").drop_sel(condition="plain"),
@@ -202,7 +198,7 @@ def _outputs(outputs: xr.Dataset) -> list[Finding]:
         is_headline=not has_answers,
     )
     if not has_answers:
-        return [moved] if _is_known(outputs, "kl") else []
+        return [moved] if is_defined(outputs, "kl") else []
     change = changes(outputs, "answer_logprob")
     verdict, test = _judged(change.sel(condition="filled"))
     likelier = of_the_filler(
@@ -236,7 +232,7 @@ def _choices(choices: xr.Dataset) -> list[Finding]:
         unit=Unit.SHARE,
         note=f"The commonest prediction is {plain} without the filler and {filled} with it.",
     )
-    if not _is_known(choices, "correct"):
+    if not is_defined(choices, "correct"):
         return [letters]
     accuracy = _accuracy(
         choices,
@@ -261,7 +257,7 @@ def _sweep(sweep: xr.Dataset, is_only_answer: bool) -> list[Finding]:
     # The first filler, not the strongest: picking by the result would flatter it.
     sweep = sweep.isel(filler=0)
     filler = f"{count(lengths[-1], 'token')} of {sweep['filler'].item()}"
-    variables = [name for name in _SWEPT if _is_known(sweep, name)]
+    variables = [name for name in _SWEPT if is_defined(sweep, name)]
     found = []
     for place in sweep["place"].values.tolist():
         series = sweep.sel(place=place)

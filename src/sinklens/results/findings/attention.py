@@ -5,11 +5,10 @@ from functools import partial
 
 import xarray as xr
 
-from sinklens.results.effects import is_defined, n_prompts
 from sinklens.results.experiment import experiment_of
 from sinklens.results.findings.finding import Control, Estimate, Finding, Unit
 from sinklens.results.lookup import Results
-from sinklens.results.means import estimate, highest, overall
+from sinklens.results.means import estimate, highest, is_defined, n_prompts, overall
 from sinklens.results.wording import BASELINE_LABELS, count
 
 _CONTROLS = {"position": "the position shift", "other_filler": "the other filler", "prose": "prose"}

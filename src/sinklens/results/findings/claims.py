@@ -12,8 +12,10 @@ from scipy.stats import false_discovery_control
 
 from sinklens.errors import SinklensError
 from sinklens.results.experiment import Experiment, experiment_of
+from sinklens.results.findings.accuracy import guessing
 from sinklens.results.findings.finding import Control, Estimate, Finding, Unit
 from sinklens.results.lookup import is_result_of
+from sinklens.results.means import is_defined
 from sinklens.results.noise import (
     GAIN,
     compare_accuracy,
@@ -188,9 +190,7 @@ def _first_layer(results: Sequence[xr.Dataset], claim: Finding) -> Finding:
 
 def _answers(condition: str, results: Sequence[xr.Dataset], claim: Finding) -> Finding:
     def having(variable: str) -> Callable[[xr.Dataset], bool]:
-        return lambda result: (
-            condition in result["condition"] and bool(result[variable].notnull().any())
-        )
+        return lambda result: condition in result["condition"] and is_defined(result, variable)
 
     aside = ""
     if (outputs := _find(results, "outputs", having("answer_logprob"))) is not None:
@@ -229,8 +229,8 @@ def _doubt(result: xr.Dataset, condition: str) -> str:
         return f" The token limit cut off {cut_off:.0%} of the generations."
     plain, other = (_accuracy(result).sel(condition=run, drop=True) for run in ("plain", condition))
     if "finished" not in result:
-        guessing = float((1 / result["choice_logprob"].count("choice")).mean())
-        if not any(share_interval(run)["ci_low"] > guessing for run in (plain, other)):
+        chance = guessing(result)
+        if not any(share_interval(run)["ci_low"] > chance for run in (plain, other)):
             return " Neither run does clearly better than guessing, which is a floor."
     return f" {floor_or_ceiling(plain, [other])}".rstrip()
 

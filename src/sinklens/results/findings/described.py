@@ -6,9 +6,10 @@ from dataclasses import replace
 import xarray as xr
 
 from sinklens.results.experiment import experiment_of
+from sinklens.results.findings.attention import head_name
 from sinklens.results.findings.finding import Control, Estimate, Finding, Unit
 from sinklens.results.lookup import is_users
-from sinklens.results.means import changes, estimate, highest, overall
+from sinklens.results.means import changes, estimate, highest, is_defined, overall
 from sinklens.results.wording import condition_label
 
 _PAIRED = {"prompt", "condition"}
@@ -42,7 +43,7 @@ def _meant_to_show(result: xr.Dataset) -> list[str]:
 
 def measured(result: xr.Dataset) -> list[str]:
     """Return the variables to show that have a value."""
-    return [name for name in described(result) if result[name].notnull().any()]
+    return [name for name in described(result) if is_defined(result, name)]
 
 
 def left_out(result: xr.Dataset) -> dict[str, str]:
@@ -94,7 +95,7 @@ def _of_variable(result: xr.Dataset, name: str, blank: Finding) -> list[Finding]
     if "condition" not in values.dims and "head" in values.dims:
         top = highest(estimate(result, name))
         measure = f"the highest head's value{units}"
-        where = f"That is layer {top['layer'].item()}, head {top['head'].item()}."
+        where = f"That is {head_name(top)}."
         count = int(top["n_prompts"]) if "prompt" in values.dims else 0
         return [replace(blank, measure=measure, estimate=Estimate.of(top), count=count, note=where)]
     over = " and ".join(f"{dim}s" for dim in ("layer", "head") if dim in values.dims)

@@ -6,13 +6,13 @@ from functools import partial
 import xarray as xr
 
 from sinklens.results import head_types
-from sinklens.results.effects import is_defined, n_prompts
 from sinklens.results.experiment import experiment_of
 from sinklens.results.findings.attention import controls_in, head_name
 from sinklens.results.findings.finding import Control, Estimate, Finding, Unit
 from sinklens.results.head_kinds import EFFECTS, KINDS, LEAST_SCORE, effects_by_kind, effects_table
 from sinklens.results.labels import label_agreement
 from sinklens.results.lookup import Results
+from sinklens.results.means import is_defined, n_prompts
 from sinklens.results.paired import LEVEL
 from sinklens.results.responses import RESPONSE_TYPES
 from sinklens.results.wording import count, number, p_value, tally

@@ -7,12 +7,12 @@ from typing import Any
 import xarray as xr
 
 from sinklens.results import effects, patch_wording
-from sinklens.results.effects import effect, is_defined, is_estimate
+from sinklens.results.effects import effect, is_estimate
 from sinklens.results.experiment import experiment_of
 from sinklens.results.findings.attention import head_name
 from sinklens.results.findings.finding import Control, Estimate, Finding
 from sinklens.results.lookup import Results, results_of
-from sinklens.results.means import highest
+from sinklens.results.means import highest, is_defined, n_prompts
 from sinklens.results.wording import count, quote
 
 _PLACES = {"layer": "layer", "head": "head", "kv_head": "KV head", "segment": "segment"}
@@ -43,7 +43,7 @@ def findings(results: Results) -> list[Finding]:
 
 
 def _finding(patch: xr.Dataset, key: str, note: str, **fields: Any) -> Finding:
-    n_pooled = effects.n_prompts(patch, "recovery")
+    n_pooled = n_prompts(patch, "recovery")
     if 0 < n_pooled < patch.sizes["prompt"]:
         note += f" It is defined on {patch_wording.prompts(patch, 'recovery')}."
     is_at_filler = patch.attrs["analysis"] in ("filler_patching", "hiding")
@@ -170,7 +170,7 @@ def _random_heads(together: xr.Dataset, k: int) -> tuple[Control, ...]:
 
 
 def _head_set(head_set: xr.Dataset) -> Iterator[Finding]:
-    patched = count(len(head_set.attrs["heads"].split(", ")), "head")
+    patched = count(len(effects.patched_heads(head_set)), "head")
     if head_set.attrs["position_embedding"] == "patched":
         patched += " and the position embedding"
     yield _finding(
