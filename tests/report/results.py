@@ -3,6 +3,9 @@
 import numpy as np
 import xarray as xr
 
+from sinklens.report.caveats import caveats
+from sinklens.report.sections import by_analysis, findings_in
+
 CONDITIONS = ["plain", "filled"]
 CONTROLS = ["position", "other_filler", "prose"]
 TERMS = ["scale", "bias", "reweighting", "value"]
@@ -105,3 +108,9 @@ def _result(analysis, variables, layers, n_heads, controlled):
     for name, variable in result.data_vars.items():
         variable.attrs["long_name"] = name.replace("_", " ")
     return result.assign_coords(control=CONTROLS) if controlled else result
+
+
+def findings(*results):
+    """Return the caveats and findings of the report on these results, as sentences."""
+    named = by_analysis(results)
+    return caveats(named) + [str(finding) for finding in findings_in(named)]

@@ -8,8 +8,8 @@ import pytest
 from playwright.sync_api import expect
 
 from sinklens.report import figures
-from sinklens.report.blocks import Table
-from sinklens.report.index import Chart, Entry, write_index
+from sinklens.report.blocks import Chart, Table
+from sinklens.report.index import Entry, write_index
 from sinklens.report.page import write_report
 from sinklens.report.rendering import render
 from tests.report import claims_results as made

@@ -6,12 +6,11 @@ import xarray as xr
 from sinklens.errors import SinklensError, SinklensWarning
 from sinklens.report import figures
 from sinklens.report.page import write_report
-from sinklens.report.sections import findings
 from sinklens.report.selections import with_dimensions
 from sinklens.results.upgrade import as_current
 from tests.report.census_results import census_result, relations_result
 from tests.report.patching_results import heads_result, swap_result
-from tests.report.results import attention_result, displacement_result
+from tests.report.results import attention_result, displacement_result, findings
 
 
 @pytest.mark.parametrize("controls", [["position"], ["position", "prose"]])

@@ -14,7 +14,7 @@ from sinklens.results.findings.claims import judge_claims
 from sinklens.results.means import estimate
 from tests.report import claims_results as made
 from tests.report.census_results import census_result
-from tests.report.results import attention_result, displacement_result
+from tests.report.results import attention_result, displacement_result, findings
 
 CONDITIONS = ["plain", "filled", "<b>dots</b>", "no_bias"]
 
@@ -126,7 +126,7 @@ def test_layers_with_no_attention_break_no_chart_or_sentence(blank):
         if "head" in values.dims:
             values.loc[{"layer": blank}] = np.nan
     named = sections.by_analysis(results)
-    text = " ".join(sections.findings(*results) + headline(named))
+    text = " ".join(findings(*results) + headline(named))
     assert not re.search("nan|undefined", text)
     charts = charts_of(*results)
     sections.opening(named, Options())
@@ -158,7 +158,7 @@ def test_the_headline_says_what_was_run_what_it_did_and_how_sure_that_is():
 
 def test_sentences_agree_that_a_claim_does_not_apply():
     mlp = made.mlp_result().assign_attrs(first_mlp="sees its own token alone")
-    fixed, _ = sections.findings(mlp)
+    fixed, _ = findings(mlp)
     assert "does not apply" in fixed
     assert "1 does not apply" in headline(sections.by_analysis([mlp]))[-1]
 

@@ -9,11 +9,11 @@ from scipy.stats import binomtest
 
 from sinklens.errors import SinklensError
 from sinklens.report import figures
-from sinklens.report.index import Entry, findings, write_index
+from sinklens.report.index import Entry, write_index
 from sinklens.report.page import write_report
 from sinklens.results.upgrade import as_current
 from tests.report import claims_results as made
-from tests.report.results import HOSTILE
+from tests.report.results import HOSTILE, findings
 from tests.report.test_browser import downloaded_text, drawn
 
 

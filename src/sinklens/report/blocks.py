@@ -56,8 +56,6 @@ class Html:
     title: str
     caption: str
     markup: Markup
-    tabular: bool = False
-    """Whether it is numbered among the tables rather than the figures."""
 
 
 @dataclass(frozen=True)

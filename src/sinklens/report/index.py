@@ -8,25 +8,17 @@ from pathlib import Path
 import xarray as xr
 
 from sinklens.errors import SinklensError
-from sinklens.report.blocks import Block, Chart, Options
+from sinklens.report.blocks import Block, Options
 from sinklens.report.headline import Passage, across, overview
 from sinklens.report.privacy import shareable, shareable_reasons
 from sinklens.report.rendering import render
-from sinklens.report.sections import (
-    by_analysis,
-    findings,
-    findings_in,
-    side_by_side,
-    written_topics,
-)
+from sinklens.report.sections import by_analysis, findings_in, side_by_side, written_topics
 from sinklens.report.settings import short_name
 from sinklens.results.built import BUILT_MODELS
 from sinklens.results.files import check_page_replaceable, write_atomically
 from sinklens.results.findings.claims import claims_of
 from sinklens.results.findings.finding import Finding, by_experiment
 from sinklens.results.lookup import Results
-
-__all__ = ["Chart", "Entry", "findings", "write_index"]
 
 _BUILT = "Tiny models built to test the verdicts"
 

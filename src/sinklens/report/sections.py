@@ -15,7 +15,6 @@ import xarray as xr
 from sinklens.errors import SinklensError, unknown
 from sinklens.report import topics
 from sinklens.report.blocks import Chart, Options
-from sinklens.report.caveats import caveats
 from sinklens.report.privacy import shareable_result
 from sinklens.report.rendering import slug
 from sinklens.report.selections import with_dimensions
@@ -98,12 +97,6 @@ def side_by_side(runs: Sequence[tuple[str, Results]]) -> list[Chart]:
     """Return the figures that show several runs at once. Each run comes with its label."""
     drawers = [topic.side_by_side for topic in written_topics() if topic.side_by_side]
     return [chart for draw in drawers for chart in draw(runs)]
-
-
-def findings(*results: xr.Dataset) -> list[str]:
-    """Return the caveats and findings of the report on these results, as sentences."""
-    named = by_analysis(results)
-    return caveats(named) + [str(finding) for finding in findings_in(named)]
 
 
 def settings_rows(results: Results, extra: Mapping[str, object]) -> list[tuple[str, str]]:

@@ -58,11 +58,6 @@ def written(
 MISSING = written("–", nan)
 
 
-def prompt_column(result: xr.Dataset) -> str:
-    """Return the heading of a column of prompts: "Number" for those that an analysis made."""
-    return "Number" if "own_prompts" in result.attrs else "Prompt"
-
-
 def span(values: Sequence[float], form: Form) -> str:
     """Such as "2% to 5%", or one number where both ends read the same."""
     return " to ".join(dict.fromkeys([form(min(values)), form(max(values))]))

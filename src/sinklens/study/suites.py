@@ -13,9 +13,10 @@ from tqdm.auto import tqdm
 from sinklens.analyses import DEFAULT_ANALYSES
 from sinklens.errors import SinklensError, SinklensWarning, reason_for
 from sinklens.models.built import is_built, needs_training
+from sinklens.report.blocks import Chart
 from sinklens.report.compare import write_comparison
 from sinklens.report.figures import compare_profiles
-from sinklens.report.index import Chart, Entry, write_index
+from sinklens.report.index import Entry, write_index
 from sinklens.report.topics.attention import READING_PROFILES
 from sinklens.results.files import check_page_replaceable, is_page
 from sinklens.results.lookup import is_users

@@ -15,15 +15,7 @@ from sinklens.report.topics.accuracy import changes_table
 from sinklens.results.lookup import Results
 from sinklens.results.means import estimate, n_prompts
 from sinklens.results.paired import paired_summary
-from sinklens.results.wording import (
-    count,
-    p_cell,
-    percent,
-    points,
-    prompt_column,
-    quote,
-    signed,
-)
+from sinklens.results.wording import count, p_cell, percent, points, quote, signed
 
 _BARS = (
     Bars(
@@ -125,14 +117,7 @@ def _flipped(answers: xr.Dataset) -> Table:
         "Answers that the filler flips",
         "Every prompt that turns from wrong to right or back, with the first token of the model's "
         "answer in each run.",
-        [
-            prompt_column(answers),
-            "Question",
-            "Gold",
-            "With filler",
-            "Starts, without",
-            "Starts, with",
-        ],
+        ["Prompt", "Question", "Gold", "With filler", "Starts, without", "Starts, with"],
         [list(row) for row in zip(*columns, strict=True)],
     )
 

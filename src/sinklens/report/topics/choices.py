@@ -19,14 +19,7 @@ from sinklens.results.findings.accuracy import guessing
 from sinklens.results.lookup import Results
 from sinklens.results.means import estimate, is_defined
 from sinklens.results.noise import one_letter_warning
-from sinklens.results.wording import (
-    condition_label,
-    count,
-    percent,
-    points,
-    prompt_column,
-    quote,
-)
+from sinklens.results.wording import condition_label, count, percent, points, quote
 
 _FEWEST_ROWS, _MOST_ROWS, _QUESTION_CHARACTERS = 48, 300, 300
 _SHARES = {
@@ -121,7 +114,7 @@ def _questions(choices: xr.Dataset) -> Table:
         f"The filler changes the letter of {count(n_changed, 'question')}, which come first. "
         "Choices are in their given order."
     )
-    headings = [prompt_column(choices), "Question", "Gold", "Letter, plain", "Letter, filler"]
+    headings = ["Prompt", "Question", "Gold", "Letter, plain", "Letter, filler"]
     n_shown = min(max(n_changed, _FEWEST_ROWS), _MOST_ROWS)
     return Table("Each question", caption, headings, rows, n_shown)
 

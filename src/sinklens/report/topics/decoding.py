@@ -12,7 +12,7 @@ from sinklens.report.topic import Topic
 from sinklens.results.findings.filler import is_found
 from sinklens.results.lookup import Results
 from sinklens.results.upgrade import as_current
-from sinklens.results.wording import count, p_cell, percent, prompt_column
+from sinklens.results.wording import count, p_cell, percent
 
 _OUTSIDE_LABELS = {"question": "Q", "answer": "A"}
 _READERS = {
@@ -125,7 +125,7 @@ def _top_tokens(decoded: xr.Dataset) -> Table:
     return Table(
         "What stands out in each filler",
         caption,
-        [prompt_column(decoded), "Question", "Token", "Above its mean", "After layer"],
+        ["Prompt", "Question", "Token", "Above its mean", "After layer"],
         rows,
     )
 
