@@ -7,7 +7,7 @@ from jaxtyping import Float
 from scipy import stats
 
 from sinklens.errors import SinklensError, check_choice
-from sinklens.results.statistics import mean_interval, share_change_interval
+from sinklens.results.statistics import by_cell, by_prompt, mean_interval, share_change_interval
 from sinklens.results.upgrade import as_current
 from sinklens.results.variables import Interval, interval_of
 
@@ -42,22 +42,25 @@ def compare_conditions(result: xr.Dataset, variable: str, baseline: str = "plain
 
 def paired_summary(differences: xr.DataArray, of_shares: bool = False) -> xr.Dataset:
     """`mean_interval` of the differences, with `p_value` and `detectable`."""
-    summary = mean_interval(differences)
-    n = summary["n_prompts"].where(summary["n_prompts"] > 0)
-    total, squares = differences.sum("prompt"), (differences**2).sum("prompt")
-    variance = (squares - total**2 / n).clip(min=0) / (n - 1).where(n > 1)
-    summary["detectable"] = (_Z + _Z_POWER) * (variance / n) ** 0.5
+    summary = share_change_interval(differences) if of_shares else mean_interval(differences)
+    table, counted = by_prompt(differences), summary["n_prompts"].values.ravel()
+    n = np.where(counted > 0, counted, np.nan)
+    squares = np.nansum((table - np.nansum(table, 0) / n) ** 2, 0)
+    detectable = (_Z + _Z_POWER) * np.sqrt(squares / np.where(n > 1, n - 1, np.nan) / n)
     if of_shares:
-        summary.update(share_change_interval(differences))
-        summary["detectable"] = np.fmax(summary["detectable"], _FEWEST_CHANGES / n).clip(max=1)
-    summary["p_value"] = sign_test(differences).where(n > 0)
-    return summary
+        detectable = np.fmax(detectable, _FEWEST_CHANGES / n).clip(max=1)
+    p_values = np.where(counted > 0, _sign_test(table), np.nan)
+    return summary.assign(by_cell(differences, detectable=detectable, p_value=p_values).data_vars)
 
 
 def sign_test(differences: xr.DataArray) -> xr.DataArray:
     """Two-sided and exact. Prompts that do not change are left out."""
-    up, down = (differences > _ROUNDING).sum("prompt"), (differences < -_ROUNDING).sum("prompt")
-    return up.copy(data=np.minimum(2 * stats.binom.cdf(np.minimum(up, down), up + down, 0.5), 1))
+    return by_cell(differences, p_value=_sign_test(by_prompt(differences)))["p_value"]
+
+
+def _sign_test(differences: Float[np.ndarray, "prompt cell"]) -> Float[np.ndarray, " cell"]:
+    up, down = (differences > _ROUNDING).sum(0), (differences < -_ROUNDING).sum(0)
+    return np.minimum(2 * stats.binom.cdf(np.minimum(up, down), up + down, 0.5), 1)
 
 
 def _q_values(p_values: pd.Series) -> Float[np.ndarray, " cell"]:

@@ -1,5 +1,7 @@
 """Means over prompts, with Student's t intervals, or Wilson's for shares."""
 
+from math import prod
+
 import numpy as np
 import xarray as xr
 from jaxtyping import Float, Shaped
@@ -21,13 +23,12 @@ def mean_interval(
     sums. A single prompt has no interval (NaN).
     """
     _check_confidence(confidence)
-    values = values.transpose("prompt", ...)
-    table = _as_table(values)
+    table = by_prompt(values)
     is_known = ~np.isnan(table)
     table[~is_known] = 0
     weight = is_known
     if weights is not None:
-        weight = _as_table(weights.broadcast_like(values).transpose(*values.dims))
+        weight = by_prompt(weights.broadcast_like(values).transpose(*values.dims))
         weight[~is_known] = 0
 
     with np.errstate(invalid="ignore", divide="ignore"):
@@ -36,18 +37,8 @@ def mean_interval(
         n_effective = weight.sum(0) ** 2 / (weight * weight).sum(0)
         quantile = stdtrit(np.maximum(n_effective - 1, 1), (1 + confidence) / 2)
         margin = quantile * _jackknife_error(table - mean, weight)
-
-    columns = {
-        "mean": mean,
-        "ci_low": mean - margin,
-        "ci_high": mean + margin,
-        "n_prompts": is_known.sum(0),
-    }
-    cell = values.isel(prompt=0, drop=True)
-    return xr.Dataset(
-        {name: (cell.dims, column.reshape(cell.shape)) for name, column in columns.items()},
-        coords=cell.coords,
-    )
+    low, high = mean - margin, mean + margin
+    return by_cell(values, mean=mean, ci_low=low, ci_high=high, n_prompts=is_known.sum(0))
 
 
 def _jackknife_error(
@@ -71,29 +62,27 @@ def share_interval(shares: xr.DataArray, confidence: float = 0.95) -> xr.Dataset
     A prompt is one trial however many samples it has, since they are not independent.
     """
     _check_confidence(confidence)
-    shares, z = shares.astype(float).drop_attrs(), ndtri((1 + confidence) / 2)
-    n = shares.count("prompt")
-    mean = shares.sum("prompt") / n.where(n > 0)
+    table, z = by_prompt(shares), ndtri((1 + confidence) / 2)
+    n = (~np.isnan(table)).sum(0)
+    mean = np.nansum(table, 0) / np.where(n > 0, n, np.nan)
     centre = (n * mean + z**2 / 2) / (n + z**2)
     margin = z * (n * mean * (1 - mean) + z**2 / 4) ** 0.5 / (n + z**2)
-    low, high = (centre - margin).where(mean != 0, 0), (centre + margin).where(mean != 1, 1)
-    return xr.Dataset({"mean": mean, "ci_low": low, "ci_high": high, "n_prompts": n})
+    low, high = np.where(mean == 0, 0, centre - margin), np.where(mean == 1, 1, centre + margin)
+    return by_cell(shares, mean=mean, ci_low=low, ci_high=high, n_prompts=n)
 
 
 def share_change_interval(changes: xr.DataArray, confidence: float = 0.95) -> xr.Dataset:
     """As `mean_interval`, for paired changes in a share, with Bonett and Price's interval."""
     _check_confidence(confidence)
-    changes, counted = changes.astype(float).drop_attrs(), changes.count("prompt").drop_attrs()
-    n, total, squares = (
-        counted.where(counted > 0),
-        changes.sum("prompt"),
-        (changes**2).sum("prompt"),
-    )
+    table = by_prompt(changes)
+    counted = (~np.isnan(table)).sum(0)
+    n = np.where(counted > 0, counted, np.nan)
+    total, squares = np.nansum(table, 0), np.nansum(table**2, 0)
     # If no answer changes, Student's interval is [0, 0]. This adds a change each way.
     centre = total / (n + 2)
     margin = ndtri((1 + confidence) / 2) * (((squares + 2) / (n + 2) - centre**2) / (n + 2)) ** 0.5
     low, high = (centre - margin).clip(-1), (centre + margin).clip(max=1)
-    return xr.Dataset({"mean": total / n, "ci_low": low, "ci_high": high, "n_prompts": counted})
+    return by_cell(changes, mean=total / n, ci_low=low, ci_high=high, n_prompts=counted)
 
 
 def pooled(result: xr.Dataset, variable: str, confidence: float = 0.95) -> xr.Dataset:
@@ -126,5 +115,17 @@ def _check_confidence(confidence: float) -> None:
         raise SinklensError(f"confidence must lie between 0 and 1, such as 0.95; got {confidence}.")
 
 
-def _as_table(values: xr.DataArray) -> Float[np.ndarray, "prompt cell"]:
-    return values.to_numpy().astype(float).reshape(values.sizes["prompt"], -1)
+def by_prompt(values: xr.DataArray) -> Float[np.ndarray, "prompt cell"]:
+    """Return a copy with a row for each prompt. Arithmetic on it is far quicker than xarray's."""
+    rows = values.variable.transpose("prompt", ...).to_numpy().astype(float)
+    return rows.reshape(len(rows), prod(rows.shape[1:]))
+
+
+def by_cell(values: xr.DataArray, **columns: Shaped[np.ndarray, " cell"]) -> xr.Dataset:
+    """Return statistics of `by_prompt(values)`, labelled as the values are apart from prompts."""
+    sizes = {dim: size for dim, size in values.sizes.items() if dim != "prompt"}
+    dims, shape = tuple(sizes), tuple(sizes.values())
+    return xr.Dataset(
+        {name: (dims, column.reshape(shape)) for name, column in columns.items()},
+        coords=values.coords.to_dataset().drop_dims("prompt", errors="ignore").coords,
+    )
