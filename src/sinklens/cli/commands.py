@@ -99,11 +99,13 @@ def report(
 ) -> None:
     """Rebuild a run's report from its stored results, with no model. Its options are remembered."""
     from sinklens.cli.launching import say_headline
+    from sinklens.results.runs import load_run
     from sinklens.study.reporting import rebuild_report
 
     reading = {name: settings.pop(name, None) for name in ("encoding", "delimiter")}
-    page = rebuild_report(folder, settings, labels, **reading)
-    say_headline(folder)
+    results = load_run(folder)
+    page = rebuild_report(folder, results, settings, labels, **reading)
+    say_headline(folder, results)
     typer.echo(f"Report: {page}")
 
 
@@ -154,9 +156,10 @@ def labels(
 ) -> None:
     """Write a sheet of each head's mappings, to label them yourself."""
     from sinklens.results.labels import write_label_sheet
+    from sinklens.results.runs import load_run
     from sinklens.study.reporting import stored_census
 
-    write_label_sheet(out, stored_census(folder))
+    write_label_sheet(out, stored_census(folder, load_run(folder)))
     typer.echo(f"Fill in its type column, then: sinklens report {folder} --labels {out}")
 
 

@@ -12,6 +12,7 @@ from sinklens.study.ranks import Share, my_share
 from sinklens.study.settings.study import Study
 
 if TYPE_CHECKING:
+    from sinklens.results.lookup import Results
     from sinklens.study.planning.plan import Plan
 
 
@@ -100,10 +101,10 @@ def _run_one(study: Study, out: Path, share: Share, overwrite: bool) -> None:
     fail_if_partial(ending.failures)
 
 
-def say_headline(folder: Path) -> None:
+def say_headline(folder: Path, results: "Results | None" = None) -> None:
     from sinklens.study.reporting import run_headline
 
-    typer.echo("\n" + "\n\n".join(run_headline(folder)) + "\n")
+    typer.echo("\n" + "\n\n".join(run_headline(folder, results)) + "\n")
 
 
 def _run_several(studies: Mapping[str, Study], out: Path, overwrite: bool, jobs: int) -> None:

@@ -14,13 +14,13 @@ from sinklens.report.page import write_report
 from sinklens.report.sections import by_analysis
 from sinklens.results.files import is_page
 from sinklens.results.labels import apply_labels, with_labels
+from sinklens.results.lookup import Results
 from sinklens.results.manifest import Manifest
 from sinklens.results.runs import (
     COMPARISON,
     REPORT,
     SUCCESSOR,
     index_above,
-    load_run,
     read_manifest,
     read_results,
     read_run_prompts,
@@ -30,10 +30,13 @@ from sinklens.study.storage.successor import finish_replacing
 
 
 def rebuild_report(
-    folder: Path, looks: Mapping[str, Any], labels: Path | None = None, **reading: str | None
+    folder: Path,
+    results: Results,
+    looks: Mapping[str, Any],
+    labels: Path | None = None,
+    **reading: str | None,
 ) -> Path:
     """`looks` and `labels` are kept in the manifest, so later reports have them too."""
-    results = load_run(folder)
     with locked(folder, "manifest", wait=True):
         finish_replacing(folder)
         manifest = read_manifest(folder)
@@ -41,7 +44,7 @@ def rebuild_report(
         if str(labels) == "none":
             given.pop("labels", None)
         elif labels:
-            types = apply_labels(stored_census(folder), labels, **reading)["function_type"]
+            types = apply_labels(stored_census(folder, results), labels, **reading)["function_type"]
             rows = {str(row["layer"].item()): row.values.tolist() for row in types}
             given["labels"] = {"file": labels.name, "types": rows}
         page = write_run_report(folder, manifest, results)
@@ -49,13 +52,13 @@ def rebuild_report(
     return page
 
 
-def stored_census(folder: Path) -> xr.Dataset:
-    if (census := load_run(folder).get("census")) is None:
+def stored_census(folder: Path, results: Results) -> xr.Dataset:
+    if (census := results.get("census")) is None:
         raise SinklensError(f"The run in {folder} has no census. Run one with --analyses census.")
     return census
 
 
-def write_run_report(folder: Path, manifest: Manifest, results: Mapping[str, xr.Dataset]) -> Path:
+def write_run_report(folder: Path, manifest: Manifest, results: Results) -> Path:
     shown, looks = as_shown(manifest, results)
     settings = manifest["settings"]
     return write_report(
@@ -82,17 +85,15 @@ def _links(folder: Path) -> dict[str, str]:
     return {label: Path(os.path.relpath(page, here)).as_posix() for label, page in pages.items()}
 
 
-def run_headline(folder: Path) -> list[str]:
-    """Return the sentences that open a finished run's report."""
+def run_headline(folder: Path, results: Results | None = None) -> list[str]:
+    """Return the sentences that open a finished run's report. It reads any `results` not given."""
     manifest = read_manifest(folder)
-    shown, _ = as_shown(manifest, read_results(folder, manifest))
+    shown, _ = as_shown(manifest, results or read_results(folder, manifest))
     missing = manifest["failures"] | manifest["undefined"]
     return headline(by_analysis(shown), missing)
 
 
-def as_shown(
-    manifest: Manifest, results: Mapping[str, xr.Dataset]
-) -> tuple[list[xr.Dataset], dict[str, Any]]:
+def as_shown(manifest: Manifest, results: Results) -> tuple[list[xr.Dataset], dict[str, Any]]:
     """Return the results with any labels of the user's, and the options of their figures."""
     given, results = manifest["settings"] | manifest.get("report", {}), dict(results)
     if "labels" in given and "census" in results:
