@@ -168,3 +168,12 @@ def test_a_run_that_sees_no_filler_has_no_line_for_it_whatever_its_name():
     sinks["filler_weighted_mass"][:, [0, 2]] = 0
     figure = figures.sinks_by_layer(sinks, "filler_value_drain")
     assert {trace.legendgroup for trace in figure.data} == {"filler"}
+
+
+def test_the_census_is_a_headline_only_where_there_is_no_other():
+    def headlines(*results):
+        found = sections.findings_in(sections.by_analysis(results))
+        return [finding.key for finding in found if finding.is_headline]
+
+    assert headlines(census_result()) == ["heads_with_a_pattern"]
+    assert headlines(census_result(), attention_result()) == ["filler_mass"]

@@ -7,6 +7,7 @@ attributes alone.
 import pkgutil
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from functools import cache
 from importlib import import_module
 
@@ -29,6 +30,9 @@ from sinklens.results.means import without_own_baseline
 from sinklens.results.no_filler import without_filler
 from sinklens.results.upgrade import as_current
 from sinklens.results.variables import Question
+
+# The census and the trace give headlines only to a run that has no others.
+_ASIDES = ("head-types", "sinks-traced")
 
 
 @cache
@@ -75,6 +79,11 @@ def findings_in(results: Results) -> list[Finding]:
     for title, names in _unwritten(results).items():
         for name in names:
             found += described_findings(results[name], slug(title))
+    if any(finding.is_headline and finding.evidence not in _ASIDES for finding in found):
+        found = [
+            replace(finding, is_headline=False) if finding.evidence in _ASIDES else finding
+            for finding in found
+        ]
     return in_topic_order(found)
 
 

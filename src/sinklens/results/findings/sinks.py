@@ -26,7 +26,7 @@ _SECONDARY = 0.9
 def findings(results: Results) -> list[Finding]:
     found = [finding for sinks in results_of(results, "sinks") for finding in _of_sinks(sinks)]
     for trace in results_of(results, "trace"):
-        found += _of_trace(trace, is_alone=len(results) == 1)
+        found += _of_trace(trace)
     return found
 
 
@@ -66,7 +66,7 @@ def _of_sinks(sinks: xr.Dataset) -> Iterator[Finding]:
     )
 
 
-def _of_trace(trace: xr.Dataset, is_alone: bool) -> Iterator[Finding]:
+def _of_trace(trace: xr.Dataset) -> Iterator[Finding]:
     finding = partial(Finding, experiment=experiment_of(trace), evidence="sinks-traced")
     making = partial(finding, key="traced", question="What makes the new sinks?", is_headline=True)
     if not (n_sinks := trace.sizes["sink"]):
@@ -99,7 +99,7 @@ def _of_trace(trace: xr.Dataset, is_alone: bool) -> Iterator[Finding]:
         note=f"On average {number(float(trace['n_shared'].mean()))} of those are among the first "
         f"token's, and {int((trace['cosine'] > _SECONDARY).sum())} of the {n_sinks} sinks point "
         f"its way, with a cosine above {_SECONDARY}.",
-        is_headline=is_alone,
+        is_headline=True,
     )
     recovered = output_recovered(trace)
     top, random = (Estimate.of(recovered.sel(patch=patch)) for patch in ("patched", "random"))
@@ -112,7 +112,7 @@ def _of_trace(trace: xr.Dataset, is_alone: bool) -> Iterator[Finding]:
         unit=Unit.SHARE,
         count=n_having,
         controls=(Control("random neurons", random),),
-        is_headline=is_alone,
+        is_headline=True,
     )
     yield first_token_finding(trace, "first_token_neurons", "sinks-traced")
 
