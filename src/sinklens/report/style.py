@@ -20,6 +20,8 @@ BLUE, RED, GREEN, ORANGE, PINK, SKY = PALETTE = (
 )
 INK, GREY, PALE = "#1F2933", "#6B7280", "#E9ECEF"
 
+# Pink is left to prose, as in the figures of the controls.
+FILLER_COLOURS = (RED, SKY, ORANGE, GREEN, INK)
 CONDITION_COLOURS = {"plain": BLUE, "filled": RED}
 CONDITION_LABELS = {"plain": "plain", "filled": "filler"}
 # Dashes, or the markers that stand for them, tell lines apart in greyscale.

@@ -84,9 +84,9 @@ def highest_peak(sinks: xr.Dataset) -> xr.Dataset:
     return highest(estimate(sinks.sel(condition="plain"), "peak_activation"))
 
 
-def peak_site(sinks: xr.Dataset, condition: str, layer: int) -> str:
+def peak_site(sinks: xr.Dataset, condition: str, layer: int, with_count: bool = True) -> str:
     """Name the commonest site over prompts, since a mean of dimensions would mean nothing."""
     peaks = sinks[["peak_dimension", "peak_position"]].sel(condition=condition, layer=layer)
     (dimension, position), n_there = commonest(*peaks.values())
-    total = sinks.sizes["prompt"]
-    return f"dimension {dimension}, position {position}, in {n_there:,} of {total:,} prompts"
+    site = f"dimension {dimension}, position {position}"
+    return f"{site}, in {n_there:,} of {sinks.sizes['prompt']:,} prompts" if with_count else site

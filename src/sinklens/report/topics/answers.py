@@ -36,7 +36,6 @@ _BARS = (
         caption="This can move where accuracy does not.",
     ),
 )
-_COLOURS = (style.RED, style.SKY, style.ORANGE, style.GREEN, style.INK)
 
 
 def protocol_curves(protocol: xr.Dataset) -> go.Figure:
@@ -49,7 +48,9 @@ def protocol_curves(protocol: xr.Dataset) -> go.Figure:
     positions = np.log1p(lengths)
     means = estimate(correct.to_dataset(name="correct"), "correct").assign_coords(length=positions)
     panels = {
-        f"{place.capitalize()} the question": lines_of(means.sel(place=place), "filler", _COLOURS)
+        f"{place.capitalize()} the question": lines_of(
+            means.sel(place=place), "filler", style.FILLER_COLOURS
+        )
         for place in means["place"].values.tolist()
     }
     axis = style.ticks(lengths.tolist())

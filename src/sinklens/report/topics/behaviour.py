@@ -99,7 +99,7 @@ def pass_at_k(behaviour: xr.Dataset) -> go.Figure:
 
 def _graded(result: xr.Dataset, variable: str) -> xr.Dataset:
     result = with_dimensions(result)
-    if variable not in result or result[variable].isnull().all():
+    if not is_defined(result, variable):
         raise SinklensError(
             f"This {result.attrs['analysis']} result has no {variable}. Accuracy and pass@k come "
             "from measure_behaviour, and log-probabilities from measure_outputs, on prompts with "

@@ -16,6 +16,7 @@ from sinklens.report.style import RESPONSE_LOOKS
 from sinklens.report.topic import HeadFact, Topic
 from sinklens.results.head_types import types_of
 from sinklens.results.lookup import Results
+from sinklens.results.means import is_defined
 from sinklens.results.wording import count
 
 
@@ -50,7 +51,7 @@ def stability_map(responses: xr.Dataset, prose: bool = False) -> go.Figure:
 def _blocks(results: Results, options: Options) -> list[Chart]:
     responses = results["responses"]
     limits, has_prose = responses.attrs, "prose_response_type" in responses
-    has_stability = bool(responses["stability"].notnull().any())
+    has_stability = is_defined(responses, "stability")
     caption = (
         "This taxonomy is sinklens's own, with empirical thresholds. With r the head's attention "
         "to the filler over that of uniform attention, the first rule that holds decides: absorb, "

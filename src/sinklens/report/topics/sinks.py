@@ -102,7 +102,7 @@ def peak_activation(sinks: xr.Dataset) -> go.Figure:
     peak = highest_peak(sinks)
     layer, size = int(peak["layer"]), float(peak["mean"])
     third = 3 * (layer - layers[0]) // (layers[-1] - layers[0] + 1)
-    text = peak_site(sinks, "plain", layer).partition(", in ")[0]
+    text = peak_site(sinks, "plain", layer, with_count=False)
     arrow = {"ax": 0, "ay": -22, "arrowwidth": 1, "xanchor": ("left", "center", "right")[third]}
     figure.add_annotation(x=layer, y=log10(size), text=text, **arrow)
     return figure.update_yaxes(type="log", tickformat=",~r", dtick="D2", zeroline=False)

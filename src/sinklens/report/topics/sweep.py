@@ -37,8 +37,6 @@ _WORDS = {
     "filler_mass": ("Filler mass", "Its share of later tokens' attention, over all heads."),
     "relative_norm": ("Displacement", "How far outputs move at the last token, over all heads."),
 }
-# Pink is left to prose, as in the figures of the controls.
-_COLOURS = (style.RED, style.SKY, style.ORANGE, style.GREEN, style.INK)
 
 
 def dose_response(
@@ -82,7 +80,7 @@ def _panels(
     check_choice("variable", variable, [name for name in _WORDS if name in sweep])
     means = dose_means(sweep, variable).assign_coords({along: positions})
     panels = {
-        f"Place: {place}": lines_of(means.sel(place=place), "filler", _COLOURS)
+        f"Place: {place}": lines_of(means.sel(place=place), "filler", style.FILLER_COLOURS)
         for place in means["place"].values.tolist()
     }
     axis = style.ticks(sweep[along].values.tolist())
