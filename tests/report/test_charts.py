@@ -14,7 +14,7 @@ from sinklens.results.findings.claims import judge_claims
 from sinklens.results.means import estimate
 from tests.report import claims_results as made
 from tests.report.census_results import census_result
-from tests.report.results import attention_result, displacement_result
+from tests.report.results import attention_result, displacement_result, findings
 
 CONDITIONS = ["plain", "filled", "<b>dots</b>", "no_bias"]
 
@@ -126,7 +126,7 @@ def test_layers_with_no_attention_break_no_chart_or_sentence(blank):
         if "head" in values.dims:
             values.loc[{"layer": blank}] = np.nan
     named = sections.by_analysis(results)
-    text = " ".join(sections.findings(*results) + headline(named))
+    text = " ".join(findings(*results) + headline(named))
     assert not re.search("nan|undefined", text)
     charts = charts_of(*results)
     sections.opening(named, Options())
@@ -158,7 +158,7 @@ def test_the_headline_says_what_was_run_what_it_did_and_how_sure_that_is():
 
 def test_sentences_agree_that_a_claim_does_not_apply():
     mlp = made.mlp_result().assign_attrs(first_mlp="sees its own token alone")
-    fixed, _ = sections.findings(mlp)
+    fixed, _ = findings(mlp)
     assert "does not apply" in fixed
     assert "1 does not apply" in headline(sections.by_analysis([mlp]))[-1]
 
@@ -168,3 +168,12 @@ def test_a_run_that_sees_no_filler_has_no_line_for_it_whatever_its_name():
     sinks["filler_weighted_mass"][:, [0, 2]] = 0
     figure = figures.sinks_by_layer(sinks, "filler_value_drain")
     assert {trace.legendgroup for trace in figure.data} == {"filler"}
+
+
+def test_the_census_is_a_headline_only_where_there_is_no_other():
+    def headlines(*results):
+        found = sections.findings_in(sections.by_analysis(results))
+        return [finding.key for finding in found if finding.is_headline]
+
+    assert headlines(census_result()) == ["heads_with_a_pattern"]
+    assert headlines(census_result(), attention_result()) == ["filler_mass"]

@@ -7,6 +7,7 @@ attributes alone.
 import pkgutil
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from functools import cache
 from importlib import import_module
 
@@ -15,7 +16,6 @@ import xarray as xr
 from sinklens.errors import SinklensError, unknown
 from sinklens.report import topics
 from sinklens.report.blocks import Chart, Options
-from sinklens.report.caveats import caveats
 from sinklens.report.privacy import shareable_result
 from sinklens.report.rendering import slug
 from sinklens.report.selections import with_dimensions
@@ -30,6 +30,9 @@ from sinklens.results.means import without_own_baseline
 from sinklens.results.no_filler import without_filler
 from sinklens.results.upgrade import as_current
 from sinklens.results.variables import Question
+
+# The census and the trace give headlines only to a run that has no others.
+_ASIDES = ("head-types", "sinks-traced")
 
 
 @cache
@@ -76,6 +79,11 @@ def findings_in(results: Results) -> list[Finding]:
     for title, names in _unwritten(results).items():
         for name in names:
             found += described_findings(results[name], slug(title))
+    if any(finding.is_headline and finding.evidence not in _ASIDES for finding in found):
+        found = [
+            replace(finding, is_headline=False) if finding.evidence in _ASIDES else finding
+            for finding in found
+        ]
     return in_topic_order(found)
 
 
@@ -98,12 +106,6 @@ def side_by_side(runs: Sequence[tuple[str, Results]]) -> list[Chart]:
     """Return the figures that show several runs at once. Each run comes with its label."""
     drawers = [topic.side_by_side for topic in written_topics() if topic.side_by_side]
     return [chart for draw in drawers for chart in draw(runs)]
-
-
-def findings(*results: xr.Dataset) -> list[str]:
-    """Return the caveats and findings of the report on these results, as sentences."""
-    named = by_analysis(results)
-    return caveats(named) + [str(finding) for finding in findings_in(named)]
 
 
 def settings_rows(results: Results, extra: Mapping[str, object]) -> list[tuple[str, str]]:

@@ -58,11 +58,6 @@ def written(
 MISSING = written("–", nan)
 
 
-def prompt_column(result: xr.Dataset) -> str:
-    """Return the heading of a column of prompts: "Number" for those that an analysis made."""
-    return "Number" if "own_prompts" in result.attrs else "Prompt"
-
-
 def span(values: Sequence[float], form: Form) -> str:
     """Such as "2% to 5%", or one number where both ends read the same."""
     return " to ".join(dict.fromkeys([form(min(values)), form(max(values))]))
@@ -140,11 +135,7 @@ def quote(cell: xr.Dataset | pd.Series, form: Form = number) -> str:
 
 def is_clear(change: xr.Dataset) -> bool:
     """Return whether the interval and the exact test agree. A few outliers can fool either."""
-    return bool(change["p_value"] < LEVEL) and _leaves_out_zero(change)
-
-
-def _leaves_out_zero(change: xr.Dataset) -> bool:
-    return bool(change["ci_low"] > 0 or change["ci_high"] < 0)
+    return bool(change["p_value"] < LEVEL and (change["ci_low"] > 0 or change["ci_high"] < 0))
 
 
 def p_cell(p: float) -> str:

@@ -8,22 +8,14 @@ import xarray as xr
 from sinklens.report import style
 from sinklens.report.blocks import Block, Chart, Options, Table
 from sinklens.report.cells import prompt_cells
-from sinklens.report.charts import Bars, draw, line_chart, lines_of, n_known
+from sinklens.report.charts import Bars, draw, line_chart, lines_of
 from sinklens.report.selections import with_dimensions
 from sinklens.report.topic import PromptMeasure, Topic
 from sinklens.report.topics.accuracy import changes_table
 from sinklens.results.lookup import Results
-from sinklens.results.means import estimate
+from sinklens.results.means import estimate, n_prompts
 from sinklens.results.paired import paired_summary
-from sinklens.results.wording import (
-    count,
-    p_cell,
-    percent,
-    points,
-    prompt_column,
-    quote,
-    signed,
-)
+from sinklens.results.wording import count, p_cell, percent, points, quote, signed
 
 _BARS = (
     Bars(
@@ -44,7 +36,6 @@ _BARS = (
         caption="This can move where accuracy does not.",
     ),
 )
-_COLOURS = (style.RED, style.SKY, style.ORANGE, style.GREEN, style.INK)
 
 
 def protocol_curves(protocol: xr.Dataset) -> go.Figure:
@@ -57,7 +48,9 @@ def protocol_curves(protocol: xr.Dataset) -> go.Figure:
     positions = np.log1p(lengths)
     means = estimate(correct.to_dataset(name="correct"), "correct").assign_coords(length=positions)
     panels = {
-        f"{place.capitalize()} the question": lines_of(means.sel(place=place), "filler", _COLOURS)
+        f"{place.capitalize()} the question": lines_of(
+            means.sel(place=place), "filler", style.FILLER_COLOURS
+        )
         for place in means["place"].values.tolist()
     }
     axis = style.ticks(lengths.tolist())
@@ -72,7 +65,7 @@ def _trends(protocol: xr.Dataset, variable: str) -> pd.DataFrame:
 
 
 def _protocol_blocks(protocol: xr.Dataset) -> list[Block]:
-    prompts = count(n_known(protocol, "plain_correct"), "prompt")
+    prompts = count(n_prompts(protocol, "plain_correct"), "prompt")
     curves = Chart(
         "Accuracy by the filler's length and place",
         "Filler before the question cannot see it, so a gain there is no work on the question. "
@@ -125,14 +118,7 @@ def _flipped(answers: xr.Dataset) -> Table:
         "Answers that the filler flips",
         "Every prompt that turns from wrong to right or back, with the first token of the model's "
         "answer in each run.",
-        [
-            prompt_column(answers),
-            "Question",
-            "Gold",
-            "With filler",
-            "Starts, without",
-            "Starts, with",
-        ],
+        ["Prompt", "Question", "Gold", "With filler", "Starts, without", "Starts, with"],
         [list(row) for row in zip(*columns, strict=True)],
     )
 
