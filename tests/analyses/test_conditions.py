@@ -11,6 +11,7 @@ import torch.nn.functional as F
 import xarray as xr
 
 import sinklens as sl
+from sinklens.results.findings.subjects import findings_of
 from tests.oracles import masked_logits
 
 WINDOWED = [[True, False], [False, False], [True, True]]
@@ -57,15 +58,53 @@ def test_heads_may_be_a_list_an_array_a_tensor_or_labelled():
     assert len({sl.keep_window(8, heads=heads) for heads in forms}) == 1
 
 
+def test_labelled_heads_are_read_by_their_coordinates():
+    labelled = xr.DataArray(WINDOWED, {"layer": range(3), "head": range(2)})
+    assert sl.keep_window(8, heads=labelled[::-1, ::-1].T) == sl.keep_window(8, heads=WINDOWED)
+    for wrong in (labelled.assign_coords(layer=[1, 2, 3]), labelled.assign_coords(head=[0, 0])):
+        with pytest.raises(sl.SinklensError, match="must hold each of 0 to"):
+            sl.keep_window(8, heads=wrong)
+
+
+def test_a_users_condition_is_no_control_of_the_filler(llama):
+    controls = [sl.keep_window(2, name="half"), "position"]
+    measures = {"outputs": sl.measure_outputs, "attention": sl.measure_attention}
+    measures["sinks"] = sl.measure_sinks
+    results = {
+        name: measure(llama.model, llama.pairs, controls=controls)
+        for name, measure in measures.items()
+    }
+    found = {finding.key: finding for finding in findings_of(results)}
+    assert all(control.name != "half" for one in found.values() for control in one.controls)
+    assert "position shift" in [control.name for control in found["kl"].controls]
+    assert f" of {len(llama.pairs)} prompts" in found["new_sinks"].reason
+
+
+def test_text_without_filler_cannot_be_combined_with_one(llama):
+    windows = sl.make_windows(llama.model, n_tokens=16, limit=2)
+    with pytest.raises(sl.SinklensError, match="has no filler"):
+        sl.measure_loss(llama.model, windows, [sl.combine("filled", sl.keep_window(4))])
+
+
+def test_a_window_that_holds_every_prompt_warns(llama):
+    longest = max(len(pair.plain_ids) for pair in llama.pairs)
+    with pytest.warns(Warning, match="hides nothing") as caught:
+        sl.measure_loss(llama.model, llama.pairs, map(sl.keep_window, (longest, longest - 1)))
+    assert sum("hides nothing" in str(warning.message) for warning in caught) == 1
+
+
 @pytest.mark.parametrize(
     ("make", "message"),
     [
         (lambda: sl.keep_window(8, heads=[[0, 1], [2, 0]]), "must be booleans"),
         (lambda: sl.keep_window(8, heads=[True, False]), "a row for each layer"),
-        (lambda: sl.keep_window(8, heads=np.ones((3, 4), bool)), r"KV head\) are \(3, 2\)"),
+        (
+            lambda: sl.keep_window(8, heads=np.ones((3, 4), bool)),
+            r"KV head\) are \(3, 2\)\. Change",
+        ),
         (lambda: sl.combine("filled", "prose"), "different fillers"),
         (lambda: sl.combine(sl.keep_window(8), name="plain"), "cannot be named"),
-        (lambda: sl.combine([sl.keep_window(8)]), "condition to combine"),
+        (lambda: sl.combine([sl.keep_window(8)]), "Unpack the list"),
     ],
 )
 def test_a_bad_condition_names_its_fix(llama, make, message):

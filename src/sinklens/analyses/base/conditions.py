@@ -79,6 +79,9 @@ class Condition:
         """Say why it cannot be run for this model and these pairs, or return None."""
         if not self.is_spelled_in(pairs):
             return "its tokenizer has no tokens for that control's text"
+        takes_filler = self.tokens_of not in (None, "plain") and not self.is_built_in
+        if takes_filler and not any(pair.fillers["filled"] for pair in pairs):
+            return f'it is combined with "{self.tokens_of}", and this text has no filler'
         if self.filler is None:
             # An intervention on positions is judged on this condition's own tokens.
             tokens = self.tokens_of or "plain"
@@ -91,6 +94,13 @@ class Condition:
         if self.filler or self.tokens_of or not self.interventions:
             return False
         return all(intervention.changes_nothing(model) for intervention in self.interventions)
+
+    def has_idle_window(self, n_tokens: int) -> bool:
+        """Whether it has a window that holds every key of a prompt of this length."""
+        return any(
+            isinstance(window, KeepWindow) and window.n_keys + window.first >= n_tokens
+            for window in self.interventions
+        )
 
     def prepare(self, model: Any, pairs: Sequence[Pair]) -> list[Pair]:
         """Return the pairs, with this condition's tokens beside their others."""
@@ -198,7 +208,7 @@ def keep_window(
         first: How many of the sequence's first keys it sees as well.
         name: The condition's label.
         heads: Booleans over [layer, KV head], which are True where the head is windowed. The others
-            see every key. By default, all are windowed.
+            see every key. By default, all are windowed. A DataArray is read by its coordinates.
     """
     n_keys, first = whole_number("A window's size", n_keys, 1), whole_number("first", first, 0)
     default_name = f"window_{n_keys}" + (f"_first_{first}" if first else "")
@@ -211,6 +221,13 @@ def keep_window(
 def _by_layer_and_head(heads: Any) -> tuple[tuple[bool, ...], ...]:
     if "layer" in getattr(heads, "dims", ()):
         heads = heads.transpose("layer", ...)
+    for dim, labels in dict(getattr(heads, "indexes", {})).items():
+        if set(labels) != set(range(len(labels))):
+            raise SinklensError(
+                f"The {dim} coordinate of heads must hold each of 0 to {len(labels) - 1}; got "
+                f"{list(labels)}. Give every layer and KV head, False where it is not windowed."
+            )
+        heads = heads.sortby(dim)
     table = np.array(as_list(heads), dtype=object)
     if table.ndim != 2 or not table.size or not all(type(cell) is bool for cell in table.flat):
         raise SinklensError(
@@ -240,6 +257,8 @@ def combine(*conditions: Condition | Intervention | str, name: str | None = None
             parts.append(Condition(given.kind, interventions=[given], tokens_of="plain"))
         elif isinstance(given, Condition):
             parts.append(given)
+        elif isinstance(given, list | tuple):
+            raise SinklensError("Unpack the list of conditions, as in combine(*conditions).")
         else:
             check_choice("condition to combine", given, BUILT_IN)
             parts.append(BUILT_IN[given])

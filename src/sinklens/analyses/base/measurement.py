@@ -70,13 +70,21 @@ class Setup:
         self.arm = arm if isinstance(arm, Arm) else Arm() if arm else None
         for control in self.conditions[2:]:
             if obstacle := control.obstacle(model, checked):
+                fix = "Leave it out" if control.is_built_in else "Change it to fit, or leave it out"
                 raise SinklensError(
                     f"The {control.name} control cannot be done for {model.cfg.model_name}: "
-                    f"{obstacle}. Leave it out."
+                    f"{obstacle}. {fix}."
                 )
+        self.pairs = prepared(model, checked, self.controls)
+        for control in self.controls:
+            longest = max(len(pair.ids(control.name)) for pair in self.pairs)
             if control.changes_nothing(model):
                 warn(f"{control.name} equals the plain run: {control.describe(model, checked[0])}.")
-        self.pairs = prepared(model, checked, self.controls)
+            elif control.has_idle_window(longest):
+                warn(
+                    f"The window of {control.name} hides nothing in these prompts, of which the "
+                    f"longest has {longest} tokens."
+                )
         self.changes = {condition.name: condition.changes(model) for condition in self.conditions}
         self.prompts, self.n_examples = prompt_labels(self.pairs), max(n_examples, 0)
 
