@@ -8,6 +8,7 @@ import pytest
 from playwright.sync_api import expect
 
 import sinklens as sl
+from sinklens.report.cells import csv_rows
 from sinklens.report.finding_tables import findings_table
 from sinklens.report.headline import across, by_key, headline
 from sinklens.report.sections import by_analysis
@@ -47,6 +48,15 @@ def test_the_table_keeps_unrounded_numbers_and_leaves_out_bare_notes():
     assert row["Estimate"].numbers == pytest.approx((1.234, -5, 7))
     assert row["Control's estimate"].numbers == pytest.approx((-2,))
     assert (row["Verdict"], row["Unit"], row["Count"]) == ("no", "points", 48)
+
+
+def test_the_csv_has_the_note_and_one_unit_for_every_row():
+    (table,) = findings_table([HELPS, replace(HELPS, unit=Unit.NUMBER, note="That is layer 2.")])
+    header, *rows = csv_rows(table.columns, table.rows)
+    columns = dict(zip(header, zip(*rows, strict=True), strict=True))
+    assert [name for name in header if "unit" in name.lower()] == ["Unit"]
+    assert columns["Unit"] == ("points", "number")
+    assert columns["Note"] == ("", "That is layer 2.")
 
 
 def test_runs_are_set_side_by_side_by_key():

@@ -90,12 +90,14 @@ def csv_rows(headings: Sequence[str], rows: Sequence[Sequence[object]]) -> list[
     columns = [
         column
         for at, heading in enumerate(headings)
-        for column in _csv_columns(str(heading), [row[at] for row in rows])
+        for column in _csv_columns(str(heading), [row[at] for row in rows], "Unit" in headings)
     ]
     return list(zip(*columns, strict=True))
 
 
-def _csv_columns(heading: str, cells: Sequence[object]) -> Iterable[list[Field]]:
+def _csv_columns(
+    heading: str, cells: Sequence[object], has_unit_column: bool
+) -> Iterable[list[Field]]:
     """Yield the columns that one column of a table becomes, each led by its heading."""
     numbers = [numbers_of(cell) for cell in cells]
     if not any(numbers):
@@ -112,7 +114,7 @@ def _csv_columns(heading: str, cells: Sequence[object]) -> Iterable[list[Field]]
         name = f"{heading} ({unit})"
     for part in dict.fromkeys(part for of_cell in numbers for part in of_cell):
         yield [name + part, *(_csv_number(of_cell.get(part)) for of_cell in numbers)]
-    if len(in_use) > 1:
+    if len(in_use) > 1 and not has_unit_column:
         yield [f"{heading} unit", *units]
     if any(map(is_remark, cells)):
         yield [f"{heading} text", *(_csv_text(cell) if is_remark(cell) else "" for cell in cells)]

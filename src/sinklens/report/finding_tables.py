@@ -10,11 +10,11 @@ from sinklens.results.findings.finding import Control, Estimate, Finding
 
 _COLUMNS = (
     *("Question", "Verdict", "Measure", "Estimate", "Unit", "Count"),
-    *("Control", "Control's estimate", "Experiment", "Evidence"),
+    *("Control", "Control's estimate", "Note", "Experiment", "Evidence"),
 )
 _CAPTION = (
     "Brackets hold 95% intervals, over as many prompts or windows as the count. A finding's "
-    "further controls and its caveats are with its evidence, at that address of the report."
+    "further controls are with its evidence, at that address of the report."
 )
 
 
@@ -47,10 +47,11 @@ def _row(finding: Finding, report: str | None) -> list[object]:
         finding.verdict,
         finding.measure,
         finding.estimate.as_cell(finding.unit),
-        finding.unit.label,
+        finding.unit.label or finding.unit.value or "number",
         finding.count or "",
         control.name,
         control.estimate.as_cell(finding.unit),
+        finding.note,
         finding.experiment.describe(),
         evidence,
     ]

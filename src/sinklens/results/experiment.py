@@ -57,6 +57,8 @@ def experiment_of(result: xr.Dataset) -> Experiment:
     A grid of fillers, such as a sweep, is of the experiment that it varies, if its run has one.
     """
     attrs = result.attrs
+    if "sequence_seed" in attrs:
+        return Experiment("repeated random tokens and a few plain prompts")
     filler, place = attrs.get("filler", ""), attrs.get("place", "")
     if "main_filler" in attrs:
         filler, place = attrs["main_filler"], attrs["main_place"]

@@ -6,7 +6,7 @@ from typing import Any
 import xarray as xr
 
 from sinklens.results.experiment import experiment_of
-from sinklens.results.findings.finding import Control, Estimate, Finding, Unit
+from sinklens.results.findings.finding import Control, Estimate, Finding, Unit, is_built_in
 from sinklens.results.lookup import Results, results_of
 from sinklens.results.means import changes, estimate, is_defined
 from sinklens.results.noise import (
@@ -50,7 +50,7 @@ def findings(results: Results) -> list[Finding]:
 
 
 def of_the_filler(result: xr.Dataset, means: xr.Dataset, **fields: Any) -> Finding:
-    """Return the filled run's finding, with the other conditions of `means` as its controls.
+    """Return the filled run's finding, with the other built-in conditions of `means` as controls.
 
     Prose comes first, since it differs from the filler in nothing but its meaning.
     """
@@ -62,6 +62,7 @@ def of_the_filler(result: xr.Dataset, means: xr.Dataset, **fields: Any) -> Findi
             Estimate.of(means.sel(condition=name)),
         )
         for name in sorted(others, key=lambda name: name != "prose")
+        if is_built_in(name)
     )
     return Finding(
         experiment=experiment_of(result),
@@ -254,6 +255,7 @@ def _sweep(sweep: xr.Dataset, is_only_answer: bool) -> list[Finding]:
     if "revision" in sweep.dims:
         sweep = sweep.isel(revision=-1)
         revision = f"The revision is {sweep['revision'].item()}."
+    from_shortest = f"{lengths[0]:,} to " if len(lengths) > 1 else ""
     # The first filler, not the strongest: picking by the result would flatter it.
     sweep = sweep.isel(filler=0)
     filler = f"{count(lengths[-1], 'token')} of {sweep['filler'].item()}"
@@ -271,7 +273,9 @@ def _sweep(sweep: xr.Dataset, is_only_answer: bool) -> list[Finding]:
                 Finding(
                     key=f"sweep_{variable}_{place}",
                     question=f"What does a longer filler (place: {place}) do to {subject}?",
-                    experiment=replace(experiment_of(sweep), filler=filler, place=place),
+                    experiment=replace(
+                        experiment_of(sweep), filler=from_shortest + filler, place=place
+                    ),
                     evidence="sweep",
                     measure=f"with {filler}, {measure}",
                     estimate=Estimate.of(longest),

@@ -6,7 +6,7 @@ from functools import partial
 import xarray as xr
 
 from sinklens.results.experiment import experiment_of
-from sinklens.results.findings.finding import Control, Estimate, Finding, Unit
+from sinklens.results.findings.finding import Control, Estimate, Finding, Unit, is_built_in
 from sinklens.results.lookup import Results
 from sinklens.results.means import estimate, highest, is_defined, n_prompts, overall
 from sinklens.results.wording import BASELINE_LABELS, count
@@ -24,8 +24,9 @@ def findings(results: Results) -> list[Finding]:
 
 
 def controls_in(means: xr.Dataset) -> tuple[Control, ...]:
-    """Return a control for each cell of `means` along `control`, the position shift first."""
-    names = sorted(means["control"].values.tolist(), key=lambda name: name != "position")
+    """Return the built-in controls that `means` has along `control`, the position shift first."""
+    built_in = filter(is_built_in, means["control"].values.tolist())
+    names = sorted(built_in, key=lambda name: name != "position")
     return tuple(
         Control(_CONTROLS.get(name, name), Estimate.of(means.sel(control=name))) for name in names
     )

@@ -13,7 +13,7 @@ from scipy.stats import false_discovery_control
 from sinklens.errors import SinklensError
 from sinklens.results.experiment import Experiment, experiment_of
 from sinklens.results.findings.accuracy import guessing
-from sinklens.results.findings.finding import Control, Estimate, Finding, Unit
+from sinklens.results.findings.finding import Control, Estimate, Finding, Unit, is_built_in
 from sinklens.results.lookup import is_result_of
 from sinklens.results.means import is_defined
 from sinklens.results.noise import (
@@ -278,7 +278,7 @@ def _changes(result: xr.Dataset, variable: str) -> pd.DataFrame:
 
 
 def _other_conditions(changes: pd.DataFrame, condition: str) -> list[Control]:
-    rows = changes.drop(index=condition).iterrows()
+    rows = changes[changes.index.map(is_built_in)].drop(index=condition).iterrows()
     return [Control(condition_label(str(name)), Estimate.of(row)) for name, row in rows]
 
 
@@ -293,7 +293,7 @@ def _filler_controls(
             Estimate.of(summarise(result[f"control_{variable}"].sel(control=name))),
         )
         for name in names
-        if name != "position"
+        if is_built_in(name) and name != "position"
     )
 
 

@@ -1,5 +1,6 @@
 """A finding: one question, with its verdict or its number, and where the evidence is."""
 
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 from enum import StrEnum
@@ -8,7 +9,9 @@ from math import isnan, nan
 import pandas as pd
 import xarray as xr
 
+from sinklens.prompts.pairs import ALL_CONTROLS
 from sinklens.results.experiment import Experiment
+from sinklens.results.noise import NOISE
 from sinklens.results.wording import Form, count, listed, number, percent, points, quote, signed
 
 
@@ -23,6 +26,7 @@ class Unit(StrEnum):
     NATS_CHANGE = "change in nats"
     BITS = "bits"
     COUNT = "count"
+    PROMPTS = "prompts"
 
     @property
     def form(self) -> Form:
@@ -48,6 +52,7 @@ _FORMS: dict[Unit, tuple[Form, str]] = {
     Unit.NATS_CHANGE: (signed, "nats"),
     Unit.BITS: (number, "bits"),
     Unit.COUNT: ("{:,.0f}".format, ""),
+    Unit.PROMPTS: ("{:,.0f}".format, ""),
 }
 
 
@@ -75,7 +80,7 @@ class Estimate:
         """Return a table's cell, which keeps the numbers for a CSV file. It has no unit."""
         if not self.is_measured:
             return ""
-        if unit is Unit.COUNT and isnan(self.ci_low):
+        if unit in (Unit.COUNT, Unit.PROMPTS) and isnan(self.ci_low):
             return round(self.mean)
         return quote(pd.Series(vars(self)), number if unit is Unit.COUNT else unit.form)
 
@@ -86,6 +91,12 @@ class Control:
 
     name: str
     estimate: Estimate
+
+
+def is_built_in(condition: str) -> bool:
+    """Whether sinklens made this condition. A user's own need not be a control of the filler."""
+    is_noise = re.fullmatch(rf"{NOISE}\d+", condition) is not None
+    return is_noise or condition in ("plain", "filled", "arm", *ALL_CONTROLS)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -131,7 +142,8 @@ class Finding:
         figure = f"{self.measure[:1].upper()}{self.measure[1:]} is "
         figure += self.estimate.in_words(self.unit)
         if self.count:
-            figure += f" on {count(self.count, self.experiment.sample)}"
+            figure += " of" if self.unit is Unit.PROMPTS else " on"
+            figure += f" {count(self.count, self.experiment.sample)}"
         if self.controls:
             figure += ", against " + listed(
                 f"{control.estimate.in_words(self.unit)} for {control.name}"

@@ -6,7 +6,7 @@ from functools import partial
 import xarray as xr
 
 from sinklens.results.experiment import experiment_of
-from sinklens.results.findings.finding import Control, Estimate, Finding, Unit
+from sinklens.results.findings.finding import Control, Estimate, Finding, Unit, is_built_in
 from sinklens.results.lookup import Results, results_of
 from sinklens.results.means import commonest, overall
 from sinklens.results.new_sinks import (
@@ -58,10 +58,11 @@ def _of_sinks(sinks: xr.Dataset) -> Iterator[Finding]:
         question="Does the filler make new sinks?",
         measure="the number of prompts in which a question token becomes one",
         estimate=Estimate(float(having["filled"])),
-        unit=Unit.COUNT,
+        unit=Unit.PROMPTS,
         controls=tuple(
             Control(condition_label(str(name)), Estimate(float(n_prompts)))
             for name, n_prompts in having.drop(["plain", "filled"]).items()
+            if is_built_in(str(name))
         ),
     )
 
