@@ -44,7 +44,8 @@ def test_outputs_stand_beside_their_controls():
 def test_a_sweep_sets_its_longest_filler_against_its_shortest():
     findings = found(accuracy, made.sweep_result())
     kl = next(finding for finding in findings.values() if finding.unit is Unit.NATS)
-    assert kl.estimate.mean == pytest.approx(0.48) and kl.experiment.filler.startswith("16 tokens")
+    assert kl.estimate.mean == pytest.approx(0.48) and kl.measure.startswith("with 16 tokens")
+    assert kl.experiment.filler.startswith("4 to 16 tokens")
     assert controls(kl) == pytest.approx({"4 tokens": 0.12})
     assert any(finding.is_headline for finding in findings.values())
     beside = found(accuracy, made.sweep_result(), made.outputs_result())
