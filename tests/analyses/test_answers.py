@@ -10,6 +10,7 @@ import xarray as xr
 
 import sinklens as sl
 from sinklens.analyses.answers import Score, _Scorer, score_answers
+from sinklens.engine.spans import Changes
 from sinklens.prompts.answers import Answer
 from tests.oracles import masked_logits
 
@@ -103,7 +104,7 @@ def test_correct_is_what_greedy_decoding_gives(real):
 def test_what_ends_an_answer(llama, text, ends):
     pair = replace(pairs_of(llama.model)[0], answer=Answer((), (20,)))
     token = llama.model.tokenizer.encode(text, add_special_tokens=False)[0]
-    scorer = _Scorer(llama.model, [pair], {"plain": ()})
+    scorer = _Scorer(llama.model, [pair], {"plain": Changes()})
     assert scorer._ends_answer(pair, token) == ends
     assert scorer._ends_answer(pair, llama.model.tokenizer.eos_token_id)
 
@@ -118,7 +119,7 @@ def test_a_decimal_point_does_not_end_a_number(llama, monkeypatch, after_stop, i
 
     monkeypatch.setattr(_Scorer, "__init__", scripted)
     pair = replace(pairs_of(llama.model)[0], answer=Answer((), (one,)))
-    assert score_answers(llama.model, [pair], {"plain": ()})[0]["plain"].is_given == is_given
+    assert score_answers(llama.model, [pair], {"plain": Changes()})[0]["plain"].is_given == is_given
 
 
 def test_prompts_with_no_short_answer_get_no_number(llama):

@@ -32,7 +32,7 @@ from sinklens.prompts.answers import read_positions
 from sinklens.prompts.pairs import Pair
 
 Conditions = Mapping[str, Changes]
-"""What each condition changes, if anything, by the name under which the pairs hold its filler."""
+"""What each condition changes, by the name of its filler. "plain" and "filled" can be left out."""
 
 _UP_TO_Z = {RESID_PRE, "attn.hook_q", "attn.hook_k", KEYS, V, SCORES, PATTERN, Z, VALUES}
 
@@ -166,11 +166,8 @@ def run_pass(
     a pair's numbers do not depend on which other chunks are run with it.
     """
     cfg = model.cfg
-    conditions = {
-        name: conditions.get(name, Changes())
-        for observer in observers
-        for name in observer.conditions
-    }
+    known = {"plain": Changes(), "filled": Changes(), **conditions}
+    conditions = {name: known[name] for observer in observers for name in observer.conditions}
     edits = [edit for changes in conditions.values() for edit in changes.edits]
     reads = {hook_name for observer in observers for hook_name in observer.reads} - {VALUES}
     backend = backend_for(model, reads | {edit.hook_name for edit in edits})

@@ -6,7 +6,7 @@ from typing import Any
 
 import xarray as xr
 
-from sinklens.analyses.base.conditions import Controls
+from sinklens.analyses.base.conditions import BUILT_IN, Controls
 from sinklens.analyses.base.declaration import Analysis
 from sinklens.analyses.base.inputs import Layers
 from sinklens.analyses.base.interventions.arm import Arm
@@ -80,11 +80,14 @@ def measure_together(
         raise SinklensError(
             f"Two of the analyses have the same name: {', '.join(names)}. Rename one."
         )
+    # An analysis may take a built-in control as its baseline, though the setup does not have it.
+    changes = {name: control.changes(setup.model) for name, control in BUILT_IN.items()}
+    changes |= setup.changes
     # The pass starts again whenever a user's function asks for a hook that it did not keep.
     while True:
         observers = [declaration.observer(setup, settings) for declaration, settings in analyses]
         with suppress(NotKept):
-            run_pass(setup.model, setup.pairs, setup.changes, observers, chunk_size)
+            run_pass(setup.model, setup.pairs, changes, observers, chunk_size)
             return {
                 declaration.name: declaration.describe(observer.dataset())
                 for (declaration, _), observer in zip(analyses, observers, strict=True)

@@ -91,6 +91,7 @@ class _Cache:
     def __init__(self, tap: BlockTap, is_rotary: bool) -> None:
         self.tap, self.is_rotary, self.n_earlier = tap, is_rotary, int(tap.positions[0, 0])
         self.past_keys = torch.empty(0, self.n_earlier)
+        self.new_values: Tensor | None = None
 
     def append(self, key: _ByKVHead, value: _ByKVHead) -> tuple[Tensor, Tensor]:
         if not self.is_rotary:
@@ -100,6 +101,9 @@ class _Cache:
         return F.pad(key, padding), self.all_values
 
     def take_rotated(self, padded_keys: _ByKVHead) -> Float[Tensor, "batch key kv_head d_head"]:
+        if self.new_values is None:
+            # A user's own attention has ignored the cache, so these keys are all new.
+            return self.tap(KEYS, padded_keys)
         new_keys = self.tap(KEYS, padded_keys[:, self.n_earlier :])
         keys, values = self.tap.extend(new_keys, self.new_values)
         self.all_values.copy_(values)
