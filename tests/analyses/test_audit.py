@@ -121,7 +121,7 @@ def test_any_analysis_takes_windows_and_masks_and_says_nothing_of_filler(llama, 
     windows = sl.make_windows(llama.model, n_tokens=24, limit=2)
     result = measure(llama.model, windows, controls=[sl.hide_keys([0], name="no_first")])
     text = visible_text(sl.write_report(tmp_path / "report.html", result))
-    assert "no_first" in text and "2 windows of 24 tokens" in text
+    assert "no_first" in text and "in windows of 24 tokens (2 windows)" in text
     assert re.findall(r".{20}\bfille[rd].{20}", text, re.DOTALL | re.IGNORECASE) == []
 
 

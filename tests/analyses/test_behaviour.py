@@ -150,7 +150,9 @@ def test_cut_off_and_unreadable_answers_reach_the_summary_and_the_page(
         assert result[name].sel(condition="plain").values.tolist() == shares
         assert summary.loc[name, ["ci_low", "ci_high"]].tolist() == pytest.approx(list(interval))
     page = write_report(tmp_path / "report.html", result).read_text(encoding="utf-8")
-    assert page.count("50% [15%, 85%]") == 6
+    for run in ("plain", "filler"):
+        assert f"<tr><td>{run}</td>{3 * '<td>50% [15%, 85%]</td>'}</tr>" in page
+    assert "cut off by the limit of 12 tokens</td><td>50% [15%, 85%]" in page
     assert "Gas?\nA. iron\nB. neon" in page and "no answer, cut off" in page
 
 

@@ -169,8 +169,10 @@ def test_a_head_has_every_token_labelled_and_its_evidence_as_text(report, open_p
     expect(page.locator(".keys .filler")).to_have_text(["filler·1", "filler·2"])
     cells = page.locator("[data-name$=tokens-behind-its-type] td").all_text_contents()
     assert [cell.replace("·", " ") for cell in cells[:4]] == HOSTILE
-    for text in ("Type: none", f"{HOSTILE[2]}0.900.00", "Recovery0.20", "Recovery (estimate)"):
+    for text in ("Type: none", "Recovery0.20", "Recovery (estimate)"):
         expect(page.locator(".tables")).to_contain_text(text)
+    relation = page.locator(".tables figure", has_text="Suppression").locator("td")
+    expect(relation).to_have_text([HOSTILE[2], "0.90", "0"])
     rows = downloaded_rows(page, page.locator("[data-part=profile]"))
     assert rows[2]["label"] == HOSTILE[2]
     np.testing.assert_allclose(

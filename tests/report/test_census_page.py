@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from sinklens.report.blocks import Options, Table
+from sinklens.report.cells import HeadsCell
 from sinklens.report.head.page import facts_of
 from sinklens.report.page import write_report
 from sinklens.report.settings import heading_name
@@ -39,9 +40,12 @@ def test_a_researchers_labels_are_counted_and_compared():
 
 def test_each_relation_has_a_leader_or_is_not_scored():
     ((copy, rare, weak),) = tables(RELATIONS, relations_result())
-    assert copy[1:] == ["general", 40, 1, "0.90", "1.2", 2, "0.50", "2.1"]
+    leader, suppressor, weak_leader = (
+        HeadsCell([head], short=True) for head in ((1, 2), (2, 1), (2, 0))
+    )
+    assert copy[1:] == ["general", 40, 1, "0.90", leader, 2, "0.50", suppressor]
     assert rare[4:] == ["not scored", "", "", "not scored", ""]
-    assert weak[4:] == ["0.10", "2.0", 0, "0", "no head"]
+    assert weak[4:] == ["0.10", weak_leader, 0, "0", "no head"]
     assert copy[4].numbers == (0.9,)
 
 

@@ -27,13 +27,14 @@ def prose(tmp_path, *results):
 
 
 def test_sinks_give_the_commonest_site_and_state_the_cap(tmp_path):
-    rate, new = findings(made.sinks_result())
-    assert "50% of heads without the filler and 25% with it" in rate
-    assert "3,000, after layer 1 (dimension 447, position 0, in 10 of 12 prompts)" in rate
-    assert "in 11 of 12 prompts. Controls: prose 0." in new
+    rate, peak, new = findings(made.sinks_result())
+    assert "under the filler is 25% on 12 prompts, against 50% for the plain run" in rate
+    assert "is 3,000 on 12 prompts" in peak
+    assert "after layer 1, in dimension 447, position 0, in 10 of 12 prompts" in peak
+    assert "is 11 of 12 prompts, against 0 for prose." in new
     assert figures.peak_activation(made.sinks_result()).layout.yaxis.type == "log"
     page = prose(tmp_path, made.sinks_result())
-    assert page.count("90 → 600") == 22 and "shows 20 of 22" in page
+    assert page.count("<td>90</td><td>600</td>") == 20 and "shows 20 of 22" in page
     assert "claims of Shi" not in page
 
 

@@ -12,6 +12,8 @@ from sinklens.report.index import Entry, write_index
 from sinklens.report.page import write_report
 from sinklens.report.sections import settings_rows
 from sinklens.report.topic import Topic
+from sinklens.results.experiment import Experiment
+from sinklens.results.findings.finding import Finding
 from sinklens.results.wording import number
 from tests.report.census_results import census_result
 from tests.report.claims_results import mlp_result
@@ -48,7 +50,15 @@ def test_settings_show_where_results_differ():
 
 def test_a_further_section_joins_the_page_with_its_table_escaped(tmp_path, monkeypatch):
     table = Table("Types", "How to read it.", ["<i>"], [["<script>x"]])
-    census = Topic("Head census", ("census",), lambda *_: [table], lambda _: ["All are <b>."])
+    census = Topic("Head census", ("census",), lambda *_: [table])
+    finding = Finding(
+        key="types",
+        question="Which types?",
+        experiment=Experiment(),
+        evidence="head-census",
+        note="All are <b>.",
+    )
+    monkeypatch.setattr(sections, "findings_of", lambda _: [finding])
     monkeypatch.setattr(sections, "written_topics", lambda: [census])
     page = write_report(tmp_path / "report.html", census_result()).read_text("utf-8")
     for expected in ('href="#head-census"', "<td>&lt;script&gt;x</td>", "All are &lt;b&gt;."):

@@ -74,7 +74,10 @@ def test_estimates_are_marked_and_confirmed_heads_shown():
     estimated["exact_recovery"] = estimated["recovery"].where(estimated["head"] == 3)
     table = top_heads_table(estimated)
     assert table.columns[1] == "Recovery (estimate)" and table.columns[-1] == "Exact recovery"
-    assert table.rows[0][0] == "Layer 2, head 3" and table.rows[4][0] == "Layer 1, head 3"
+    assert [table.rows[at][0].names() for at in (0, 4)] == [
+        ["Layer 2, head 3"],
+        ["Layer 1, head 3"],
+    ]
     assert [row[-1] for row in table.rows[:2]] == ["-0.45 [-3.0, 2.1]", "-"]
     assert "(estimate)" in figures.patching_map(estimated).data[0].colorbar.title.text
 

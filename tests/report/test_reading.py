@@ -130,7 +130,8 @@ def test_on_a_phone_a_swipe_is_left_to_the_page(report, browser):
 
 def test_a_headline_is_true_of_the_run(llama, results, tmp_path):
     said = headline(by_analysis([results[3]]))
-    assert "place: before" in said[1] and "place: after" in said[2]
+    assert "at the start" in said[0] and "place: before" in said[1]
+    assert "after the question" in said[2] and "place: after" in said[3]
 
     unfilled = sl.make_pairs(llama.model, [x.prompt for x in llama.pairs], sl.Filler(" /", 0))
     outputs = sl.measure_outputs(llama.model, unfilled, controls=[sl.keep_window(2, name="short")])

@@ -65,8 +65,9 @@ def test_a_first_mlp_that_cannot_change_has_no_estimate():
 def test_a_clear_loss_is_a_finding_of_the_worst_filler():
     findings = found(filler, protocol(400, {4: 350, 8: 300}))
     best, worst = findings["helps"], findings["hurts"]
-    assert (best.estimate.mean, best.experiment.filler) == (-0.125, "4 tokens of dots")
-    assert (worst.estimate.mean, worst.experiment.filler) == (-0.25, "8 tokens of dots")
+    assert best.estimate.mean == -0.125 and "with 4 tokens of dots" in best.note
+    assert worst.estimate.mean == -0.25 and worst.measure.startswith("with 8 tokens of dots")
+    assert best.experiment.filler == worst.experiment.filler == "4 or 8 tokens of dots"
     assert "hurts" not in found(filler, answers(plain=300, filled=300))
 
 

@@ -36,7 +36,7 @@ def test_a_study_without_prompts_has_three_experiments(cli, llama, tmp_path, no_
         "generated addition problems of difficulty 2, after 5 solved examples, "
         'with 2 or 4 tokens of " ." after the question': {"protocol"},
         "sinklens's model-written text, in windows of 64 tokens": {"audit"},
-        "repeated random tokens and a few plain prompts, with no filler": {"head_scores"},
+        "repeated random tokens and a few plain prompts": {"head_scores"},
     }
     run = sl.load_run(tmp_path)
     assert experiment_of(run["sweep"]) == experiment_of(run["attention"])

@@ -71,7 +71,8 @@ def test_several_studies_show_their_first_figures_early_and_link_to_each_other(
     for name, result in sl.load_run(tmp_path / "alone").items():
         xr.testing.assert_allclose(grown[name], result, atol=1e-5)
     index, comparison = ((out / f"{name}.html").read_text() for name in ("index", "comparison"))
-    assert 'href="comparison.html"' in index and "In 2 studies, the filler gets" in index
+    assert 'href="comparison.html"' in index
+    assert "How much attention does the filler get?</b> In 2 studies, its share" in index
     assert 'href="index.html"' in comparison and 'href="gpt2/report.html"' in comparison
     assert 'href="../index.html"' in (out / "gpt2" / "report.html").read_text()
     # The two have the same shape, but no head in common.

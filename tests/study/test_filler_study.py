@@ -1,5 +1,7 @@
 """Reading the filler from the command line, on models whose truth is known and on a random one."""
 
+import re
+
 import pytest
 import xarray as xr
 
@@ -74,7 +76,8 @@ def test_equal_answers_leave_the_third_verdict_undecided(cli, llama, tmp_path):
     sums.write_text("question,answer\n" + "".join(f"{n} + {9 - n},9\n" for n in range(4)))
     flags = ["--prompts", sums, "--shots", 0, "--no-fill-examples", "--analyses", "answers,swap"]
     result = cli("run", "filler", "--model", llama.folder, *flags, "--out", tmp_path / "run")
-    for text in (result.output, (tmp_path / "run" / "report.html").read_text()):
+    page = re.sub(r"<[^>]+>", "", (tmp_path / "run" / "report.html").read_text())
+    for text in (result.output, page):
         assert "Does the answer use it? Undecided." in text and "the same answer" in text
     assert "--chat-template" in result.output
 

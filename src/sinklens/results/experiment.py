@@ -47,7 +47,8 @@ class Experiment:
         parts = [self.source or "the given prompts"]
         if n_examples := settings.get("examples"):
             parts.append(f"after {n_examples} solved example{'' if n_examples == 1 else 's'}")
-        parts.append(f"with {self.filler or 'no filler'} {_PLACES.get(self.place, '')}".strip())
+        if self.filler:
+            parts.append(f"with {self.filler} {_PLACES.get(self.place, '')}".strip())
         return ", ".join(parts)
 
 
