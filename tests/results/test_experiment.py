@@ -77,8 +77,10 @@ def test_a_python_call_names_its_prompts(llama, tmp_path):
 )
 def test_a_stored_run_names_its_prompts(folder, source):
     for name, result in sl.load_run(DATA / folder).items():
-        if name in ("census", "relations", "head_scores"):
+        if name in ("census", "relations"):
             assert experiment_of(result) == Experiment()
+        elif name == "head_scores":
+            assert experiment_of(result).source.startswith("repeated random tokens")
         else:
             assert experiment_of(result).source == source
 
