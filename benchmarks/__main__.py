@@ -15,6 +15,7 @@ BENCHMARKS = (
     "trace",
     "filler",
     "audit",
+    "cache",
     "corpus",
     "backends",
     "scale",

@@ -10,6 +10,7 @@ from .analyses.base.measuring import measure as measure
 from .analyses.base.user_analyses import analysis as analysis
 from .analyses.base.views import View as View
 from .analyses.behaviour import measure_behaviour as measure_behaviour
+from .analyses.cache.analysis import plan_cache as plan_cache
 from .analyses.census.heads import classify_heads as classify_heads
 from .analyses.census.relations import score_relations as score_relations
 from .analyses.choices import measure_choices as measure_choices
@@ -52,6 +53,7 @@ from .report.compare import write_comparison as write_comparison
 from .report.export import write_figures as write_figures
 from .report.page import write_report as write_report
 from .results.comparison import compare_runs as compare_runs
+from .results.exports import write_plan as write_plan
 from .results.findings.claims import judge_claims as judge_claims
 from .results.findings.filler import judge_filler as judge_filler
 from .results.labels import apply_labels as apply_labels

@@ -5,14 +5,19 @@ with its square.
 """
 
 from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
-from sinklens.engine.spans import Span
+from sinklens.engine.spans import Gates, Span
 from sinklens.models.backend import PATTERN, SCORES
+
+# Fewer queries at a time skip more of the keys that lie in their future.
+_GATED_QUERIES = 256
 
 
 def attend(
@@ -78,6 +83,29 @@ def attend(
         pattern = hook(PATTERN, pattern)
     z = pattern.to(values.dtype).reshape(batch, n_kv_heads, -1, n_keys) @ values
     return z.view(batch, n_heads, n_queries, -1)
+
+
+def attend_gated(
+    query: Float[Tensor, "batch head query d_head"],
+    keys: Float[Tensor, "batch kv_head query d_head"],
+    values: Float[Tensor, "batch kv_head query d_value"],
+    span: Span,
+    layer: int,
+    gates: Gates,
+    **options: Any,
+) -> Float[Tensor, "batch head query d_value"]:
+    """Return each head's output as its gate mixes it from two runs of `attend`."""
+    heads_per_kv_head = query.shape[1] // keys.shape[1]
+    shares = gates.values[layer].repeat_interleave(heads_per_kv_head)[:, None, None]
+    outputs = []
+    for start in range(0, query.shape[2], _GATED_QUERIES):
+        stop = start + _GATED_QUERIES
+        inputs = query[:, :, start:stop], keys[:, :, :stop], values[:, :, :stop]
+        so_far = replace(span, residual=span.residual[:, :stop])
+        full = attend(*inputs, so_far, layer, None, **options)
+        masked = attend(*inputs, replace(so_far, masks=[gates.mask]), layer, None, **options)
+        outputs.append(masked + shares.to(full.device) * (full - masked))
+    return torch.cat(outputs, dim=2).to(values.dtype)
 
 
 def mask_scores(scores: Float[Tensor, "batch head query key"], span: Span, layer: int) -> None:

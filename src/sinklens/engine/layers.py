@@ -17,7 +17,7 @@ import torch.nn.functional as F
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from sinklens.engine.attention import attend, mask_scores
+from sinklens.engine.attention import attend, attend_gated, mask_scores
 from sinklens.engine.sizing import pack
 from sinklens.engine.spans import Activations, KVCache, Span
 from sinklens.errors import SinklensError
@@ -293,7 +293,11 @@ class _BlockTap(_Tap):
             hook_names = {*self.reads, *(edit.hook_name for edit in self.edits[index])}
             hook = partial(self.edit_and_keep, index) if hook_names & {SCORES, PATTERN} else None
             keys, values = self._extend_cache(index, new_keys, new_values)
-            z = attend(queries.transpose(1, 2), keys, values, span, self.layer, hook, **options)
+            queries = queries.transpose(1, 2)
+            if span.gates:
+                z = attend_gated(queries, keys, values, span, self.layer, span.gates, **options)
+            else:
+                z = attend(queries, keys, values, span, self.layer, hook, **options)
             outputs.append(z.transpose(1, 2))
         return self(Z, self.join(outputs))
 

@@ -131,7 +131,8 @@ class SpanMaker:
             if context[: len(other_context)] == other_context:
                 cuts.add(len(other_context))
         first_change = min([mask.first_query, *(edit.first_position or 0 for edit in edits)])
-        if first_change < max(cuts):
+        is_worth_sharing = _FEWEST_SHARED <= first_change < len(context) + len(pair.question)
+        if first_change < max(cuts) or (self._shares_questions and is_worth_sharing):
             cuts.add(first_change)
         return sorted(cuts - {0})
 

@@ -126,6 +126,17 @@ def patching_need(
     return _batched(need, "patching.batch_size", n_patches, call_bytes(cfg, n_tokens, n_tokens))
 
 
+def gradient_need(cfg: ModelConfig, job: str, n_tokens: int) -> Need:
+    """Return the memory that `gradient_of` needs for sequences of `n_tokens`.
+
+    That is every block's input, and one block's graph with the gradients that go through it.
+    """
+    n_at_once = max(most_tokens(cfg), n_tokens)
+    working = (cfg.n_layers + 4) * residual_bytes(cfg, n_at_once)
+    working += 2 * call_bytes(cfg, n_at_once, n_tokens, n_patterns=2)
+    return Need(job, cfg, working, cfg.n_layers, unembeds=True)
+
+
 def generation_need(cfg: ModelConfig, n_tokens: int, batch_size: int) -> Need:
     """Return the memory that a batch of generations needs. `n_tokens` counts the new tokens too."""
     per_sequence = (cfg.n_layers + _COPIES_WHILE_READING) * key_value_bytes(cfg, n_tokens)

@@ -52,6 +52,14 @@ class Changes:
     mask_of: Callable[[Pair], KeyMask] = lambda pair: NO_MASK
 
 
+@dataclass(frozen=True, eq=False)
+class Gates:
+    """Each KV head gives its share `values` of its own output, and the rest as under `mask`."""
+
+    mask: KeyMask
+    values: Float[Tensor, "layer kv_head"]
+
+
 class KVCache:
     """The keys and values of a sequence so far, by layer.
 
@@ -110,6 +118,7 @@ class Span:
         first_layer: The first layer to run. A patched run starts where its patch is.
         padding: How many of the first keys are padding, in all sequences or in each.
         carried: What later blocks need of these tokens besides the residual, as [batch, pos, ...].
+        gates: If given, the span must hold whole sequences.
     """
 
     residual: Float[Tensor, "batch pos d_model"]
@@ -120,6 +129,7 @@ class Span:
     first_layer: int = 0
     padding: Sequence[int] = (0,)
     carried: dict[str, Tensor] = field(default_factory=dict)
+    gates: Gates | None = None
     hidden_keys: Bool[Tensor, "..."] | None = field(default=None, init=False)
     """Attention may keep here what the masks and the padding hide, for the next layer."""
 

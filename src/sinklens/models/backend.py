@@ -102,11 +102,13 @@ class Backend(Protocol):
 
     Attributes:
         can_pack: Whether tokens of several prompts can go through a block side by side in one row.
+        can_gate: Whether it leaves attention to `BlockTap.attend`, which can mix two outputs.
         has_user_code: Whether the model carries a user's hooks, methods or classes. They may index
             positions, so each prompt then runs whole and alone.
     """
 
     can_pack: bool
+    can_gate: bool
     has_user_code: bool
 
     @property

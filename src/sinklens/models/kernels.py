@@ -1,8 +1,9 @@
 """What torch is slow at on a CPU, done another way: matrix products, a GELU, and sorting."""
 
 import math
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextvars import ContextVar
 from functools import cache
 from typing import Any
 
@@ -16,6 +17,7 @@ from torch.overrides import TorchFunctionMode
 # Below this many weights, preparing a kernel costs more than it saves.
 _FEWEST_WEIGHTS = 2**15
 _GELU_SLOPE = torch.tensor(2 * math.sqrt(2 / math.pi), dtype=torch.float32, device="cpu")
+_weights_are_constant: ContextVar[bool] = ContextVar("constant weights", default=False)
 
 
 def linear(
@@ -35,14 +37,39 @@ def linear(
         and inputs.ndim >= 2
         and inputs.numel()
         and _wants_onednn()
-        and not torch.is_grad_enabled()
         # oneDNN asks for writable memory, which would copy a tied unembedding.
         and not torch._C._is_cow_tensor(weight)  # type: ignore[attr-defined]
         and (weight.is_contiguous() or weight.T.is_contiguous())
         and (bias is None or bias.is_contiguous())
     ):
-        return torch.ops.mkldnn._linear_pointwise(inputs, weight, bias, "none", [], "")
+        if not torch.is_grad_enabled():
+            return torch.ops.mkldnn._linear_pointwise(inputs, weight, bias, "none", [], "")
+        if _weights_are_constant.get():
+            return _LinearOfInputs.apply(inputs, weight, bias)
     return F.linear(inputs, weight, bias)
+
+
+@contextmanager
+def constant_weights() -> Iterator[None]:
+    """Promise that no gradient by a weight is wanted, so that `linear` can be fast in a graph."""
+    token = _weights_are_constant.set(True)
+    try:
+        yield
+    finally:
+        _weights_are_constant.reset(token)
+
+
+class _LinearOfInputs(torch.autograd.Function):
+    """`linear` with the gradient by its inputs, which oneDNN's kernel does not have."""
+
+    @staticmethod
+    def forward(context: Any, inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        context.weight = weight
+        return linear(inputs, weight, bias)
+
+    @staticmethod
+    def backward(context: Any, *by_output: Tensor) -> tuple[Tensor, None, None]:
+        return linear(by_output[0].contiguous(), context.weight.T), None, None
 
 
 def fast_products() -> AbstractContextManager[Any]:

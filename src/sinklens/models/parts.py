@@ -28,6 +28,8 @@ class Part(StrEnum):
     """The keys can be read and changed before the rotary embedding gives them a position."""
     KV_HEADS = "kv heads"
     """Every layer has the same number of KV heads."""
+    KV_CACHE = "kv cache"
+    """Every attention layer caches keys and values of its own, of one size, for each KV head."""
     CIRCUITS = "circuits"
     """A head's effect on a token can be read from the first MLP, W_V and W_O, in every layer."""
 

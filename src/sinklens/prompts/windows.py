@@ -1,7 +1,8 @@
 """Windows of a corpus, as pairs with no filler, so that they go wherever pairs do."""
 
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from itertools import islice
 from numbers import Integral
 from typing import Any
@@ -90,6 +91,13 @@ def make_windows(
         check_fits(model.cfg, window)
         windows.append(window)
     return windows
+
+
+def with_tokens(window: Pair, ids: Sequence[int]) -> Pair:
+    """Return a window with these tokens in place of its own."""
+    first, *later = ids
+    decoded = fingerprint(window.tokenizer, later)
+    return replace(window, prefix=(first,), question=tuple(later), decoded=decoded)
 
 
 def are_windows(pairs: Iterable[Pair]) -> bool:

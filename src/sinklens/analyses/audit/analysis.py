@@ -10,7 +10,6 @@ from sinklens.analyses.audit.survey import (
     FEWEST_QUERIES,
     SURVEY_VARIABLES,
     survey_sinks,
-    with_tokens,
 )
 from sinklens.analyses.base.declaration import Analysis, ResultSpec
 from sinklens.analyses.base.inputs import warn_if_processed
@@ -23,7 +22,7 @@ from sinklens.errors import DoesNotFit, Undefined
 from sinklens.models.model import Model
 from sinklens.models.parts import missing_part
 from sinklens.prompts.pairs import Pair
-from sinklens.prompts.windows import are_windows, make_windows
+from sinklens.prompts.windows import with_tokens
 from sinklens.results.sink_audit import LEARNED, LEAST_SHARE, has_sink, main_sink, sink_shares
 from sinklens.results.variables import Question
 
@@ -51,12 +50,8 @@ class Settings(AnalysisSettings):
 
 def _plan(job: Job) -> list[Task]:
     settings: Settings = job.settings
-    cfg, windows, attrs = job.cfg, job.pairs, {}
-    if not are_windows(windows):
-        n_tokens, limit = job.study_keys["window_tokens"], len(job.pairs)
-        bos = job.layout["bos"] if "bos" in job.given else None
-        windows = make_windows(job.checkpoint, None, n_tokens, bos, limit=limit)
-        attrs = {"own_prompts": "sinklens's model-written text"}
+    cfg = job.cfg
+    windows, attrs = job.text_windows(len(job.pairs))
     windows, first = windows[: settings.limit], sorted(set(settings.first))
     length = len(windows[0].plain_ids)
     if length < (least := max(settings.window + first[-1] + 8, FEWEST_QUERIES + 16)):

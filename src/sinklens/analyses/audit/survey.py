@@ -3,7 +3,7 @@
 import json
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 import torch
@@ -22,8 +22,9 @@ from sinklens.engine.passes import QueryBlock, run_pass
 from sinklens.models.backend import PATTERN, RESID_POST
 from sinklens.models.config import patternless
 from sinklens.models.model import Model, window_of
-from sinklens.prompts.pairs import Pair, fingerprint
+from sinklens.prompts.pairs import Pair
 from sinklens.prompts.tokens import adds_bos, token_texts
+from sinklens.prompts.windows import with_tokens
 from sinklens.results.variables import Variable
 
 N_LARGEST = 5
@@ -243,10 +244,3 @@ def _as_gu_et_al_cut_it(window: Pair) -> Pair:
     text = window.plain_ids[1:] if window.settings["bos"] == "yes" else window.plain_ids
     own_start = [tokenizer.bos_token_id] if adds_bos(tokenizer) else []
     return with_tokens(window, [*own_start, *text][:GU_TOKENS])
-
-
-def with_tokens(window: Pair, ids: Sequence[int]) -> Pair:
-    """Return a window with these tokens in place of its own."""
-    first, *later = ids
-    decoded = fingerprint(window.tokenizer, later)
-    return replace(window, prefix=(first,), question=tuple(later), decoded=decoded)

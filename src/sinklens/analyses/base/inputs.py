@@ -20,6 +20,7 @@ from sinklens.models.model import (
 )
 from sinklens.prompts.pairs import Pair, check_fits, check_tokenizer
 from sinklens.prompts.tokens import storable
+from sinklens.prompts.windows import are_windows
 from sinklens.results.provenance import library_versions
 
 Attributes = dict[str, str | int | float]
@@ -40,6 +41,16 @@ def check_pairs(model: Any, pairs: Iterable[object] | Pair) -> list[Pair]:
         checked.append(pair)
     if not checked:
         raise SinklensError("There are no pairs to measure. Give at least one prompt.")
+    return checked
+
+
+def check_windows(model: Any, windows: Iterable[object] | Pair) -> list[Pair]:
+    checked = check_pairs(model, windows)
+    if not are_windows(checked) or len({len(window.plain_ids) for window in checked}) > 1:
+        raise SinklensError(
+            "Expected windows of a text, all of one length. Pass what "
+            "sinklens.make_windows(model, text) gives."
+        )
     return checked
 
 

@@ -1,8 +1,10 @@
 """The base of every section of a study file. It imports no torch, so a study is read quickly."""
 
-from typing import TYPE_CHECKING, Annotated, Any, TypeVar
+from typing import TYPE_CHECKING, Annotated, Any, Self, TypeVar
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, ValidationError
+
+from sinklens.errors import SinklensError
 
 if TYPE_CHECKING:
     from sinklens.engine.server import Server
@@ -31,6 +33,17 @@ class Section(BaseModel):
 
 class AnalysisSettings(Section):
     """An analysis's section of a study file. Most need none of these methods."""
+
+    @classmethod
+    def checked(cls, **arguments: Any) -> Self:
+        """Make the settings from a Python call's arguments, or say which of them is wrong."""
+        try:
+            return cls(**arguments)
+        except ValidationError as error:
+            problem = error.errors()[0]
+            raise SinklensError(
+                f"{problem['loc'][0]} cannot be {problem['input']!r}. {problem['msg']}."
+            ) from error
 
     def companions(self) -> tuple[str, ...]:
         """Name the other analyses that a study runs whenever it runs this one."""

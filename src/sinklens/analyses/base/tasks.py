@@ -14,6 +14,7 @@ from sinklens.models.memory import Budget, Need
 from sinklens.models.model import Model
 from sinklens.prompts.fillers import Filler
 from sinklens.prompts.pairs import Pair
+from sinklens.prompts.windows import are_windows, make_windows
 
 Results = dict[str, xr.Dataset]
 
@@ -109,6 +110,19 @@ class Job:
     @property
     def cfg(self) -> ModelConfig:
         return self.checkpoint.cfg
+
+    def text_windows(self, n_default: int) -> tuple[list[Pair], dict[str, str]]:
+        """Return the study's windows of text, and the attributes to give their results.
+
+        A study of prompts has none, and gets up to `n_default` of the embedded text. The analysis
+        must have "window_tokens" among its `study_keys`.
+        """
+        if are_windows(self.pairs):
+            return self.pairs, {}
+        bos = self.layout["bos"] if "bos" in self.given else None
+        n_tokens = self.study_keys["window_tokens"]
+        windows = make_windows(self.checkpoint, None, n_tokens, bos, limit=n_default)
+        return windows, {"own_prompts": "sinklens's model-written text"}
 
     def task(
         self,

@@ -36,7 +36,7 @@ def hooked_backend_for(model: HookedTransformer, hook_names: Collection[str] = (
 class ModuleBackend:
     """A `Backend` that calls a HookedTransformer's own modules, on one run at a time."""
 
-    can_pack = False
+    can_pack, can_gate = False, False
 
     def __init__(self, model: HookedTransformer, has_user_code: bool) -> None:
         self.model, self.cfg, self.has_user_code = model, model.cfg, has_user_code

@@ -67,7 +67,7 @@ def can_fuse(model: HookedTransformer, hook_names: Collection[str]) -> bool:
 class FusedBackend:
     """A `Backend` that reads a HookedTransformer's weights and calls none of its blocks."""
 
-    can_pack, has_user_code = True, False
+    can_pack, can_gate, has_user_code = True, True, False
 
     def __init__(self, model: HookedTransformer) -> None:
         self.model, self.cfg = model, model.cfg

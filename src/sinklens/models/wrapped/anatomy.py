@@ -287,6 +287,14 @@ def _missing_parts(model: TransformersModel) -> dict[str, str]:
         reasons[Part.UNROTATED_KEYS] = "its keys are seen only after their rotation"
     if len({layer.n_kv_heads for layer in attending}) > 1:
         reasons[Part.KV_HEADS] = "its layers differ in their number of KV heads"
+    if model.has_own_attention:
+        reasons[Part.KV_CACHE] = "its attention does not show its keys"
+    elif any(layer.keys_from is not None for layer in layers):
+        reasons[Part.KV_CACHE] = "some of its layers reuse an earlier layer's cache"
+    elif getattr(model.original.config, "kv_lora_rank", None):
+        reasons[Part.KV_CACHE] = "its heads share one latent cache, so no head has its own to trim"
+    elif len({layer.d_head for layer in attending}) > 1:
+        reasons[Part.KV_CACHE] = "its layers differ in the size of their heads"
     if not all(layer.output_projection for layer in attending):
         reasons[Part.OUTPUT_WEIGHTS] = "its heads have no plain W_O"
     if not layers[0].mlp:

@@ -59,6 +59,7 @@ class TransformersBackend:
     ) -> None:
         self.model, self.cfg, self.has_user_code = model, model.cfg, has_user_code
         self.can_pack = not has_user_code and not model.cfg.uncached
+        self.can_gate = not has_user_code and not model.has_own_attention
         self.frame = twin(model.original, "eager" if model.has_own_attention else NAME, with_hooks)
         for module in self.frame.modules():
             # Llama 4 would scale a query by its place in the packed row, and not by its position.

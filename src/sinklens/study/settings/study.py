@@ -15,7 +15,7 @@ from pydantic import (
     model_validator,
 )
 
-from sinklens.analyses import DEFAULT_ANALYSES, NAMES
+from sinklens.analyses import DEFAULT_ANALYSES, NAMES, ON_TEXT
 from sinklens.analyses.base.settings import Section, Unkeyed
 from sinklens.errors import SinklensError, check_choice
 from sinklens.prompts.fillers import Filler
@@ -69,6 +69,13 @@ class Layout(Section):
     assistant_opening: str | None = None
     join: str = "ids"
     fill_examples: bool = False
+
+
+def _is_on_text(analyses: object) -> bool:
+    """Whether a study of these analyses needs a text and no prompts."""
+    if not isinstance(analyses, list | tuple) or not analyses:
+        return False
+    return all(name in ON_TEXT for name in analyses)
 
 
 class Study(Layout, ReadingSettings):
@@ -127,10 +134,10 @@ class Study(Layout, ReadingSettings):
     @model_validator(mode="before")
     @classmethod
     def _leave_the_bos_of_windows_to_the_tokenizer(cls, given: Any) -> Any:
-        if isinstance(given, dict):
-            is_audit = given.get("analyses") in (["audit"], ("audit",))
-            if is_audit or given.get("text") is not None:
-                return {"bos": None} | given
+        if not isinstance(given, dict):
+            return given
+        if _is_on_text(given.get("analyses")) or given.get("text") is not None:
+            return {"bos": None} | given
         return given
 
     def names(self, part: str) -> bool:
@@ -186,7 +193,7 @@ class Study(Layout, ReadingSettings):
 
     @property
     def reads_windows(self) -> bool:
-        return self.text is not None or self.analyses == ("audit",)
+        return self.text is not None or _is_on_text(self.analyses)
 
     @property
     def input_files(self) -> list[str | None]:

@@ -9,6 +9,7 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from sinklens.errors import SinklensError
+from sinklens.results.exports import EXPORTED_FILES
 from sinklens.results.files import PARTIAL_SUFFIX, check_replaceable, write_atomically
 from sinklens.results.manifest import Manifest
 from sinklens.results.runs import MANIFEST, PROMPTS, REPORT, read_manifest
@@ -61,6 +62,7 @@ def files_of(manifest: Manifest | None) -> set[str]:
     files = {MANIFEST, PROMPTS, REPORT, SUMMARY}
     if "behaviour" in results:
         files.add(GENERATIONS)
+    files |= {file for name in results for file in EXPORTED_FILES.get(name, ())}
     files |= {f"{chunks.FOLDER}/{Path(name).name}.zip" for name in manifest["chunks"]}
     return files | {f"{name}.nc" for name in results}
 
@@ -94,7 +96,7 @@ def remove(folder: Path, names: Iterable[str]) -> None:
 def remove_partial(folder: Path, manifest: Manifest) -> None:
     """Delete what a kill left of the run's files."""
     listed = files_of(manifest)
-    for within in ("", f"{chunks.FOLDER}/"):
-        for path in folder.glob(f"{within}.*{PARTIAL_SUFFIX}"):
-            if within + path.name[1:].rsplit(".", 2)[0] in listed:
+    for within in {Path(name).parent for name in listed} | {Path(chunks.FOLDER)}:
+        for path in (folder / within).glob(f".*{PARTIAL_SUFFIX}"):
+            if (within / path.name[1:].rsplit(".", 2)[0]).as_posix() in listed:
                 path.unlink(missing_ok=True)

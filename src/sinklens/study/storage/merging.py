@@ -9,6 +9,7 @@ import xarray as xr
 from sinklens.errors import SinklensError, noting_warnings, warn
 from sinklens.results.csv import write_csv
 from sinklens.results.experiment import with_experiments
+from sinklens.results.exports import EXPORTED_FILES, write_exports
 from sinklens.results.files import write_atomically
 from sinklens.results.manifest import Manifest, with_notes
 from sinklens.results.responses import classify_responses
@@ -95,6 +96,8 @@ def _write_results(folder: Path, must_be_whole: bool = False) -> Ending:
         raise SinklensError(cause + kept)
     for name, result in results.items():
         write_atomically(folder / f"{name}.nc", to_bytes(result))
+        if name in EXPORTED_FILES:
+            write_exports(folder, result)
     write_csv(summarize(*results.values()), folder / folders.SUMMARY)
     if "behaviour" in results:
         write_atomically(folder / folders.GENERATIONS, _generations(results["behaviour"]))

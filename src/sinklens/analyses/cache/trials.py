@@ -1,0 +1,108 @@
+"""Trying trimmed caches: the loss on windows of text, and the recall of facts stated in them."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from jaxtyping import Bool, Float
+from torch import Tensor
+
+from sinklens.analyses.base.conditions import Condition, keep_window, prepared
+from sinklens.analyses.cache.facts import Quiz
+from sinklens.engine.passes import Observer, run_pass
+from sinklens.models.model import Model
+from sinklens.progress import steps
+from sinklens.prompts.pairs import Pair
+
+CACHES_AT_ONCE = 8
+"""How many caches share a pass, and with it the tokens that come before any key is lost."""
+
+
+@dataclass(frozen=True, eq=False)
+class TrimmedCache:
+    """A KV cache in which some heads hold only their last `n_keys` keys and the `first`.
+
+    Attributes:
+        name: Its label along the result's `condition`.
+        selection: How its heads were chosen, as `cache_selection` in a result has it.
+        windowed: Those heads.
+    """
+
+    name: str
+    selection: str
+    n_keys: int
+    first: int
+    windowed: Bool[np.ndarray, "layer kv_head"]
+
+    def as_condition(self) -> Condition:
+        if not self.windowed.any():
+            return Condition(self.name, tokens_of="plain")
+        return keep_window(self.n_keys, self.first, self.name, heads=self.windowed)
+
+    def n_entries(self, held: Float[np.ndarray, " layer"]) -> float:
+        """Count the keys in it, given how many a whole cache holds for a head of each layer."""
+        when_windowed = np.minimum(held, self.n_keys + self.first)
+        return float(np.where(self.windowed, when_windowed[:, None], held[:, None]).sum())
+
+
+def losses(
+    model: Model, windows: Sequence[Pair], caches: Sequence[TrimmedCache]
+) -> Float[np.ndarray, "window cache"]:
+    """Return each window's loss with each cache, as `measure_loss` gives it."""
+    observer = _Losses(len(windows), caches)
+    _run(model, windows, caches, observer)
+    return observer.values
+
+
+def recalled(
+    model: Model, quizzes: Sequence[Quiz], caches: Sequence[TrimmedCache]
+) -> Float[np.ndarray, "quiz fact cache"]:
+    """Return 1 where greedy decoding gives a fact's whole answer, and 0 where it does not.
+
+    A quiz that has fewer facts than another has NaN for the rest.
+    """
+    observer = _Recall(quizzes, caches)
+    _run(model, [quiz.as_pair() for quiz in quizzes], caches, observer)
+    return observer.values
+
+
+def _run(
+    model: Model, pairs: Sequence[Pair], caches: Sequence[TrimmedCache], observer: Observer
+) -> None:
+    observer.layers = []
+    for start in steps(range(0, len(caches), CACHES_AT_ONCE)):
+        conditions = [cache.as_condition() for cache in caches[start : start + CACHES_AT_ONCE]]
+        changes = {condition.name: condition.changes(model) for condition in conditions}
+        observer.conditions = list(changes)
+        run_pass(model, prepared(model, pairs, conditions), changes, [observer])
+
+
+class _Losses(Observer):
+    reads_loss = True
+
+    def __init__(self, n_windows: int, caches: Sequence[TrimmedCache]) -> None:
+        self.names = [cache.name for cache in caches]
+        self.values = np.full((n_windows, len(caches)), np.nan)
+
+    def read_loss(self, row: int, losses: Mapping[str, float]) -> None:
+        for name, loss in losses.items():
+            self.values[row, self.names.index(name)] = loss
+
+
+class _Recall(Observer):
+    reads_output = True
+
+    def __init__(self, quizzes: Sequence[Quiz], caches: Sequence[TrimmedCache]) -> None:
+        self.quizzes, self.names = quizzes, [cache.name for cache in caches]
+        n_facts = max(len(quiz.answers) for quiz in quizzes)
+        self.values = np.full((len(quizzes), n_facts, len(caches)), np.nan)
+
+    def read_output(self, row: int, logits: Mapping[str, Tensor]) -> None:
+        quiz = self.quizzes[row]
+        start = quiz.answers[0].start
+        for name, of_cache in logits.items():
+            # The first row is the last prompt token's, which the answer's rows repeat.
+            greedy = [*quiz.ids[:start], *of_cache[1:].argmax(-1).tolist()]
+            for fact, answer in enumerate(quiz.answers):
+                is_right = all(greedy[at] == quiz.ids[at] for at in answer)
+                self.values[row, fact, self.names.index(name)] = is_right
