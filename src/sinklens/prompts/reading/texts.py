@@ -13,7 +13,7 @@ from sinklens.prompts.reading.corpus_files import CorpusFile, files_in
 from sinklens.prompts.reading.hub import is_hub_name, stream_dataset, stream_hub
 from sinklens.prompts.reading.tables import Column, check_limit, listing, option
 
-_EMBEDDED = [Path(__file__).parents[1] / "data" / name for name in ("essays.txt", "prose.txt")]
+_EMBEDDED = Path(__file__).parents[1] / "data" / "chronicle.txt"
 _CHAT_NAMES = "messages conversations conversation"
 _NAMES = (
     _CHAT_NAMES,
@@ -71,8 +71,9 @@ def read_text(
 
     Args:
         source: A path to a text file, a table or a folder of them; a `datasets.Dataset`, streamed
-            or not; or the name of a data set on the hub. With none, the model-written text of
-            about 1,900 words that ships with the package.
+            or not; or the name of a data set on the hub. With none, the model-written text that
+            ships with the package: about 3,000 words on the building of an invented lighthouse,
+            whose names and figures come back hundreds of tokens later.
         column: A table's column of texts or conversations, where it has no usual name.
         split, subset, encoding, delimiter, header: As for `read_prompts`.
     """
@@ -106,8 +107,7 @@ def open_corpus(
 ) -> Corpus:
     """Open what `read_text` reads, and read no more than its first rows."""
     if source is None:
-        text = _BETWEEN_ROWS.join(path.read_text("utf-8").strip() for path in _EMBEDDED)
-        return Corpus([[text]], "sinklens's model-written text")
+        return Corpus([[_EMBEDDED.read_text("utf-8").strip()]], "sinklens's model-written text")
     wanted = Column("text", _NAMES, required=False, option="column", chosen=column)
     if isinstance(source, str) and is_hub_name(source, bool(split or subset)):
         name = " ".join(filter(None, (source, subset, split)))
