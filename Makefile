@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install analyses paper lint test test-all test-lens4 bench lock
+.PHONY: install analyses paper lint test test-all test-lens4 test-kvpress bench lock
 
 install: .venv/installed
 
@@ -24,7 +24,7 @@ TESTS = -m "not slow"
 
 # Also the slowest tests, and every tensor's shape checked against its annotation.
 test-all: TESTS = --jaxtyping-packages=sinklens.analyses,sinklens.engine,sinklens.models,beartype.beartype
-test-all: test test-lens4
+test-all: test test-lens4 test-kvpress
 
 # The main paths with TransformerLens 4, which lies apart from .venv's packages and shadows them.
 LENS4 := .venv/transformer-lens-4.5.0
@@ -34,6 +34,17 @@ test-lens4: install | $(LENS4)
 
 $(LENS4): | install
 	$(BIN)/pip install --quiet --no-deps --target $@ transformer-lens==4.5.0
+
+# A plan for the KV cache, loaded in kvpress. That needs an older transformers than sinklens runs
+# on, so its packages lie apart too, and shadow .venv's only in the interpreter that the tests start.
+KVPRESS := .venv/kvpress-0.5.5
+
+test-kvpress: install | $(KVPRESS)
+	SINKLENS_TEST_KVPRESS=$(KVPRESS) OMP_NUM_THREADS=1 $(BIN)/pytest -q tests/test_kvpress.py
+
+$(KVPRESS): | install
+	$(BIN)/pip install --quiet --no-deps --target $@ kvpress==0.5.5 transformers==5.2.0 \
+		huggingface-hub==1.33.0 tokenizers==0.22.2 cachetools==5.5.2 fire==0.7.1 termcolor==3.4.0
 
 LINT = $(BIN)/ruff check . && $(BIN)/ruff format --check . && $(BIN)/lint-imports && $(BIN)/mypy
 
