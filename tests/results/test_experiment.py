@@ -7,6 +7,7 @@ import xarray as xr
 
 import sinklens as sl
 from sinklens.analyses.base.declaration import declared
+from sinklens.results.comparison import StoredRun, measures
 from sinklens.results.experiment import Experiment, experiment_of
 from sinklens.results.no_filler import without_filler
 from sinklens.study.planning.parts import find_parts
@@ -35,7 +36,7 @@ def test_a_study_without_prompts_has_three_experiments(cli, llama, tmp_path, no_
         },
         "generated addition problems of difficulty 2, after 5 solved examples, "
         'with 2 or 4 tokens of " ." after the question': {"protocol"},
-        "sinklens's model-written text, in windows of 64 tokens": {"audit"},
+        "sinklens's model-written chronicle, in windows of 64 tokens": {"audit"},
         "repeated random tokens and a few plain prompts": {"head_scores"},
     }
     run = sl.load_run(tmp_path)
@@ -107,3 +108,17 @@ def test_an_analysis_comes_after_what_it_reads_whatever_their_names(monkeypatch)
     monkeypatch.setattr("sinklens.study.planning.parts.NAMES", ("swap", "decode"))
     parts = find_parts(Study(model="any", analyses=("swap",)))
     assert list(parts.analyses) == ["decode", "swap"]
+
+
+@pytest.mark.parametrize(("other", "n_paired"), [("a chronicle", 2), ("some essays", None)])
+def test_runs_are_paired_only_on_the_same_embedded_text(other, n_paired):
+    def run_on(name, text):
+        attrs = {"own_prompts": text, "prompt_set": text, "analysis": "audit"}
+        attrs |= {"model": "any", "n_layers": 1, "n_heads": 1}
+        rates = ("prompt", [0.5, 0.7], {"compared": "plain"})
+        result = xr.Dataset({"sink_rate": rates}, {"prompt": [0, 1]}, attrs)
+        return StoredRun(name, DATA, {"audit": result}, {"weights": "same"}, [])
+
+    (measure,) = measures([run_on("first", "a chronicle"), run_on("second", other)])
+    paired = measure.difference("second", "first")
+    assert (None if paired is None else paired["n_prompts"].item()) == n_paired

@@ -140,9 +140,11 @@ def _values(run: StoredRun, name: str, variable: str, which: str) -> xr.DataArra
         if which == "change":
             values = values - values.sel(condition="plain", drop=True)
         values = values.sel(condition="plain" if which == "plain" else "filled", drop=True)
-    # Such a result asked the embedded questions, which are the same in every run.
-    has_own_prompts = "own_prompts" in result.attrs
-    labels = [str(at) if has_own_prompts else run.prompts[at] for at in values["prompt"].values]
+    if "own_prompts" in result.attrs:
+        # The run stores no text for these, but embedded sets of one name are the same in every run.
+        labels = [f"{result.attrs['prompt_set']} {at}" for at in values["prompt"].values]
+    else:
+        labels = [run.prompts[at] for at in values["prompt"].values]
     # Two runs have the same heads if they share their weights, a model's name or an adapter's base.
     base = str(result.attrs.get("adapter", "")).partition(", merged into ")[2]
     names = {result.attrs["model"], base, run.settings["weights"]} - {""}

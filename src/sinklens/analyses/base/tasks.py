@@ -122,7 +122,7 @@ class Job:
         bos = self.layout["bos"] if "bos" in self.given else None
         n_tokens = self.study_keys["window_tokens"]
         windows = make_windows(self.checkpoint, None, n_tokens, bos, limit=n_default)
-        return windows, {"own_prompts": "sinklens's model-written text"}
+        return windows, {"own_prompts": str(windows[0].settings["prompt_set"])}
 
     def task(
         self,

@@ -72,7 +72,7 @@ def read_text(
     Args:
         source: A path to a text file, a table or a folder of them; a `datasets.Dataset`, streamed
             or not; or the name of a data set on the hub. With none, the model-written text that
-            ships with the package: about 3,000 words on the building of an invented lighthouse,
+            ships with the package: about 3,200 words on the building of an invented lighthouse,
             whose names and figures come back hundreds of tokens later.
         column: A table's column of texts or conversations, where it has no usual name.
         split, subset, encoding, delimiter, header: As for `read_prompts`.
@@ -107,7 +107,8 @@ def open_corpus(
 ) -> Corpus:
     """Open what `read_text` reads, and read no more than its first rows."""
     if source is None:
-        return Corpus([[_EMBEDDED.read_text("utf-8").strip()]], "sinklens's model-written text")
+        text = _EMBEDDED.read_text("utf-8").strip()
+        return Corpus([[text]], "sinklens's model-written chronicle")
     wanted = Column("text", _NAMES, required=False, option="column", chosen=column)
     if isinstance(source, str) and is_hub_name(source, bool(split or subset)):
         name = " ".join(filter(None, (source, subset, split)))
