@@ -36,7 +36,7 @@ $(LENS4): | install
 	$(BIN)/pip install --quiet --no-deps --target $@ transformer-lens==4.5.0
 
 # A plan for the KV cache, loaded in kvpress. That needs an older transformers than sinklens runs
-# on, so its packages lie apart too, and shadow .venv's only in the interpreter that the tests start.
+# on, so its packages lie apart too, and shadow .venv's only in an interpreter that the tests start.
 KVPRESS := .venv/kvpress-0.5.5
 
 test-kvpress: install | $(KVPRESS)

@@ -149,7 +149,7 @@ def test_every_architecture_that_is_named_was_run_and_is_supported(tiny_runs):
 
 
 def split_before_the_questions(quiz):
-    """Return the context and the questions. The first of those begins after the last of the text."""
+    """Return a quiz's tokens before the first question's cue, and the rest."""
     text, start = quiz.window.tokenizer.decode, quiz.answers[0].start
     cues = tuple(f" {cue}" for cue, _ in JUDGING_WORDINGS)
     cut = next(at for at in reversed(range(start)) if text(quiz.ids[at:start]) in cues)
