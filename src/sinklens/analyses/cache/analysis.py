@@ -141,6 +141,7 @@ def _planned(model: Model, windows: Sequence[Pair], settings: Settings) -> xr.Da
     heads.put("place", ranking.places(plan.n_keys))
     heads.put("keys_held", held)
     attrs = provenance(model, windows) | {
+        "architecture": cfg.original_architecture,
         "recent_keys": plan.n_keys,
         "first_keys": first,
         "tolerance": settings.tolerance,
