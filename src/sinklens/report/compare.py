@@ -64,8 +64,9 @@ def write_comparison(path: str | os.PathLike[str], *folders: str | os.PathLike[s
         *side_by_side(labelled),
         *compared_table(chain.from_iterable(by_key(found)), reports),
         *(block for topic in written_topics() for block in topic.compared(labelled)),
-        _table(measured, base),
     ]
+    if measured:
+        first.append(_table(measured, base))
     if rows:
         first.append(Table("Settings that differ", "", ["Setting", *named], rows))
     sections = {

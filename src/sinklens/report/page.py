@@ -31,6 +31,7 @@ from sinklens.results.variables import Question
 MAX_BYTES = 20_000_000
 _SCRIPT_BYTES = 1_500_000  # circuitsvis, and the scripts and markup of the heads and prompts
 _MOST_IN_ANSWER = 2
+_SUBJECTS = {"audit": "Attention sinks", "cache": "The KV cache"}
 _DETAILS = Markup("<!-- heads and prompts -->")
 
 
@@ -76,9 +77,10 @@ def write_report(
     shown_settings = shareable(settings or {})
     options = Options(heads, skip_first_token, layer_ranges)
     has_filler = any("filler" in (*result.attrs, *result.dims) for result in named.values())
-    subject = "Attention sinks" if "audit" in named else "Attention heads"
+    subject = next((_SUBJECTS[name] for name in _SUBJECTS if name in named), "Attention heads")
     if has_filler:
         subject = "Meaningless tokens"
+    has_heads = any({"layer", "head"} <= set(result.dims) for result in named.values())
     findings, claims = findings_in(named), claims_of(named.values())
     questions = _questions(named, findings, options)
     if not questions:
@@ -107,7 +109,7 @@ def write_report(
         sampled=_sampled(named),
         has_controls=has_filler and any(map(controls_of, named.values())),
         has_arm=has_filler and any("arm" in result.attrs for result in named.values()),
-        has_heads=any({"layer", "head"} <= set(result.dims) for result in named.values()),
+        has_heads=has_heads or "cache" in named,
         has_prompts=bool(measures_of(named)),
         details=_DETAILS,
     )

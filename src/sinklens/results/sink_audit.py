@@ -3,6 +3,7 @@
 import json
 from typing import Any
 
+import numpy as np
 import xarray as xr
 
 from sinklens.results.lookup import Results, interventions_of
@@ -24,6 +25,8 @@ LEAST_SHARE = 0.1
 """A model has a sink if one token, or the learned sinks, are that for this share of heads."""
 LEAST_MARKED = 0.01
 """A token is named or marked as a sink if it is one for this share of heads."""
+POSITIONS = "Every kept key must keep its position."
+"""All advice on a KV cache assumes this."""
 
 
 def tokens_of(survey: xr.Dataset) -> list[list[str]]:
@@ -100,6 +103,15 @@ def loss_changes(ablations: xr.Dataset) -> xr.Dataset:
     """Return each condition's paired change in loss, with its interval over windows."""
     loss = ablations["loss"]
     return paired_summary(loss.drop_sel(condition="plain") - loss.sel(condition="plain", drop=True))
+
+
+def perplexity_rises(result: xr.Dataset) -> xr.Dataset:
+    """Return `loss_changes` as shares of the plain perplexity, so that 0.05 is a rise of 5%."""
+    return loss_changes(result)[["mean", "ci_low", "ci_high"]].map(np.expm1)
+
+
+def first_tokens(n_first: int) -> str:
+    return "the first token" if n_first == 1 else f"the first {n_first} tokens"
 
 
 def kept_windows(ablations: xr.Dataset) -> dict[str, dict[str, Any]]:

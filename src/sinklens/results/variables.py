@@ -23,6 +23,7 @@ class Question(StrEnum):
     COMPUTES = "Is anything computed in it?"
     ALONE = "What does the model compute?"
     """Stands for the questions about a filler, in a run that has none."""
+    CACHE = "What must the KV cache hold?"
     ATTENTION = "Where does attention go?"
     HEADS = "Which heads carry it?"
     KINDS = "What kinds of head are there?"

@@ -101,14 +101,14 @@ def head_pages(results: Results, options: Options, budget: int) -> Markup:
 def facts_of(results: Results) -> dict[Head, Facts]:
     """Gather what the topics say of every head that any result has."""
     by_head = [result for result in results.values() if {"layer", "head"} <= set(result.dims)]
-    facts = {head: Facts() for result in by_head for head in heads_of(result)}
+    facts = defaultdict(Facts, {head: Facts() for result in by_head for head in heads_of(result)})
     from_topics = (topic.head_facts(results) for topic in topics_for(results))
     for fact in chain(_effects(results), *from_topics):
         if fact.table:
             facts[fact.head].tables.append(fact.table)
         if fact.about:
             facts[fact.head].about.append(fact.about)
-    return facts
+    return dict(facts)
 
 
 def _measures(results: Results) -> list[HeadMeasure]:

@@ -128,8 +128,10 @@ def _ablation_blocks(ablations: xr.Dataset) -> list[Block]:
     if why_no_mean := ablations.attrs.get("why_no_mean"):
         of_sink += f" {why_no_mean}"
     of_windows = (
-        "Each query sees only these keys. The control, in grey, has as many as the widest, all "
-        f"recent. Positions stay as they were, where StreamingLLM renumbers them. {over}"
+        "Each query of every head sees only these keys. The control, in grey, has as many as the "
+        "widest, all recent. Positions stay as they were, where StreamingLLM renumbers them, and "
+        f"transformers by default shifts them after a cache is trimmed. {over} For a plan in which "
+        "some heads keep everything: sinklens run cache."
     )
     labels = {"plain": "plain"}
     for name in _measured(ablations):
@@ -152,7 +154,7 @@ def _ablation_blocks(ablations: xr.Dataset) -> list[Block]:
     caption = "Losses are in nats. The sinks are measured again under each intervention."
     charts = [Chart("What breaks without the sink", of_sink, ablation_bars(ablations), True)]
     if _window_labels(ablations):
-        charts.append(Chart("What a window must keep", of_windows, window_bars(ablations), True))
+        charts.append(Chart("What a KV cache must keep", of_windows, window_bars(ablations), True))
     return [*charts, Table("The loss under every condition", caption, columns, rows)]
 
 

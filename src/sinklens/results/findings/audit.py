@@ -20,7 +20,9 @@ from sinklens.results.sink_audit import (
     LEAST_MARKED,
     LEAST_SHARE,
     MOST,
+    POSITIONS,
     VARYING,
+    first_tokens,
     has_sink,
     kept_windows,
     loss_changes,
@@ -28,6 +30,7 @@ from sinklens.results.sink_audit import (
     main_sink_shares,
     massive_layer,
     peaks_by_layer,
+    perplexity_rises,
     share_above_threshold,
     sink_positions,
     sink_shares,
@@ -218,12 +221,13 @@ def _of_ablations(ablations: xr.Dataset) -> Iterator[Finding]:
 
 
 def _what_to_keep(ablations: xr.Dataset) -> Finding:
-    size, changes = ablations.attrs["sliding_window"], loss_changes(ablations)
+    size, question = ablations.attrs["sliding_window"], "What must be kept in the KV cache?"
     finding = partial(
-        _about(ablations), key="kept", question="What must be kept?", is_headline=True
+        _about(ablations), key="kept", question=question, unit=Unit.SHARE, is_headline=True
     )
+    rises = perplexity_rises(ablations)
     by_first = {
-        window["first"]: Estimate.of(changes.sel(condition=name))
+        window["first"]: Estimate.of(rises.sel(condition=name))
         for name, window in kept_windows(ablations).items()
         if window["n_keys"] == size
     }
@@ -233,20 +237,21 @@ def _what_to_keep(ablations: xr.Dataset) -> Finding:
             "since every layer's own is as small. Set a smaller audit.window to test one."
         )
         return finding(note=note)
-    alone = by_first.pop(0)
-    measure = f"the change in loss under a window of {size} tokens"
-    if alone.mean < _LEAST_LOSS or alone.ci_low <= 0:
-        note = "So there is no clear loss for first tokens to recover."
-        return finding(measure=measure, estimate=alone, unit=Unit.NATS_CHANGE, note=note)
-    enough = [n_first for n_first, left in by_first.items() if left.mean <= (1 - MOST) * alone.mean]
-    n_first = min(enough) if enough else min(by_first, key=lambda n_first: by_first[n_first].mean)
-    tokens = "the first token" if n_first == 1 else f"the first {n_first} tokens"
-    note = f"No number of first tokens that was tried recovers {percent(MOST)} of the loss."
+    # What is recovered is judged in nats, which add up where perplexities do not.
+    added_loss = {n_first: np.log1p(rise.mean) for n_first, rise in by_first.items()}
+    alone, loss_alone = by_first.pop(0), added_loss.pop(0)
+    measure = f"the rise in perplexity with a window of {size} tokens"
+    advice = f"{POSITIONS} To find the heads that need more than a window: sinklens run cache."
+    if loss_alone < _LEAST_LOSS or alone.ci_low <= 0:
+        note = f"So there is no clear loss for first tokens to recover. {advice}"
+        return finding(measure=measure, estimate=alone, note=note)
+    enough = [n_first for n_first, left in added_loss.items() if left <= (1 - MOST) * loss_alone]
+    n_first = min(enough) if enough else min(added_loss, key=added_loss.__getitem__)
+    too_few = f"No number of first tokens that was tried recovers {percent(MOST)} of the loss."
     return finding(
-        verdict=tokens if enough else "more than first tokens",
-        measure=f"{measure} and {tokens}",
+        verdict=first_tokens(n_first) if enough else "more than first tokens",
+        measure=f"{measure} and {first_tokens(n_first)}",
         estimate=by_first[n_first],
-        unit=Unit.NATS_CHANGE,
         controls=(Control("the window alone", alone),),
-        note="" if enough else note,
+        note=advice if enough else f"{too_few} {advice}",
     )
