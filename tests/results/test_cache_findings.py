@@ -115,6 +115,10 @@ def test_a_plan_that_falls_short_says_so(changes, key, verdict, said):
     assert finding.verdict == verdict and said in finding.note
 
 
+def test_the_bytes_are_no_promise_where_the_longer_test_fails():
+    assert "fails at 1,021" in found(longer=(0.2, 3))["cache_plan"].note
+
+
 def test_with_nothing_to_save_the_answer_stops():
     nothing = {"plan": ("plan", 32, 0, 0.0, 3)}
     (only,) = found(**nothing).values()

@@ -11,7 +11,7 @@ from markupsafe import Markup
 
 from sinklens.report import style
 from sinklens.report.blocks import Block, Chart, Html, Note, Options, Table
-from sinklens.report.charts import Line, layer_head_map, line_chart, whiskers
+from sinklens.report.charts import Line, layer_head_map, line_chart
 from sinklens.report.head.facts import head_values
 from sinklens.report.topic import HeadFact, Topic
 from sinklens.results.exports import CONFIG_FILE, HEADS_FILE
@@ -37,9 +37,9 @@ _SELECTIONS = {
     "random": "random heads",
 }
 _MARKERS: dict[str, dict[str, Any]] = {
-    "random": {"symbol": "x-thin", "size": 7, "line": {"color": style.GREY, "width": 1.5}},
-    "all": {"symbol": "square-open", "size": 11, "color": style.INK},
     "plan": {"symbol": "star", "size": 15, "color": style.RED},
+    "random": {"symbol": "x-thin", "size": 7, "line": {"color": style.INK, "width": 1.5}},
+    "all": {"symbol": "square-open", "size": 11, "color": style.INK},
 }
 _WINDOW_COLOURS = (style.BLUE, style.GREEN, style.ORANGE, style.PINK)
 _RECALL_COLOURS = {"plain": style.BLUE, "plan": style.RED, "random": style.GREY}
@@ -71,7 +71,9 @@ def _cost_figure(lines: Sequence[Line]) -> go.Figure:
     axis = {"title": "Size, as a share of the whole cache", "tickformat": "~%", "range": [0, 1.02]}
     figure = line_chart({"": lines}, "cache_share", "Rise in perplexity", **axis)
     figure.update_traces(hovertemplate="%{y:.1%} at %{x:.0%}", selector={"mode": "lines+markers"})
-    return figure.update_layout(showlegend=True, hovermode="closest", yaxis_tickformat="~%")
+    return figure.update_layout(
+        height=440, showlegend=True, hovermode="closest", yaxis_tickformat="~%"
+    )
 
 
 def _mark(figure: go.Figure, costs: xr.Dataset, selection: str, **trace: Any) -> None:
@@ -83,7 +85,6 @@ def _mark(figure: go.Figure, costs: xr.Dataset, selection: str, **trace: Any) ->
         y=marked["mean"].values,
         mode="markers",
         marker=_MARKERS[selection],
-        error_y=whiskers(marked) if selection == "plan" else None,
         hovertemplate="%{y:.1%} at %{x:.0%}",
         **trace,
     )
@@ -102,7 +103,7 @@ def _cost_chart(plan: xr.Dataset) -> Chart:
         f"first. Each cross is one random ranking, with a window of {attrs['recent_keys']}, and "
         f"the dotted line is the tolerance. Sizes and costs are at {attrs['window_tokens']:,} "
         f"tokens. Bands are 95% intervals over {count(plan.sizes['prompt'], 'window')} of text "
-        "that did not choose the plan."
+        "that did not choose the plan. A cache that looks better than the plan may lose recall."
     )
     return Chart("Cost against cache size", caption, figure)
 

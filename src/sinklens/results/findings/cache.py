@@ -28,7 +28,8 @@ def findings(results: Results) -> list[Finding]:
         return []
     if not saves_anything(plan):
         return [_nothing_to_save(plan)]
-    found = [_what_to_hold(plan), _cost(plan), _recall(plan), _when_longer(plan)]
+    longer = _when_longer(plan)
+    found = [_what_to_hold(plan, longer.verdict == "no"), _cost(plan), _recall(plan), longer]
     if "plan_without_first" in plan["condition"]:
         found.append(_without_first(plan))
     return found
@@ -98,7 +99,7 @@ def _nothing_to_save(plan: xr.Dataset) -> Finding:
     return _about(plan)(key="cache_plan", question=question, verdict="everything", note=note)
 
 
-def _what_to_hold(plan: xr.Dataset) -> Finding:
+def _what_to_hold(plan: xr.Dataset, fails_when_longer: bool) -> Finding:
     attrs = plan.attrs
     held = f"the last {count(attrs['recent_keys'], 'token')}"
     if attrs["first_keys"]:
@@ -114,7 +115,9 @@ def _what_to_hold(plan: xr.Dataset) -> Finding:
         "sequence in 16 bits."
     )
     longest = attrs["long_tokens"] if "long_loss" in plan else attrs["window_tokens"]
-    if attrs["context_tokens"] > 1.1 * longest:
+    if fails_when_longer:
+        note += f" It was chosen at {attrs['window_tokens']:,} tokens, and fails at {longest:,}."
+    elif attrs["context_tokens"] > longest:
         note += f" Cost and recall are untested beyond {longest:,} tokens."
     return _about(plan)(
         key="cache_plan",
