@@ -132,7 +132,9 @@ def _verdicts_across(findings: Sequence[Finding]) -> str:
     verdicts = Counter(finding.verdict for finding in findings if finding.verdict)
     if not verdicts:
         return ""
-    tally = listed(f"{verdict} in {n}" for verdict, n in verdicts.most_common())
+    # A verdict of several clauses would run into the next.
+    shown = {verdict: f"“{verdict}”" if "," in verdict else verdict for verdict in verdicts}
+    tally = listed(f"{shown[verdict]} in {n}" for verdict, n in verdicts.most_common())
     return f"Of {_studies(verdicts.total())}, it is {tally}."
 
 

@@ -68,8 +68,10 @@ def _ranked(costs: xr.Dataset, n_keys: int) -> xr.Dataset:
 
 
 def _cost_figure(lines: Sequence[Line]) -> go.Figure:
-    axis = {"title": "Size, as a share of the whole cache", "tickformat": "~%", "range": [0, 1.02]}
-    figure = line_chart({"": lines}, "cache_share", "Rise in perplexity", **axis)
+    figure = line_chart({"": lines}, "cache_share", "Rise in perplexity")
+    figure.update_xaxes(
+        title="Size, as a share of the whole cache", tickformat="~%", range=[0, 1.02]
+    )
     figure.update_traces(hovertemplate="%{y:.1%} at %{x:.0%}", selector={"mode": "lines+markers"})
     return figure.update_layout(
         height=440, showlegend=True, hovermode="closest", yaxis_tickformat="~%"
@@ -157,8 +159,8 @@ def _recall_chart(plan: xr.Dataset) -> Chart:
     panels = {f"In {length:,} tokens": _by_depth(beside_controls(plan))}
     if (longer := at_greater_length(plan)) is not None:
         panels[f"In {plan.attrs['long_tokens']:,} tokens"] = _by_depth(longer)
-    axis = {"title": "Tokens since the fact was stated", "rangemode": "tozero"}
-    figure = line_chart(panels, "distance", "Facts recalled", gap=length / 48, **axis)
+    figure = line_chart(panels, "distance", "Facts recalled", gap=length / 48)
+    figure.update_xaxes(title="Tokens since the fact was stated", rangemode="tozero")
     caption = (
         "A code, a name or a thing is stated in the text, and asked for at its end, in words that "
         "the heads were not ranked on. The facts are grouped by distance. Bars are 95% intervals, "
@@ -260,7 +262,7 @@ def _head_facts(results: Results) -> Iterator[HeadFact]:
         yield HeadFact((layer, head), table, about=f"Its KV cache is {held} in the plan")
 
 
-def _compared(runs: Sequence[tuple[str, Results]]) -> list[Block]:
+def _side_by_side(runs: Sequence[tuple[str, Results]]) -> list[Chart]:
     plans = {label: results["cache"] for label, results in runs if "cache" in results}
     if not plans:
         return []
@@ -278,4 +280,6 @@ def _compared(runs: Sequence[tuple[str, Results]]) -> list[Block]:
     return [Chart("Cost against cache size", caption, figure)]
 
 
-CACHE = Topic("KV cache", ("cache",), _blocks, order=27, compared=_compared, head_facts=_head_facts)
+CACHE = Topic(
+    "KV cache", ("cache",), _blocks, order=27, side_by_side=_side_by_side, head_facts=_head_facts
+)

@@ -74,8 +74,13 @@ def at_greater_length(plan: xr.Dataset) -> xr.Dataset | None:
 
 def _about(plan: xr.Dataset) -> partial[Finding]:
     """Return `Finding`, with what the findings of a plan share filled in."""
-    shared = {"evidence": "kv-cache", "unit": Unit.SHARE, "is_headline": True}
-    return partial(Finding, experiment=experiment_of(plan), **shared)
+    return partial(
+        Finding,
+        experiment=experiment_of(plan),
+        evidence="kv-cache",
+        unit=Unit.SHARE,
+        is_headline=True,
+    )
 
 
 def _size(n_bytes: int) -> str:
