@@ -238,7 +238,7 @@ _OF_HEADS = [
 
 CACHE = Analysis(
     name="cache",
-    question=Question.SINKS,
+    question=Question.CACHE,
     topic="KV cache",
     variables=[
         *_OF_HEADS,
