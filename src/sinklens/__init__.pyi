@@ -4,6 +4,7 @@ from .analyses.base.conditions import Condition as Condition
 from .analyses.base.conditions import combine as combine
 from .analyses.base.conditions import hide_keys as hide_keys
 from .analyses.base.conditions import keep_window as keep_window
+from .analyses.base.conditions import quantize as quantize
 from .analyses.base.interventions.arm import Arm as Arm
 from .analyses.base.interventions.arm import arm as arm
 from .analyses.base.measuring import measure as measure
@@ -26,6 +27,7 @@ from .analyses.patching.filler import patch_filler as patch_filler
 from .analyses.patching.heads import patch_heads as patch_heads
 from .analyses.patching.sets import patch_head_set as patch_head_set
 from .analyses.patching.sets import patch_top_heads as patch_top_heads
+from .analyses.precision.analysis import plan_precision as plan_precision
 from .analyses.protocol import measure_protocol as measure_protocol
 from .analyses.sinks import measure_sinks as measure_sinks
 from .analyses.swap.analysis import swap_filler as swap_filler

@@ -1,9 +1,10 @@
 """One progress bar for a whole call or command, however deeply its loops are nested."""
 
-from collections.abc import Iterable, Iterator, Mapping, MutableMapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import accumulate, pairwise
 from typing import Any, TypeVar
 
@@ -80,6 +81,16 @@ def steps(items: Iterable[T], costs: Sequence[int | float] | None = None) -> Ite
         yield item
         span.finish()
         _span.set(outer)
+
+
+@contextmanager
+def stages(*costs: float) -> Iterator[Callable[[], object]]:
+    """Share the bar's current span among stages, and give a function that starts the next one."""
+    remaining = steps(range(len(costs)), costs)
+    next(remaining)
+    yield partial(next, remaining)
+    for _ in remaining:
+        pass
 
 
 class _Relay:

@@ -4,5 +4,5 @@ from pkgutil import iter_modules
 
 NAMES = tuple(module.name for module in iter_modules(__path__) if module.name != "base")
 DEFAULT_ANALYSES = ("attention", "census", "displacement")
-ON_TEXT = ("audit", "cache")
+ON_TEXT = ("audit", "cache", "precision")
 """These are measured on windows of a text, and never on prompts."""

@@ -1,13 +1,16 @@
 """The next-token loss, under any conditions."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 
+import numpy as np
 import xarray as xr
+from jaxtyping import Float
 
-from sinklens.analyses.base.conditions import Controls
+from sinklens.analyses.base.conditions import Condition, Controls
 from sinklens.analyses.base.declaration import Analysis
 from sinklens.analyses.base.measurement import Measurement, Setup
-from sinklens.analyses.base.measuring import measure_alone
+from sinklens.analyses.base.measuring import measure_alone, run_under
+from sinklens.engine.passes import Observer
 from sinklens.models.model import Model
 from sinklens.prompts.pairs import ALL_CONTROLS, Pair
 from sinklens.results.variables import Question, Variable
@@ -27,6 +30,25 @@ def measure_loss(
         controls: Conditions, such as `hide_keys` and `keep_window` give.
     """
     return measure_alone(LOSS, Setup(model, pairs, None, controls), progress)
+
+
+def losses_under(
+    model: Model, pairs: Sequence[Pair], conditions: Sequence[Condition]
+) -> Float[np.ndarray, "pair condition"]:
+    """Return the same losses for a search, which runs many conditions and the plain one once."""
+    observer = _LossTable()
+    run_under(model, pairs, conditions, observer)
+    return np.array([observer.rows[row] for row in range(len(pairs))])
+
+
+class _LossTable(Observer):
+    reads_loss = True
+
+    def __init__(self) -> None:
+        self.rows: dict[int, list[float]] = {}
+
+    def read_loss(self, row: int, losses: Mapping[str, float]) -> None:
+        self.rows[row] = [losses[name] for name in self.conditions]
 
 
 class Loss(Measurement):

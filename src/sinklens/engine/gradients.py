@@ -4,7 +4,7 @@ The forward pass keeps only each block's input, and each block is run again as t
 back to it. So a long prompt needs little memory, and a streamed model can be used.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import torch
@@ -31,29 +31,26 @@ def after_last_block(backend: Backend, span: Span) -> Span:
     return span
 
 
-def gradient_of(
-    loss: Loss, parameters: Float[Tensor, "*shape"], backend: Backend, span: Span
-) -> Float[Tensor, "*shape"]:
-    """Return the gradient of a loss by the parameters that a span's gates or edits use.
+def backpropagate(
+    loss: Loss, backend: Backend, span: Span, parameters: Sequence[Tensor] = ()
+) -> None:
+    """Take the gradient of a loss back through every block.
 
-    The span holds whole sequences, and is ready for the first block.
+    The span holds whole sequences, and is ready for the first block. Its edits may hook the
+    gradients of activations, and the `parameters` that its gates use get theirs in `grad`.
     """
     inputs = []
     with torch.no_grad():
         for layer in range(backend.cfg.n_layers):
             inputs.append(span.residual)
             span = _through_block(backend, layer, span, span.residual.clone())
-    by_parameters = torch.zeros_like(parameters)
     with torch.enable_grad(), constant_weights():
-        by_residual = _gradient_at_the_end(loss, backend, span)
+        by_residual: Tensor | None = _gradient_at_the_end(loss, backend, span)
         for layer in reversed(range(backend.cfg.n_layers)):
             residual = inputs.pop().detach().requires_grad_()
             output = _through_block(backend, layer, span, residual).residual
-            by_residual, in_layer = torch.autograd.grad(
-                output, [residual, parameters], by_residual, materialize_grads=True
-            )
-            by_parameters += in_layer
-    return by_parameters
+            output.backward(by_residual, inputs=[residual, *parameters])
+            by_residual = residual.grad
 
 
 def _through_block(

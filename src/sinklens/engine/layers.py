@@ -24,6 +24,8 @@ from sinklens.errors import SinklensError
 from sinklens.models.backend import PATTERN, SCORES, Backend, Z, check_finite
 from sinklens.models.config import uncached_layers
 from sinklens.models.devices import at_least_single
+from sinklens.models.kernels import linear
+from sinklens.models.linears import input_hook, output_hook, weight_hook
 
 VALUES = "values"
 """Read this like a hook name for the values of all keys so far: [batch, kv_head, key, d_head]."""
@@ -277,6 +279,38 @@ class _BlockTap(_Tap):
             check_finite(self.cfg, activation, f"The head output of layer {self.layer}")
             raise _LeaveBlock
         return activation
+
+    def input_of(
+        self, path: str, inputs: Float[Tensor, "batch pos d_in"]
+    ) -> Float[Tensor, "batch pos d_in"]:
+        if (hook_name := input_hook(path)) not in self.hook_names:
+            return inputs
+        # Packed spans are edited in place, and other modules may read the same inputs.
+        return self(hook_name, inputs.clone() if self.spans[1:] else inputs)
+
+    def project(
+        self,
+        path: str,
+        inputs: Float[Tensor, "batch pos d_in"],
+        weight: Float[Tensor, "d_out d_in"],
+        bias: Float[Tensor, " d_out"] | None = None,
+    ) -> Float[Tensor, "batch pos d_out"]:
+        if (hook_name := weight_hook(path)) not in self.hook_names:
+            return self(output_hook(path), linear(inputs, weight, bias))
+        changes = [
+            tuple(edit.change for edit in edits if edit.hook_name == hook_name)
+            for edits in self.edits
+        ]
+        # Spans with the same changes share one copy of the weight.
+        weights = {
+            of_span: self.edit_and_keep(changes.index(of_span), hook_name, weight)
+            for of_span in set(changes)
+        }
+        if len(weights) == 1:
+            return self(output_hook(path), linear(inputs, weights[changes[0]], bias))
+        by_span = zip(self.split(inputs), changes, strict=True)
+        outputs = [linear(part, weights[of_span], bias) for part, of_span in by_span]
+        return self(output_hook(path), self.join(outputs))
 
     def attend(
         self,

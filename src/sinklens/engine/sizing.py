@@ -127,7 +127,7 @@ def patching_need(
 
 
 def gradient_need(cfg: ModelConfig, job: str, n_tokens: int) -> Need:
-    """Return the memory that `gradient_of` needs for sequences of `n_tokens`.
+    """Return the memory that `backpropagate` needs for sequences of `n_tokens`.
 
     That is every block's input, and one block's graph with the gradients that go through it.
     """

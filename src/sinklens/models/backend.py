@@ -76,6 +76,20 @@ class BlockTap(Tap, Protocol):
     def positions(self) -> Int[Tensor, "batch pos"]:
         """Each token's position in its sequence, on the CPU."""
 
+    def input_of(
+        self, path: str, inputs: Float[Tensor, "batch pos d_in"]
+    ) -> Float[Tensor, "batch pos d_in"]:
+        """Return what the linear module at this path is to read. `inputs` stay as they are."""
+
+    def project(
+        self,
+        path: str,
+        inputs: Float[Tensor, "batch pos d_in"],
+        weight: Float[Tensor, "d_out d_in"],
+        bias: Float[Tensor, " d_out"] | None = None,
+    ) -> Float[Tensor, "batch pos d_out"]:
+        """Compute that module, or one part of a fused one, on what `input_of` gave."""
+
     def carried(self, name: str) -> Float[Tensor, "batch pos ..."]:
         """Return what was given to `carry` under this name, for these tokens."""
 
@@ -103,12 +117,14 @@ class Backend(Protocol):
     Attributes:
         can_pack: Whether tokens of several prompts can go through a block side by side in one row.
         can_gate: Whether it leaves attention to `BlockTap.attend`, which can mix two outputs.
+        taps_linears: Whether its linear modules go through `BlockTap.project`.
         has_user_code: Whether the model carries a user's hooks, methods or classes. They may index
             positions, so each prompt then runs whole and alone.
     """
 
     can_pack: bool
     can_gate: bool
+    taps_linears: bool
     has_user_code: bool
 
     @property

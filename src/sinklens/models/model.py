@@ -18,6 +18,7 @@ from sinklens.models.config import ModelConfig
 from sinklens.models.devices import check_precision
 from sinklens.models.hooked.internals import HookedInternals
 from sinklens.models.hooked.library import HAS_HOOKED_TRANSFORMER, is_hooked_transformer
+from sinklens.models.linears import Linear
 from sinklens.models.wrapped.internals import TransformersInternals
 from sinklens.models.wrapped.model import TransformersModel
 from sinklens.models.writers import Writer
@@ -86,6 +87,11 @@ def device_of(model: Model, layer: int = 0) -> torch.device:
 def window_of(model: Model, layer: int) -> int | None:
     """Count the keys that a query of this layer can see, its own included. None means all."""
     return _internals(model).window(layer)
+
+
+def linears_of(model: Model) -> list[Linear]:
+    """List the linear modules of all blocks, under transformers' names."""
+    return _internals(model).linears()
 
 
 def is_processed(model: Model) -> bool:

@@ -30,6 +30,8 @@ class Part(StrEnum):
     """Every layer has the same number of KV heads."""
     KV_CACHE = "kv cache"
     """Every attention layer caches keys and values of its own, of one size, for each KV head."""
+    LINEARS = "linears"
+    """The bulk of its weights are in linear modules, which can be rounded."""
     CIRCUITS = "circuits"
     """A head's effect on a token can be read from the first MLP, W_V and W_O, in every layer."""
 

@@ -28,7 +28,7 @@ class UntrainedBackend:
     def __init__(self, model: Model, token_ids: Sequence[int], seed: int) -> None:
         self.model, self.cfg, self._backend = model, model.cfg, backend_for(model)
         self.can_pack, self.has_user_code = self._backend.can_pack, self._backend.has_user_code
-        self.can_gate = False
+        self.can_gate, self.taps_linears = False, False
         self._token_ids = torch.tensor(sorted(set(token_ids)))
         tokens = self._token_ids[:, None]
         # Position 0 would not do: where positions are learned, its embedding is an outlier.

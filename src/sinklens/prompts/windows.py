@@ -7,7 +7,7 @@ from itertools import islice
 from numbers import Integral
 from typing import Any
 
-from sinklens.errors import SinklensError, warn
+from sinklens.errors import DoesNotFit, SinklensError, warn
 from sinklens.prompts.corpus_tokens import pieces_of
 from sinklens.prompts.pairs import CONTROLS, Pair, check_fits, fingerprint
 from sinklens.prompts.prompt import Prompt
@@ -98,6 +98,17 @@ def with_tokens(window: Pair, ids: Sequence[int]) -> Pair:
     first, *later = ids
     decoded = fingerprint(window.tokenizer, later)
     return replace(window, prefix=(first,), question=tuple(later), decoded=decoded)
+
+
+def split_windows(windows: Sequence[Pair]) -> tuple[Sequence[Pair], Sequence[Pair]]:
+    """Return the first third of the windows, which make a plan, and the rest, which judge it."""
+    if len(windows) < 2:
+        raise DoesNotFit(
+            "A plan is made on some windows and judged on others, and there is only one. Give a "
+            "longer text, or a smaller n_tokens (--window-tokens)."
+        )
+    n_first = max(round(len(windows) / 3), 1)
+    return windows[:n_first], windows[n_first:]
 
 
 def are_windows(pairs: Iterable[Pair]) -> bool:

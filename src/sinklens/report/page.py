@@ -31,7 +31,7 @@ from sinklens.results.variables import Question
 MAX_BYTES = 20_000_000
 _SCRIPT_BYTES = 1_500_000  # circuitsvis, and the scripts and markup of the heads and prompts
 _MOST_IN_ANSWER = 2
-_SUBJECTS = {"audit": "Attention sinks", "cache": "The KV cache"}
+_SUBJECTS = {"audit": "Attention sinks", "cache": "The KV cache", "precision": "Low precision"}
 _DETAILS = Markup("<!-- heads and prompts -->")
 
 

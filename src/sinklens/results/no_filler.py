@@ -9,7 +9,7 @@ from sinklens.results.variables import Question
 
 _SETTINGS_OF_A_FILLER = ("filler", "filler_tokens", "other_filler", "place", "token_scope")
 _QUESTIONS_OF_A_FILLER = (Question.HELPS, Question.COMPUTES, Question.HEADS)
-_NEVER_HAVE_ONE = ("audit", "sink_neurons", "sink_ablations", "cache")
+_NEVER_HAVE_ONE = ("audit", "sink_neurons", "sink_ablations", "cache", "precision")
 _LABELS = {"prompt", "condition", "layer", "head"}
 
 

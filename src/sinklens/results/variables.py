@@ -24,6 +24,7 @@ class Question(StrEnum):
     ALONE = "What does the model compute?"
     """Stands for the questions about a filler, in a run that has none."""
     CACHE = "What must the KV cache hold?"
+    PRECISION = "What does low precision cost?"
     ATTENTION = "Where does attention go?"
     HEADS = "Which heads carry it?"
     KINDS = "What kinds of head are there?"

@@ -48,6 +48,27 @@ class Settings(AnalysisSettings):
     seed: NonNegativeInt = 0
 
 
+def first_token_neurons(
+    model: Model, window: Pair, survey: xr.Dataset, seed: int
+) -> xr.Dataset | None:
+    """Trace the sink at the first token to its neurons. A model with no sink gives None."""
+    if not has_sink(survey):
+        return None
+    if main_sink(survey) == LEARNED:
+        raise Undefined("A learned sink is a weight of its head, which no neuron makes.")
+    if sink_shares(survey)[0] < LEAST_SHARE:
+        raise Undefined("Only a sink at the first token is traced to neurons.")
+    if reason := missing_part(model, TRACE.requires):
+        raise Undefined(f"The sink cannot be traced to neurons: {reason}.")
+    trace = traced(Setup(model, [_start_of(window)]), min(N_NEURONS, model.cfg.d_mlp // 2), seed)
+    of_first_token = [name for name, values in trace.items() if set(values.dims) <= {"rank"}]
+    return SINK_NEURONS.describe(trace[of_first_token])
+
+
+def _start_of(window: Pair) -> Pair:
+    return with_tokens(window, window.plain_ids[:_N_TRACED_TOKENS])
+
+
 def _plan(job: Job) -> list[Task]:
     settings: Settings = job.settings
     cfg = job.cfg
@@ -64,21 +85,9 @@ def _plan(job: Job) -> list[Task]:
         warn_if_processed(model, "its values and its residual stream")
         return AUDIT.describe(survey_sinks(model, chunk, settings.seed)).assign_attrs(attrs)
 
-    start = with_tokens(windows[0], windows[0].plain_ids[:_N_TRACED_TOKENS])
-    n_neurons = min(N_NEURONS, cfg.d_mlp // 2)
-
     def neurons(model: Model, _: list[Pair], __: Sequence[str], surveyed: Results) -> Results:
-        if not has_sink(surveyed["audit"]):
-            return {}
-        if main_sink(surveyed["audit"]) == LEARNED:
-            raise Undefined("A learned sink is a weight of its head, which no neuron makes.")
-        if sink_shares(surveyed["audit"])[0] < LEAST_SHARE:
-            raise Undefined("Only a sink at the first token is traced to neurons.")
-        if reason := missing_part(model, TRACE.requires):
-            raise Undefined(f"The sink cannot be traced to neurons: {reason}.")
-        trace = traced(Setup(model, [start]), n_neurons, settings.seed)
-        of_first_token = [name for name, x in trace.items() if set(x.dims) <= {"rank"}]
-        return {SINK_NEURONS.name: SINK_NEURONS.describe(trace[of_first_token]).assign_attrs(attrs)}
+        found = first_token_neurons(model, windows[0], surveyed["audit"], settings.seed)
+        return {} if found is None else {SINK_NEURONS.name: found.assign_attrs(attrs)}
 
     def ablations(model: Model, chunk: list[Pair], _: Sequence[str], surveyed: Results) -> Results:
         # Without a sink there is nothing to take away, and the survey says so.
@@ -91,7 +100,7 @@ def _plan(job: Job) -> list[Task]:
     surveying = job.task(
         survey, pass_need(cfg, windows, cfg.n_layers, 1, False, False), cost, windows
     )
-    need_of_trace = trace_need(cfg, [start], n_neurons)
+    need_of_trace = trace_need(cfg, [_start_of(windows[0])], N_NEURONS)
     return [
         surveying,
         Task(

@@ -17,6 +17,7 @@ from sinklens.analyses.base.inputs import as_list
 from sinklens.analyses.base.interventions.hooks import Hooks
 from sinklens.analyses.base.interventions.intervention import Intervention
 from sinklens.analyses.base.interventions.keys import BlindFiller, HideFiller, HideKeys, KeepWindow
+from sinklens.analyses.base.interventions.quantize import LARGEST_LEVEL, Quantize
 from sinklens.engine.spans import Changes
 from sinklens.errors import SinklensError, check_choice, warn
 from sinklens.models.masks import NO_MASK, KeyMask
@@ -235,6 +236,65 @@ def _by_layer_and_head(heads: Any) -> tuple[tuple[bool, ...], ...]:
             "are True where the head is windowed."
         )
     return tuple(map(tuple, table.tolist()))
+
+
+def quantize(
+    weights: str | None = None,
+    activations: str | None = None,
+    kv: str | None = None,
+    *,
+    scale: str | None = None,
+    calibration: Iterable[Pair] | None = None,
+    skip: Iterable[str] | str = (),
+    keep_first: int = 0,
+    name: str | None = None,
+) -> Condition:
+    """Return the plain prompt as a condition in which numbers are rounded to the nearest level.
+
+    A format is "int8", "int4" or "fp8". The model's weights stay as they are, and the embedding and
+    the unembedding are never rounded.
+
+    Args:
+        weights: The format of the linear modules' weights, with a scale for each output channel.
+        activations: The format of those modules' inputs.
+        kv: The format of the cached keys and values, with a scale for each token and head.
+        scale: "token" gives each token's inputs a scale. "static" gives each module one, from its
+            largest input in `calibration`, and is the default if that is given.
+        calibration: What `make_windows` or `make_pairs` gives.
+        skip: The modules to leave exact, by transformers' names.
+        keep_first: How many first tokens keep exact inputs, keys and values, and set no scale.
+        name: The condition's label.
+    """
+    formats = {"w": weights, "a": activations, "kv": kv}
+    formats = {part: given for part, given in formats.items() if given is not None}
+    if not formats:
+        raise SinklensError('Say what to round, as in quantize(weights="int8") or kv="int4".')
+    for given in formats.values():
+        check_choice("format", given, LARGEST_LEVEL)
+    pairs = () if calibration is None else tuple(as_list(calibration))
+    scale = scale or ("static" if pairs else "token")
+    check_choice("scale", scale, ("static", "token"))
+    if not activations or scale == "token":
+        scale, pairs = "token", ()
+    elif not pairs or not all(isinstance(pair, Pair) for pair in pairs):
+        raise SinklensError(
+            "A static scale is set on other text. Give a few of make_windows's as calibration=."
+        )
+    keep_first = whole_number("keep_first", keep_first, 0)
+    if pairs and keep_first >= max(len(pair.plain_ids) for pair in pairs):
+        raise SinklensError(
+            "keep_first leaves no token of the calibration to set a scale. Lower it."
+        )
+    skipped = tuple(map(str, as_list(skip)))
+    rounding = Quantize(weights, activations, kv, scale, skipped, keep_first, pairs)
+    words = [f"{part}_{given}" for part, given in formats.items()]
+    if pairs:
+        words.append("static")
+    if skipped:
+        words.append(f"skip_{len(skipped)}")
+    if keep_first:
+        words.append(f"first_{keep_first}")
+    return Condition(name or "_".join(words), interventions=[rounding])
 
 
 def whole_number(what: str, value: Any, least: int) -> int:

@@ -6,14 +6,14 @@ from typing import Any
 
 import xarray as xr
 
-from sinklens.analyses.base.conditions import BUILT_IN, Controls
+from sinklens.analyses.base.conditions import BUILT_IN, Condition, Controls, prepared
 from sinklens.analyses.base.declaration import Analysis
 from sinklens.analyses.base.inputs import Layers
 from sinklens.analyses.base.interventions.arm import Arm
 from sinklens.analyses.base.measurement import Setup
 from sinklens.analyses.base.user_analyses import analysis
 from sinklens.analyses.base.views import NotKept
-from sinklens.engine.passes import run_pass
+from sinklens.engine.passes import Observer, run_pass
 from sinklens.engine.sizing import CHUNK_SIZE
 from sinklens.errors import SinklensError
 from sinklens.models.model import Model
@@ -69,6 +69,15 @@ def measure_alone(
     """Run the shared pass for one analysis."""
     with showing(declaration.name, len(setup.pairs), progress):
         return measure_together(setup, [(declaration, settings)])[declaration.name]
+
+
+def run_under(
+    model: Model, pairs: Sequence[Pair], conditions: Sequence[Condition], observer: Observer
+) -> None:
+    """Run only these conditions, with no plain run, for an observer that reads no layer."""
+    changes = {condition.name: condition.changes(model) for condition in conditions}
+    observer.conditions, observer.layers = list(changes), []
+    run_pass(model, prepared(model, pairs, conditions), changes, [observer])
 
 
 def measure_together(

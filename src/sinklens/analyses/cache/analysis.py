@@ -28,8 +28,9 @@ from sinklens.models.hooked.streaming import reserve
 from sinklens.models.memory import Need
 from sinklens.models.model import Model
 from sinklens.models.parts import Part
-from sinklens.progress import showing, steps
+from sinklens.progress import showing, stages
 from sinklens.prompts.pairs import Pair
+from sinklens.prompts.windows import split_windows
 from sinklens.results.builder import ResultBuilder
 from sinklens.results.variables import Question, Variable
 
@@ -110,29 +111,30 @@ def _planned(model: Model, windows: Sequence[Pair], settings: Settings) -> xr.Da
     sizes = _sizes_that_fit(cfg, windows, settings)
     reserve(model, _need(cfg, windows))
     context = settings.context or cfg.n_ctx
-    choosing, judging = _split(windows)
-    stages = steps(range(4), [8, 12, 40, 8])
+    choosing, judging = split_windows(windows)
+    with stages(8, 12, 40, 8) as next_stage:
+        quizzes = _quizzes(choosing, "ranking", max(sizes), settings)
+        importance = rank_heads(model, quizzes, sizes[len(sizes) // 2], first)
+        ranking = Ranking(importance, keys_held(model, max(context, length)), first)
 
-    next(stages)
-    quizzes = _quizzes(choosing, "ranking", max(sizes), settings)
-    importance = rank_heads(model, quizzes, sizes[len(sizes) // 2], first)
-    ranking = Ranking(importance, keys_held(model, max(context, length)), first)
+        next_stage()
+        quizzes = _quizzes(choosing, "choosing", max(sizes), settings)
+        plan = choose_plan(
+            model, ranking, quizzes, sizes, settings.tolerance, settings.least_recall
+        )
 
-    next(stages)
-    quizzes = _quizzes(choosing, "choosing", max(sizes), settings)
-    plan = choose_plan(model, ranking, quizzes, sizes, settings.tolerance, settings.least_recall)
+        next_stage()
+        tried = sizes if sizes[1:] else [plan.n_keys // 2, 2 * plan.n_keys]
+        other_sizes = [
+            size for size in tried if size != plan.n_keys and 0 < size < length - first - 1
+        ]
+        caches = evidence.alternatives(ranking, plan, other_sizes, settings.seed)
+        judged = evidence.judge(model, _quizzes(judging, "judging", plan.n_keys, settings), caches)
 
-    next(stages)
-    tried = sizes if sizes[1:] else [plan.n_keys // 2, 2 * plan.n_keys]
-    other_sizes = [size for size in tried if size != plan.n_keys and 0 < size < length - first - 1]
-    caches = evidence.alternatives(ranking, plan, other_sizes, settings.seed)
-    judged = evidence.judge(model, _quizzes(judging, "judging", plan.n_keys, settings), caches)
-
-    next(stages)
-    long_windows = evidence.joined(judging, cfg.n_ctx)
-    if quizzes := _quizzes(long_windows, "judging longer", plan.n_keys, settings):
-        judged = judged.merge(evidence.as_long(evidence.judge(model, quizzes, caches[:2])))
-    next(stages, None)
+        next_stage()
+        long_windows = evidence.joined(judging, cfg.n_ctx)
+        if quizzes := _quizzes(long_windows, "judging longer", plan.n_keys, settings):
+            judged = judged.merge(evidence.as_long(evidence.judge(model, quizzes, caches[:2])))
 
     held = keys_held(model, context)
     bytes_per_key = 2 * cfg.d_head * _BYTES_PER_NUMBER
@@ -158,12 +160,6 @@ def _planned(model: Model, windows: Sequence[Pair], settings: Settings) -> xr.Da
     return CACHE.describe(result)
 
 
-def _split(windows: Sequence[Pair]) -> tuple[Sequence[Pair], Sequence[Pair]]:
-    """Return the windows that rank the heads and choose the plan, and those that judge it."""
-    n_choosing = max(round(len(windows) / 3), 1)
-    return windows[:n_choosing], windows[n_choosing:]
-
-
 def _quizzes(windows: Sequence[Pair], use: str, n_keys: int, settings: Settings) -> list[Quiz]:
     """Make a quiz of each window that has room for one, for "ranking", "choosing" or "judging"."""
     wordings = RANKING_WORDINGS if use in ("ranking", "choosing") else JUDGING_WORDINGS
@@ -177,14 +173,9 @@ def _quizzes(windows: Sequence[Pair], use: str, n_keys: int, settings: Settings)
 
 def _sizes_that_fit(cfg: ModelConfig, windows: Sequence[Pair], settings: Settings) -> list[int]:
     """Return the window sizes beyond which every text has room for a fact, or refuse the job."""
-    if len(windows) < 2:
-        raise DoesNotFit(
-            "A plan is chosen on some windows and judged on others, and there is only one. Give a "
-            "longer text, or a smaller n_tokens (--window-tokens)."
-        )
     if (settings.context or 0) > cfg.n_ctx:
         warn(f"The context of {cfg.model_name} is {cfg.n_ctx:,} tokens, not {settings.context:,}.")
-    choosing, judging = _split(windows)
+    choosing, judging = split_windows(windows)
     uses = {"ranking": choosing, "choosing": choosing, "judging": judging}
     given = sorted(set(settings.window))
     sizes = [
@@ -206,7 +197,7 @@ def _sizes_that_fit(cfg: ModelConfig, windows: Sequence[Pair], settings: Setting
 
 def _need(cfg: ModelConfig, windows: Sequence[Pair]) -> Need:
     """Return the need of whichever step takes the most memory."""
-    _, judging = _split(windows)
+    _, judging = split_windows(windows)
     needs = [
         gradient_need(cfg, "Ranking the KV heads", len(windows[0].plain_ids)),
         pass_need(cfg, judging, cfg.n_layers, CACHES_AT_ONCE, unembeds=True, whole=False),

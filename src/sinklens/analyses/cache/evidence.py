@@ -11,7 +11,7 @@ from sinklens.analyses.cache.choice import Ranking, keys_held
 from sinklens.analyses.cache.facts import Quiz
 from sinklens.analyses.cache.trials import TrimmedCache, losses, recalled
 from sinklens.models.model import Model
-from sinklens.progress import steps
+from sinklens.progress import stages
 from sinklens.prompts.pairs import Pair
 from sinklens.prompts.windows import with_tokens
 from sinklens.results.builder import ResultBuilder
@@ -78,12 +78,10 @@ def judge(model: Model, quizzes: Sequence[Quiz], caches: Sequence[TrimmedCache])
         condition=[cache.name for cache in caches],
     ).ragged("fact")
     quizzed = [cache for cache in caches if cache.n_keys == caches[0].n_keys]
-    stages = steps(range(2), [len(caches), len(quizzed)])
-    next(stages)
-    result.put("loss", losses(model, windows, caches))
-    next(stages)
-    is_recalled = recalled(model, quizzes, quizzed)
-    next(stages, None)
+    with stages(len(caches), len(quizzed)) as next_stage:
+        result.put("loss", losses(model, windows, caches))
+        next_stage()
+        is_recalled = recalled(model, quizzes, quizzed)
 
     for index, cache in enumerate(quizzed):
         result.put("recalled", is_recalled[..., index], condition=cache.name)

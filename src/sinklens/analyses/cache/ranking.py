@@ -16,7 +16,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from sinklens.analyses.cache.facts import Quiz
-from sinklens.engine.gradients import after_last_block, gradient_of, logits_at
+from sinklens.engine.gradients import after_last_block, backpropagate, logits_at
 from sinklens.engine.layers import embed
 from sinklens.engine.sizing import gradient_need, most_tokens
 from sinklens.engine.spans import Gates, KVCache, Span
@@ -56,7 +56,9 @@ def rank_heads(
         for value in steps(GATE_VALUES):
             gates = torch.full_like(importance, value, requires_grad=True)
             span.gates = Gates(window, gates)
-            importance -= gradient_of(divergence, gates, backend, span) / len(GATE_VALUES)
+            backpropagate(divergence, backend, span, [gates])
+            assert gates.grad is not None
+            importance -= gates.grad / len(GATE_VALUES)
     importance[list(patternless(cfg))] = torch.nan
     return importance.numpy(force=True)
 

@@ -1,15 +1,17 @@
 """Trying trimmed caches: the loss on windows of text, and the recall of facts stated in them."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 from jaxtyping import Bool, Float
 from torch import Tensor
 
-from sinklens.analyses.base.conditions import Condition, keep_window, prepared
+from sinklens.analyses.base.conditions import Condition, keep_window
+from sinklens.analyses.base.measuring import run_under
 from sinklens.analyses.cache.facts import Quiz
-from sinklens.engine.passes import Observer, run_pass
+from sinklens.analyses.loss import losses_under
+from sinklens.engine.passes import Observer
 from sinklens.models.model import Model
 from sinklens.progress import steps
 from sinklens.prompts.pairs import Pair
@@ -49,9 +51,7 @@ def losses(
     model: Model, windows: Sequence[Pair], caches: Sequence[TrimmedCache]
 ) -> Float[np.ndarray, "window cache"]:
     """Return each window's loss with each cache, as `measure_loss` gives it."""
-    observer = _Losses(len(windows), caches)
-    _run(model, windows, caches, observer)
-    return observer.values
+    return np.hstack([losses_under(model, windows, group) for group in _in_groups(caches)])
 
 
 def recalled(
@@ -62,31 +62,14 @@ def recalled(
     A quiz that has fewer facts than another has NaN for the rest.
     """
     observer = _Recall(quizzes, caches)
-    _run(model, [quiz.as_pair() for quiz in quizzes], caches, observer)
+    for group in _in_groups(caches):
+        run_under(model, [quiz.as_pair() for quiz in quizzes], group, observer)
     return observer.values
 
 
-def _run(
-    model: Model, pairs: Sequence[Pair], caches: Sequence[TrimmedCache], observer: Observer
-) -> None:
-    observer.layers = []
+def _in_groups(caches: Sequence[TrimmedCache]) -> Iterator[list[Condition]]:
     for start in steps(range(0, len(caches), CACHES_AT_ONCE)):
-        conditions = [cache.as_condition() for cache in caches[start : start + CACHES_AT_ONCE]]
-        changes = {condition.name: condition.changes(model) for condition in conditions}
-        observer.conditions = list(changes)
-        run_pass(model, prepared(model, pairs, conditions), changes, [observer])
-
-
-class _Losses(Observer):
-    reads_loss = True
-
-    def __init__(self, n_windows: int, caches: Sequence[TrimmedCache]) -> None:
-        self.names = [cache.name for cache in caches]
-        self.values = np.full((n_windows, len(caches)), np.nan)
-
-    def read_loss(self, row: int, losses: Mapping[str, float]) -> None:
-        for name, loss in losses.items():
-            self.values[row, self.names.index(name)] = loss
+        yield [cache.as_condition() for cache in caches[start : start + CACHES_AT_ONCE]]
 
 
 class _Recall(Observer):

@@ -16,10 +16,12 @@ from torch import Tensor, nn
 from transformer_lens import HookedTransformer
 from transformer_lens.utilities.activation_functions import apply_softcap
 
+from sinklens.errors import SinklensError
 from sinklens.models.backend import ACT, KEYS, Backend, BlockTap, Tap, check_finite
 from sinklens.models.hooked.fused import FusedBackend, can_fuse
 from sinklens.models.hooks import hooked, hooked_nonlinearity, user_hooks
 from sinklens.models.kernels import fast_products
+from sinklens.models.linears import is_of_linear
 from sinklens.models.model import device_of
 
 _ByKVHead = Float[Tensor, "batch pos kv_head d_head"]
@@ -30,13 +32,18 @@ def hooked_backend_for(model: HookedTransformer, hook_names: Collection[str] = (
     has_user_code = bool(user_hooks(model))
     if not has_user_code and can_fuse(model, hook_names):
         return FusedBackend(model)
+    if any(map(is_of_linear, hook_names)):
+        raise SinklensError(
+            "Rounding cannot be simulated beside hooks on the model, or beside hooks inside its "
+            'norms and heads. Load the model with backend="transformers", or leave those out.'
+        )
     return ModuleBackend(model, has_user_code)
 
 
 class ModuleBackend:
     """A `Backend` that calls a HookedTransformer's own modules, on one run at a time."""
 
-    can_pack, can_gate = False, False
+    can_pack, can_gate, taps_linears = False, False, False
 
     def __init__(self, model: HookedTransformer, has_user_code: bool) -> None:
         self.model, self.cfg, self.has_user_code = model, model.cfg, has_user_code

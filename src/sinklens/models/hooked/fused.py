@@ -31,6 +31,7 @@ from sinklens.models.backend import (
 )
 from sinklens.models.hooked.streaming import loaded_module
 from sinklens.models.kernels import linear, tanh_gelu
+from sinklens.models.linears import block_paths, is_of_linear
 from sinklens.models.model import checkpoint_behind, window_of
 
 # A model that the user built is fused only if its architecture's name starts with one of these.
@@ -52,7 +53,7 @@ def can_fuse(model: HookedTransformer, hook_names: Collection[str]) -> bool:
     is_known = str(cfg.original_architecture).startswith(_KNOWN_ARCHITECTURES)
     return (
         (is_known or checkpoint_behind(model) is not None)
-        and set(hook_names) <= _HOOK_NAMES
+        and all(name in _HOOK_NAMES or is_of_linear(name) for name in hook_names)
         and cfg.n_devices == 1
         and not any(getattr(cfg, name, None) for name in _UNSUPPORTED_SETTINGS)
         and all(
@@ -67,10 +68,10 @@ def can_fuse(model: HookedTransformer, hook_names: Collection[str]) -> bool:
 class FusedBackend:
     """A `Backend` that reads a HookedTransformer's weights and calls none of its blocks."""
 
-    can_pack, can_gate, has_user_code = True, True, False
+    can_pack, can_gate, taps_linears, has_user_code = True, True, True, False
 
     def __init__(self, model: HookedTransformer) -> None:
-        self.model, self.cfg = model, model.cfg
+        self.model, self.cfg, self.paths = model, model.cfg, block_paths(model.cfg)
         # Once it has freed a block this large, glibc reuses smaller ones and stops unmapping them.
         torch.empty(2**25 - 2**16, dtype=torch.uint8)
 
@@ -107,21 +108,27 @@ class FusedBackend:
     def _attention(
         self, layer: int, attn: Any, normed: Float[Tensor, "batch pos d_model"], tap: BlockTap
     ) -> Float[Tensor, "batch pos d_model"]:
-        cfg = self.cfg
+        cfg, paths = self.cfg, self.paths
+        inputs = {
+            path: tap.input_of(path, normed) for path in {paths.query, paths.key, paths.value}
+        }
 
         def project(
-            weight: Float[Tensor, "head d_model d_head"], bias: Float[Tensor, "head d_head"]
+            path: str,
+            weight: Float[Tensor, "head d_model d_head"],
+            bias: Float[Tensor, "head d_head"],
         ) -> Float[Tensor, "batch pos head d_head"]:
-            return linear(normed, weight.mT.flatten(0, 1), bias.flatten()).unflatten(-1, bias.shape)
+            output = tap.project(path, inputs[path], weight.mT.flatten(0, 1), bias.flatten())
+            return output.unflatten(-1, bias.shape)
 
-        query = tap("attn.hook_q", project(attn.W_Q, attn.b_Q))
+        query = tap("attn.hook_q", project(paths.query, attn.W_Q, attn.b_Q))
         if cfg.n_key_value_heads and not cfg.ungroup_grouped_query_attention:
             # W_K and W_V would repeat each KV head for all the heads that share it.
-            key = tap("attn.hook_k", project(attn._W_K, attn._b_K))
-            value = project(attn._W_V, attn._b_V)
+            key = tap("attn.hook_k", project(paths.key, attn._W_K, attn._b_K))
+            value = project(paths.value, attn._W_V, attn._b_V)
         else:
-            key = tap("attn.hook_k", project(attn.W_K, attn.b_K))
-            value = project(attn.W_V, attn.b_V)
+            key = tap("attn.hook_k", project(paths.key, attn.W_K, attn.b_K))
+            value = project(paths.value, attn.W_V, attn.b_V)
         if cfg.use_qk_norm:
             query, key = _norm(attn.q_norm, query), _norm(attn.k_norm, key)
         if cfg.positional_embedding_type == "rotary":
@@ -135,20 +142,25 @@ class FusedBackend:
             # TransformerLens writes -1 for no cap.
             soft_cap=max(float(cfg.attn_scores_soft_cap), 0.0),
         )
-        return linear(z.flatten(2), attn.W_O.flatten(0, 1).T, attn.b_O)
+        return _linear_module(tap, paths.output, z.flatten(2), attn.W_O.flatten(0, 1).T, attn.b_O)
 
     def _mlp(
-        self, mlp: Any, normed: Float[Tensor, "batch pos d_model"], tap: Tap
+        self, mlp: Any, normed: Float[Tensor, "batch pos d_model"], tap: BlockTap
     ) -> Float[Tensor, "batch pos d_model"]:
-        gated = self.cfg.gated_mlp
-        pre = linear(normed, mlp.W_gate.T) if gated else linear(normed, mlp.W_in.T, mlp.b_in)
+        gated, paths = self.cfg.gated_mlp, self.paths
+        if gated:
+            pre = _linear_module(tap, paths.gate, normed, mlp.W_gate.T)
+        else:
+            pre = _linear_module(tap, paths.up, normed, mlp.W_in.T, mlp.b_in)
         is_tanh_gelu = mlp.act_fn is SUPPORTED_ACTIVATIONS["gelu_pytorch_tanh"]
         activation_function = tanh_gelu if is_tanh_gelu else mlp.act_fn
         post = tap(ACT, activation_function(tap("mlp.hook_pre", pre)))
         if gated:
-            pre_linear = tap("mlp.hook_pre_linear", linear(normed, mlp.W_in.T))
+            pre_linear = tap(
+                "mlp.hook_pre_linear", _linear_module(tap, paths.up, normed, mlp.W_in.T)
+            )
             post = torch.addcmul(mlp.b_in, post, pre_linear)
-        return linear(tap("mlp.hook_post", post), mlp.W_out.T, mlp.b_out)
+        return _linear_module(tap, paths.down, tap("mlp.hook_post", post), mlp.W_out.T, mlp.b_out)
 
     def unembed(
         self, residual: Float[Tensor, "batch pos d_model"], tap: Tap
@@ -157,6 +169,16 @@ class FusedBackend:
         unembed = loaded_module(self.model, "unembed")
         logits = linear(normed, unembed.W_U.T, unembed.b_U)
         return apply_softcap(logits, self.cfg.output_logits_soft_cap)
+
+
+def _linear_module(
+    tap: BlockTap,
+    path: str,
+    inputs: Float[Tensor, "batch pos d_in"],
+    weight: Float[Tensor, "d_out d_in"],
+    bias: Float[Tensor, " d_out"] | None = None,
+) -> Float[Tensor, "batch pos d_out"]:
+    return tap.project(path, tap.input_of(path, inputs), weight, bias)
 
 
 def _norm(norm: Any, inputs: Float[Tensor, "*shape"]) -> Float[Tensor, "*shape"]:

@@ -14,6 +14,7 @@ from sinklens.models.devices import at_least_single, check_precision
 from sinklens.models.hooked.reading import read_module
 from sinklens.models.hooked.streaming import holding, loaded_module, store_of
 from sinklens.models.hooks import without_hooks
+from sinklens.models.linears import Linear, hooked_linears
 from sinklens.models.writers import Writer
 
 
@@ -41,6 +42,12 @@ class HookedInternals:
         if self.model.blocks[layer].attn.attn_type == "local":
             return self.model.cfg.window_size
         return None
+
+    def linears(self) -> list[Linear]:
+        checkpoint = getattr(self.model, "checkpoint", None)
+        if checkpoint and hasattr(checkpoint.whole_config, "text_config"):
+            return hooked_linears(self.model.cfg, "model.language_model.layers")
+        return hooked_linears(self.model.cfg)
 
     def is_processed(self) -> bool:
         model = self.model

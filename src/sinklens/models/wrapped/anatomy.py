@@ -59,6 +59,7 @@ def dissect(model: TransformersModel, tokens: Int[Tensor, "1 pos"]) -> None:
     model.hook_dict = {name: HookPoint() for name in _hook_names(model)}
     for name, hook_point in model.hook_dict.items():
         hook_point.name = name
+    cfg.unreached_matrices = _unreached_matrices(model, unhooked)
     cfg.lacks = _missing_parts(model)
 
 
@@ -82,6 +83,7 @@ def _anatomy_of(layer: nn.Module, record: LayerRecord, cfg: WrappedConfig) -> An
         attends=bool(record.attention),
         returns_tuple=record.returns_tuple,
         d_embedding=getattr(layer, "hidden_size_per_layer_input", None) or 0,
+        linears=_plain_linears(layer, record),
     )
     if anatomy.attends:
         anatomy.n_kv_heads, anatomy.d_head = record.attention["value"].shape[2:]
@@ -252,6 +254,39 @@ def _linear_calls(layer: nn.Module, record: LayerRecord, child: str) -> dict[str
     }
 
 
+def _plain_linears(layer: nn.Module, record: LayerRecord) -> list[str]:
+    """List the linear modules that ran once, on one row for each token, and did no more."""
+    n_tokens = record.whole_layer.input.shape[:2].numel()
+    return [
+        path
+        for path, (call, *more) in record.calls.items()
+        if type(layer.get_submodule(path)).__name__ in ("Linear", "Conv1D", "FalconLinear")
+        and not more
+        and call.input.shape[:-1].numel() == n_tokens
+    ]
+
+
+def _unreached_matrices(model: TransformersModel, unhooked: Any) -> tuple[str, ...]:
+    reached = {module.name for module in model.linears()}
+    return tuple(
+        name
+        for name, module in unhooked.named_modules()
+        if getattr(getattr(module, "weight", None), "ndim", 0) >= 2
+        and name not in reached
+        and not isinstance(module, nn.Embedding)
+        and module is not unhooked.get_output_embeddings()
+        and "Norm" not in type(module).__name__
+    )
+
+
+def _has_experts(model: TransformersModel) -> bool:
+    """Whether any weight is named for experts, or is a stack of matrices in a mixture's block."""
+    return any(
+        "expert" in name or ("moe" in name and weight.ndim == 3)
+        for name, weight in model.original.named_parameters()
+    )
+
+
 def _equal(first: Float[Tensor, "..."], second: Float[Tensor, "..."]) -> bool:
     return first.shape == second.shape and torch.equal(first, second)
 
@@ -295,6 +330,8 @@ def _missing_parts(model: TransformersModel) -> dict[str, str]:
         reasons[Part.KV_CACHE] = "its heads share one latent cache, so no head has its own to trim"
     elif len({layer.d_head for layer in attending}) > 1:
         reasons[Part.KV_CACHE] = "its layers differ in the size of their heads"
+    if _has_experts(model):
+        reasons[Part.LINEARS] = "it is a mixture of experts, whose experts sinklens cannot round"
     if not all(layer.output_projection for layer in attending):
         reasons[Part.OUTPUT_WEIGHTS] = "its heads have no plain W_O"
     if not layers[0].mlp:

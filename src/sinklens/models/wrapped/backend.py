@@ -32,6 +32,7 @@ from sinklens.models.backend import (
 )
 from sinklens.models.hooks import hooked
 from sinklens.models.kernels import fast_products
+from sinklens.models.linears import input_hook, output_hook, weight_hook
 from sinklens.models.masks import KeyMask
 from sinklens.models.wrapped.attention import NAME, Intercepting, handing_to
 from sinklens.models.wrapped.model import TransformersModel, layers_of, twin
@@ -60,6 +61,7 @@ class TransformersBackend:
         self.model, self.cfg, self.has_user_code = model, model.cfg, has_user_code
         self.can_pack = not has_user_code and not model.cfg.uncached
         self.can_gate = not has_user_code and not model.has_own_attention
+        self.taps_linears = True
         self.frame = twin(model.original, "eager" if model.has_own_attention else NAME, with_hooks)
         for module in self.frame.modules():
             # Llama 4 would scale a query by its place in the packed row, and not by its position.
@@ -165,6 +167,7 @@ class TransformersBackend:
             else:
                 stack.enter_context(handing_to(partial(self._attend, layer, tap)))
             self._add_hooks(stack, layer, resid_pre, tap)
+            self._tap_linears(stack, layer, resid_pre.shape[:2], tap)
             return tap(RESID_POST, first_tensor(self.layers[layer](resid_pre, *args, **kwargs)))
 
     def _attend(
@@ -205,6 +208,16 @@ class TransformersBackend:
             else:
                 stack.enter_context(module.register_forward_hook(partial(_on_first, hook)))
 
+    def _tap_linears(self, stack: ExitStack, layer: int, rows: torch.Size, tap: BlockTap) -> None:
+        """Let the tap compute the linear modules that it asks for, until `stack` closes."""
+        for path in self.model.layers[layer].linears:
+            if any(hook(path) in tap.hook_names for hook in (input_hook, weight_hook, output_hook)):
+                # This is the frame's copy of the module, and not the user's.
+                module = self.layers[layer].get_submodule(path)
+                weight = self.model.matrix(layer, path)
+                module.forward = partial(_through_tap, tap, path, rows, weight, module.bias)
+                stack.callback(delattr, module, "forward")
+
     def _show_nan(self, residual: Float[Tensor, "batch pos d_model"], tap: BlockTap) -> None:
         """Give the tap NaN for every activation of the heads, in a layer that has no heads."""
         (batch, n_tokens, _), cfg = residual.shape, self.cfg
@@ -217,6 +230,19 @@ class TransformersBackend:
             tap(hook_name, residual.new_full(shapes[hook_name], torch.nan))
         no_keys = residual.new_full(per_kv_head, torch.nan)
         tap.extend(no_keys, no_keys)
+
+
+def _through_tap(
+    tap: BlockTap,
+    path: str,
+    rows: torch.Size,
+    weight: Float[Tensor, "d_out d_in"],
+    bias: Float[Tensor, " d_out"] | None,
+    inputs: Float[Tensor, "*rows d_in"],
+) -> Float[Tensor, "*rows d_out"]:
+    # Some layers fold the batch and the positions into one axis.
+    by_token = tap.input_of(path, inputs.reshape(*rows, -1))
+    return tap.project(path, by_token, weight, bias).reshape(*inputs.shape[:-1], -1)
 
 
 def _without_input(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:

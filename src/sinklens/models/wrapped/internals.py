@@ -7,6 +7,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor, nn
 
+from sinklens.models.linears import Linear
 from sinklens.models.wrapped.model import TransformersModel, layers_of, twin
 from sinklens.models.writers import Writer
 
@@ -22,6 +23,9 @@ class TransformersInternals:
 
     def window(self, layer: int) -> int | None:
         return self.model.layers[layer].window
+
+    def linears(self) -> list[Linear]:
+        return self.model.linears()
 
     def is_processed(self) -> bool:
         # `wrap_model` refuses a bridge whose weights were processed.

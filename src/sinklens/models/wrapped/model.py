@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from transformer_lens.hook_points import HookPoint
 
 from sinklens.errors import SinklensError
+from sinklens.models.linears import Linear
 
 # The context of a model whose config sets no limit.
 _LONGEST_CONTEXT = 2**17
@@ -31,6 +32,7 @@ class WrappedConfig:
         learned_sinks: Whether each head has a learned score that takes attention from all keys.
         first_mlp_sees_attention: Whether the first MLP's input depends on more than its token.
         d_carried: The width of what a token takes through the layers beside its residual.
+        unreached_matrices: The modules, besides the embeddings, whose matrix cannot be rounded.
         lacks: Each `Part` that the model does not have, with the reason.
 
     Those after `weights_per_block` are filled in when the model is first run, by `anatomy.dissect`.
@@ -55,6 +57,7 @@ class WrappedConfig:
     learned_sinks: bool = False
     first_mlp_sees_attention: bool = True
     d_carried: int = 0
+    unreached_matrices: tuple[str, ...] = ()
     lacks: dict[str, str] = field(default_factory=dict)
 
     @classmethod
@@ -122,6 +125,7 @@ class Anatomy:
         value_rows: The rows of its weight that are W_V. Others may give queries and keys.
         mlp: A dense MLP with any norms before and after it, in the order that they run.
         d_mlp: The number of its neurons.
+        linears: The plain linear modules that every token goes through, in the order that they run.
     """
 
     points: dict[str, tuple[str, str]] = field(default_factory=dict)
@@ -139,6 +143,7 @@ class Anatomy:
     value_rows: list[int] = field(default_factory=list)
     mlp: list[str] = field(default_factory=list)
     d_mlp: int = 0
+    linears: list[str] = field(default_factory=list)
 
 
 class TransformersModel:
@@ -179,6 +184,15 @@ class TransformersModel:
         for name in f"{self._layers_path}.{layer}.{path}".split("."):
             module = _without_bridge(module._modules[name])
         return module
+
+    def linears(self) -> list[Linear]:
+        return [
+            Linear(
+                f"{self._layers_path}.{layer}.{path}", layer, path, self.matrix(layer, path).numel()
+            )
+            for layer, anatomy in enumerate(self.layers)
+            for path in anatomy.linears
+        ]
 
     @cached_property
     def _layers_path(self) -> str:
