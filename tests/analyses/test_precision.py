@@ -189,9 +189,9 @@ def test_peaks_sensitivities_and_the_plan_equal_plain_hooks(tiny_of, family, bac
     for name, module in linears(reference).items():
         of_module, inputs, weight = result.sel(module=name), seen[name], matrix_of(module)
         peak = inputs.abs().max()
-        assert of_module["peak"] == pytest.approx(peak, rel=1e-4)
+        assert of_module["peak"].item() == pytest.approx(peak.item(), rel=1e-4)
         at_peak = inputs[0, int(of_module["peak_position"]), int(of_module["peak_channel"])]
-        assert at_peak.abs() == pytest.approx(peak, rel=1e-4)
+        assert at_peak.abs().item() == pytest.approx(peak.item(), rel=1e-4)
         assert of_module["n_weights"] == weight.numel()
         for scheme, number_format, scale in (
             ("w8a8-static", "int8", peak),
@@ -203,7 +203,7 @@ def test_peaks_sensitivities_and_the_plan_equal_plain_hooks(tiny_of, family, bac
             )
             effects = (gradients[name] * (output - inputs @ weight.T)).sum(-1)
             expected = float(effects.square().sum()) / (2 * (N_TOKENS - 1))
-            assert of_module["sensitivity"].sel(scheme=scheme) == pytest.approx(expected, rel=0.1)
+            assert of_module["sensitivity"].sel(scheme=scheme).item() == pytest.approx(expected, rel=0.1)
 
     for scheme in result["scheme"].values[:3]:
         of_scheme = result.sel(scheme=scheme)
