@@ -16,6 +16,7 @@ BENCHMARKS = (
     "filler",
     "audit",
     "cache",
+    "precision",
     "corpus",
     "backends",
     "scale",

@@ -2,8 +2,6 @@
 
 import time
 from collections.abc import Iterator
-from pathlib import Path
-from tempfile import TemporaryDirectory
 
 import numpy as np
 import torch
@@ -13,7 +11,7 @@ from benchmarks.measuring import (
     GB,
     SMOLLM2,
     Figure,
-    command_cost,
+    against_the_audit,
     in_fresh_process,
     peak_bytes,
     seconds,
@@ -38,7 +36,7 @@ def run() -> Iterator[Figure]:
     for name in (SMOLLM2, *OTHER_MODELS):
         yield from three_quarters_windowed(name)
     yield from against_one_head_at_a_time()
-    yield against_the_audit()
+    yield against_the_audit("cache")
     yield long_window()
 
 
@@ -110,15 +108,6 @@ def _each_head_alone(model: Model, quizzes: list[Quiz], shape: tuple[int, ...]) 
         by_token = (probabilities * (plain - log_probabilities(windowed))).sum(-1)
         divergences.append(float(by_token.mean() + ANSWER_WEIGHT * by_token[is_answer].mean()))
     return np.reshape(divergences, shape)
-
-
-def against_the_audit() -> Figure:
-    with TemporaryDirectory() as scratch:
-        ours, audit = (
-            command_cost(SMOLLM2, [study], Path(scratch, study))[0] for study in ("cache", "audit")
-        )
-    detail = f"{ours:.0f} s against {audit:.0f} s"
-    return Figure("The time of `run cache`, over `run audit`", ours / audit, detail, at_most=1)
 
 
 def long_window() -> Figure:

@@ -87,6 +87,16 @@ def command_cost(model: Path | str, flags: list[str], out: Path) -> tuple[float,
     return time.perf_counter() - start, peak
 
 
+def against_the_audit(study: str) -> Figure:
+    """The time of a bundled study of SmolLM2, which is to be no more than that of its audit."""
+    with TemporaryDirectory() as scratch:
+        ours, audit = (
+            command_cost(SMOLLM2, [name], Path(scratch, name))[0] for name in (study, "audit")
+        )
+    detail = f"{ours:.0f} s against {audit:.0f} s"
+    return Figure(f"The time of `run {study}`, over `run audit`", ours / audit, detail, at_most=1)
+
+
 def _command_peak(words: list[str]) -> int:
     from typer.testing import CliRunner
 

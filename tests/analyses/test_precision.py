@@ -203,7 +203,9 @@ def test_peaks_sensitivities_and_the_plan_equal_plain_hooks(tiny_of, family, bac
             )
             effects = (gradients[name] * (output - inputs @ weight.T)).sum(-1)
             expected = float(effects.square().sum()) / (2 * (N_TOKENS - 1))
-            assert of_module["sensitivity"].sel(scheme=scheme).item() == pytest.approx(expected, rel=0.1)
+            assert of_module["sensitivity"].sel(scheme=scheme).item() == pytest.approx(
+                expected, rel=0.1
+            )
 
     for scheme in result["scheme"].values[:3]:
         of_scheme = result.sel(scheme=scheme)
