@@ -85,10 +85,10 @@ def steps(items: Iterable[T], costs: Sequence[int | float] | None = None) -> Ite
 
 @contextmanager
 def stages(*costs: float) -> Iterator[Callable[[], object]]:
-    """Share the bar's current span among stages, and give a function that starts the next one."""
+    """Share the bar's current span among stages, and give a function that ends the current one."""
     remaining = steps(range(len(costs)), costs)
     next(remaining)
-    yield partial(next, remaining)
+    yield partial(next, remaining, None)
     for _ in remaining:
         pass
 

@@ -11,7 +11,7 @@ from sinklens.analyses.cache.facts import Quiz
 from sinklens.analyses.cache.trials import TrimmedCache, losses, recalled
 from sinklens.models.config import patternless
 from sinklens.models.model import Model, window_of
-from sinklens.progress import steps
+from sinklens.progress import stages
 
 # The number of windowed heads is found to within this share of them.
 _N_STEPS = 32
@@ -72,20 +72,26 @@ def choose_plan(
     windows = [quiz.window for quiz in quizzes]
     held = keys_held(model, len(quizzes[0].ids))
     best = ranking.cache("plan", "plan", max(sizes), 0)
-    most_loss = losses(model, windows, [best]).mean() + np.log1p(tolerance)
-    fewest_recalled = least_recall * np.nansum(recalled(model, quizzes, [best]))
+
+    def measure(cache: TrimmedCache, most_loss: float) -> tuple[float, float]:
+        """Return the loss and, unless that is too high already, the number of facts recalled."""
+        loss, n_recalled = losses(model, windows, [cache]).mean(), 0.0
+        if loss <= most_loss:
+            n_recalled = np.nansum(recalled(model, quizzes, [cache]))
+        next_trial()
+        return loss, n_recalled
 
     def fails(cache: TrimmedCache) -> bool:
-        if losses(model, windows, [cache]).mean() > most_loss:
-            return True
-        if not fewest_recalled:
-            return False
-        return bool(np.nansum(recalled(model, quizzes, [cache])) < fewest_recalled)
+        loss, n_recalled = measure(cache, most_loss)
+        return bool(loss > most_loss or n_recalled < least_recall * n_plain_recalled)
 
-    for n_keys in steps(sorted(sizes)):
-        counts = np.linspace(0, ranking.n_heads(n_keys), _N_STEPS + 1).round().astype(int)
-        caches = [ranking.cache("plan", "plan", n_keys, count) for count in np.unique(counts)]
-        smaller = [cache for cache in caches if cache.n_entries(held) < best.n_entries(held)]
-        if n_passing := bisect_left(smaller, True, key=fails):
-            best = smaller[n_passing - 1]
+    with stages(*[1] * (2 + 4 * len(sizes))) as next_trial:
+        plain_loss, n_plain_recalled = measure(best, np.inf)
+        most_loss = plain_loss + np.log1p(tolerance)
+        for n_keys in sorted(sizes):
+            counts = np.linspace(0, ranking.n_heads(n_keys), _N_STEPS + 1).round().astype(int)
+            caches = [ranking.cache("plan", "plan", n_keys, count) for count in np.unique(counts)]
+            smaller = [cache for cache in caches if cache.n_entries(held) < best.n_entries(held)]
+            if n_passing := bisect_left(smaller, True, key=fails):
+                best = smaller[n_passing - 1]
     return best

@@ -42,6 +42,8 @@ from sinklens.results.variables import Question, Variable
 N_WINDOWS = 9
 CONDITIONS = ("plain", "rounded", "planned", "random", "sinks_exact", "first_exact")
 _N_DRAWS = 2
+# About so many passes find a plan. It sets only the pace of the progress bar.
+_N_TRIALS = 12
 
 
 class Settings(AnalysisSettings):
@@ -103,8 +105,11 @@ def _planned(model: Model, windows: Sequence[Pair], settings: Settings) -> xr.Da
     result.put("module_path", np.array([module.path for module in modules], object))
     result.put("n_weights", [module.n_weights for module in modules])
 
-    with stages(2, 3, 14) as next_stage:
+    with stages(1, 3, 1, 4, 22) as next_stage:
+        plain = _losses(model, judging, None)
+        next_stage()
         is_sink, neurons = causes.find_sinks(model, windows, settings.seed)
+        next_stage()
         peaks = input_peaks(model, calibrating)
         peaks = causes.describe_peaks(peaks, calibrating, is_sink[: len(calibrating)])
         largest = peaks["peak"].to_series().to_dict()
@@ -125,8 +130,8 @@ def _planned(model: Model, windows: Sequence[Pair], settings: Settings) -> xr.Da
         ranked = dict(zip(OF_MODULES, by_scheme, strict=True))
 
         next_stage()
-        plain = _losses(model, judging, None)
-        for name in steps(result.axes["scheme"]):
+        names = result.axes["scheme"]
+        for name in steps(names, [_N_TRIALS if name == SINK_SCHEME else 2 for name in names]):
             scheme, put_loss = str(name), partial(result.put, "loss", scheme=name)
             put_loss(plain, condition="plain")
             if scheme in ranked:
@@ -188,22 +193,27 @@ def _skip_modules(
     def losses_without(skip: tuple[str, ...]) -> Float[np.ndarray, " window"]:
         if len(skip) == len(names):
             return plain
-        return _losses(model, windows, replace(rounding, skip=skip))
+        losses = _losses(model, windows, replace(rounding, skip=skip))
+        next_trial()
+        return losses
 
     def passes(n_skipped: int) -> bool:
         added = losses_without(tuple(in_order[:n_skipped])) - plain
         return bool(added.mean() <= settings.tolerance)
 
-    # A few modules are usually enough, so a bound is first found from below.
-    low, high = 0, 0
-    while not passes(high):
-        low, high = high + 1, min(max(4 * high, 2), len(names))
-    skip = tuple(in_order[: bisect_left(range(high), True, lo=low, key=passes)])
-    by_condition = {"rounded": losses_without(()), "planned": losses_without(skip)}
-    if skip:
-        generator = np.random.default_rng(settings.seed)
-        draws = [generator.choice(names, len(skip), replace=False) for _ in range(_N_DRAWS)]
-        by_condition["random"] = np.mean([losses_without(tuple(draw)) for draw in draws], axis=0)
+    with stages(*[1] * _N_TRIALS) as next_trial:
+        # A few modules are usually enough, so a bound is first found from below.
+        low, high = 0, 0
+        while not passes(high):
+            low, high = high + 1, min(max(4 * high, 2), len(names))
+        skip = tuple(in_order[: bisect_left(range(high), True, lo=low, key=passes)])
+        by_condition = {"rounded": losses_without(()), "planned": losses_without(skip)}
+        if skip:
+            generator = np.random.default_rng(settings.seed)
+            draws = [generator.choice(names, len(skip), replace=False) for _ in range(_N_DRAWS)]
+            by_condition["random"] = np.mean(
+                [losses_without(tuple(draw)) for draw in draws], axis=0
+            )
     return np.isin(names, skip), by_condition
 
 
