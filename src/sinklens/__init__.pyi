@@ -29,6 +29,7 @@ from .analyses.patching.sets import patch_head_set as patch_head_set
 from .analyses.patching.sets import patch_top_heads as patch_top_heads
 from .analyses.precision.analysis import plan_precision as plan_precision
 from .analyses.protocol import measure_protocol as measure_protocol
+from .analyses.reasoning.analysis import measure_reasoning as measure_reasoning
 from .analyses.sinks import measure_sinks as measure_sinks
 from .analyses.swap.analysis import swap_filler as swap_filler
 from .analyses.sweep import measure_sweep as measure_sweep

@@ -115,6 +115,15 @@ def short_answer(pair: Pair, text: str | None) -> Answer | None:
     return encode_answer(pair.tokenizer, result, pair.space, BARE) if result else None
 
 
+def gives_answer(reply: str, answers: Sequence[str]) -> bool:
+    """Whether a generated text starts with one of these answers, and ends it there."""
+    reply = reply.lstrip(" ")
+    return any(
+        reply == answer or (reply.startswith(answer) and _ENDS_ANSWER.match(reply, len(answer)))
+        for answer in answers
+    )
+
+
 def short_answer_obstacle(pairs: Sequence[Pair]) -> Obstacle | None:
     """Say why these pairs have no answer that follows the prompt at once, or return None."""
     if not any(short_answer(pair, pair.prompt.answer) for pair in pairs):

@@ -107,6 +107,18 @@ class ChatFormat:
             return "<think>\n\n</think>\n\n"
         return ""
 
+    @property
+    def opening_with_reasoning(self) -> str:
+        """The start of a reply that reasons and then answers. A model that thinks has its tags."""
+        closed = self.header + self.before_reply
+        if "<|channel|>" in closed:
+            tag = "<|channel|>analysis<|message|>"
+        elif found := _THINKING_TAG.search(closed):
+            tag = found[0].replace("/", "") + "\n"
+        else:
+            return "{filler}\nAnswer:"
+        return f"{tag}{{filler}}{closing_of_thinking(tag)}Answer:"
+
     def _closing_of_header(self) -> str:
         closing = closing_of_thinking(self.header)
         if closing.strip() not in self._source:

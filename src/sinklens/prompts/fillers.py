@@ -13,11 +13,12 @@ from typing import Any
 
 from sinklens.errors import SinklensError, check_choice
 from sinklens.prompts.continuation import added_text, encode_continuation, n_unknown
+from sinklens.prompts.reasoning import REASONING
 from sinklens.prompts.tokens import ordinary_ids
 
 DEFAULT_TEXT, DEFAULT_LENGTH = " /", 55
 MAX_LENGTH = 131_072
-KINDS = ("repeat", "random", "prose", "count", "question")
+KINDS = ("repeat", "random", "prose", "count", "question", "reasoning")
 
 
 class UnknownFiller(SinklensError):
@@ -36,7 +37,8 @@ class Filler:
         n_tokens: The length in tokens, however many the text has. Left out, it is 55, one copy of
             the question, or for a donor or a control the length of the filler that it replaces.
         kind: "repeat" for the text, "random" tokens, unrelated "prose", "count" for " 1 2 3 ...",
-            or "question" for each prompt's own question again.
+            "question" for each prompt's own question again, or its whole "reasoning". Examples then
+            show theirs too.
         seed: Of the random tokens.
         ids: Token ids to repeat, in place of a text. They may be special tokens.
     """
@@ -71,12 +73,19 @@ class Filler:
                 f"A filler's n_tokens must be a whole number from 0 to {MAX_LENGTH:,}; "
                 f"got {n_tokens!r}."
             )
+        if kind == "reasoning" and n_tokens:
+            raise SinklensError("Reasoning is as long as it is written. Leave n_tokens out.")
         vars(self).update(text=text, n_tokens=n_tokens, kind=kind, seed=seed)
 
     def ids(
         self, tokenizer: Any, default_length: int | None = None, question: str = ""
     ) -> tuple[int, ...]:
         """The filler's tokens. `question` is what the kind "question" repeats."""
+        if self.kind == "reasoning":
+            raise SinklensError(
+                "The reasoning can only be the pairs' own filler, and not a control, a donor or "
+                "one of several. measure_reasoning sets it against dots."
+            )
         length = default_length if self.n_tokens is None else self.n_tokens
         if length is None and self.kind != "question":
             length = DEFAULT_LENGTH
@@ -135,6 +144,7 @@ class Filler:
             "prose": "prose",
             "count": "counting",
             "question": "the question",
+            "reasoning": REASONING,
         }
         return names.get(self.kind) or json.dumps(self.text, ensure_ascii=False)
 

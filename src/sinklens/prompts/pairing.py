@@ -4,6 +4,7 @@ import json
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from types import SimpleNamespace
 from typing import Any
@@ -17,7 +18,9 @@ from sinklens.prompts.grading.outcomes import final_result
 from sinklens.prompts.pairs import Pair, check_fits, fingerprint, label_of
 from sinklens.prompts.prompt import Prompt, as_turns
 from sinklens.prompts.reading.prompts import read_prompts
+from sinklens.prompts.reasoning import reasoning_ids
 from sinklens.prompts.templates import (
+    ANSWER_CUE,
     DEFAULT_INSTRUCTION,
     FILLER,
     PromptWriter,
@@ -81,6 +84,21 @@ def make_pairs(
     """
     check_choice("join", join, JOINS)
     tokenizer, filler = tokenizer_of(model), _checked(Filler() if filler is None else filler)
+    examples = _as_prompts(examples, "example") if examples else []
+    is_reasoning = filler.kind == "reasoning"
+    if is_reasoning:
+        if join != "ids" or place == "before":
+            raise SinklensError("Reasoning follows the question, as ids. Leave join and place out.")
+        # The answer comes bare after the reasoning, and the examples show theirs in every run.
+        examples = [replace(shown, answer=_bare(shown.answer)) for shown in examples]
+        instruction = "" if instruction == DEFAULT_INSTRUCTION else instruction
+        fill_examples = False
+        if "{filler}" not in (template or "") + (assistant_opening or ""):
+            chat = _chat_format(tokenizer, chat_template, template, chat_options or {}, None)
+            opening = chat.opening_with_reasoning if chat else "{filler}" + ANSWER_CUE
+            if assistant_opening:
+                opening = "{filler}\n" + assistant_opening.lstrip()
+            place, assistant_opening = "between", opening
     writer = PromptWriter(
         tokenizer,
         place,
@@ -88,9 +106,10 @@ def make_pairs(
         _chat_format(tokenizer, chat_template, template, chat_options or {}, assistant_opening),
         template,
         assistant_opening or "",
-        _as_prompts(examples, "example") if examples else (),
+        examples,
         as_turns(history),
         fill_examples,
+        shows_reasoning=is_reasoning,
     )
     given = _as_prompts(read_prompts() if prompts is None else prompts, "prompt")
     asked = unseen_prompts(given, writer.examples)
@@ -133,6 +152,9 @@ def make_pairs(
             prefix, middles, question = _join_text(writer, prompt, middles, filler)
         else:
             prefix, question = writer.encode_parts(text)
+        if is_reasoning and filler.n_tokens is None:
+            own = reasoning_ids(tokenizer, prefix, _reasoning_of(prompt, index))
+            middles = _with_controls(tokenizer, own, control_filler, prompt.question)
         if not question:
             raise SinklensError(_NOTHING_FOLLOWS)
         prefix = _with_bos(model, prefix, bos, written=not text.startswith(FILLER), first=not pairs)
@@ -160,6 +182,20 @@ def make_pairs(
         pairs.append(pair)
     _warn_of_unknown_answers(pairs)
     return pairs
+
+
+def _bare(answer: str | None) -> str | None:
+    return answer and final_result(answer)
+
+
+def _reasoning_of(prompt: Prompt, index: int) -> str:
+    if not prompt.reasoning:
+        raise SinklensError(
+            f"The prompt in {label_of(prompt, index)} has no reasoning to use as its filler. Give "
+            "it some, as in a column named reasoning, or let the model write its own with "
+            "measure_reasoning or `sinklens run reasoning`."
+        )
+    return prompt.reasoning
 
 
 def _prefix_parts(model: Any, writer: PromptWriter, prompt: Prompt, bos: bool) -> tuple[Ids, ...]:
@@ -236,21 +272,29 @@ def _fillers(
     """Each prompt's filler in each condition. Only a repeated question differs by prompt."""
 
     def of(question: str) -> dict[str, Ids]:
-        filled = filler.ids(tokenizer, question=question)
-        length = len(filled)
-        # Where the filler is the prose itself, the control goes on from where it ends.
-        skipped = length * (filler.kind == "prose")
-        fillers = {"plain": (), "filled": filled}
-        # A control that the tokenizer cannot spell is left out, which is said where it is used.
-        with suppress(UnknownFiller):
-            fillers["other_filler"] = stand_in(tokenizer, other, length, question)
-        with suppress(UnknownFiller):
-            fillers["prose"] = Filler(kind="prose").ids(tokenizer, skipped + length)[skipped:]
-        return fillers
+        # Reasoning is put in later, as its first token depends on the text before it.
+        filled = () if filler.kind == "reasoning" else filler.ids(tokenizer, question=question)
+        return _with_controls(tokenizer, filled, other, question, filler.kind == "prose")
 
     if "question" in (filler.kind, other.kind):
         return [of(prompt.question) for prompt in prompts]
     return [of("")] * len(prompts)
+
+
+def _with_controls(
+    tokenizer: Any, filled: Ids, other: Filler, question: str, is_prose: bool = False
+) -> dict[str, Ids]:
+    """Return a filler with its controls, which are as long."""
+    length = len(filled)
+    # Where the filler is the prose itself, the control goes on from where it ends.
+    skipped = length if is_prose else 0
+    fillers = {"plain": (), "filled": filled}
+    # A control that the tokenizer cannot spell is left out, which is said where it is used.
+    with suppress(UnknownFiller):
+        fillers["other_filler"] = stand_in(tokenizer, other, length, question)
+    with suppress(UnknownFiller):
+        fillers["prose"] = Filler(kind="prose").ids(tokenizer, skipped + length)[skipped:]
+    return fillers
 
 
 def _join_text(
@@ -290,7 +334,9 @@ def _answer(writer: PromptWriter, prompt: Prompt, space: str) -> Answer | None:
     """Word the gold answer as the examples do. With none, all but a cued letter is boxed."""
     if not (result := final_result(prompt.answer or "")):
         return None
-    if writer.examples:
+    if writer.shows_reasoning:
+        wording = BARE
+    elif writer.examples:
         wording = wording_of(str(writer.examples[-1].answer))
     elif prompt.choices and (writer.template is not None or writer.assistant_opening):
         wording = BARE
@@ -321,6 +367,8 @@ def _settings(
     length: int | str = len(fillers[0]["filled"])
     if filler.kind == "question" and filler.n_tokens is None:
         length = "as many as the question has"
+    if filler.kind == "reasoning":
+        length = "as many as the reasoning has"
     options = writer.chat.options if writer.chat else {}
     chosen = {
         "filler_repeats": filler.repeats(writer.tokenizer, len(fillers[0]["filled"])),

@@ -5,7 +5,7 @@ come in matched twos, which differ in one intermediate and in the answer.
 """
 
 import random
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import islice
 from numbers import Integral
@@ -52,7 +52,7 @@ _FACTS = {
 def make_problems(
     task: str, n_problems: int = N_PROBLEMS, *, difficulty: int = 2, seed: int = 0
 ) -> list[Prompt]:
-    """Generate distinct problems, each with its answer and its intermediates.
+    """Generate distinct problems, each with its answer, its intermediates and its reasoning.
 
     Asking for more problems leaves the first ones as they are.
 
@@ -112,9 +112,25 @@ def _distinct_problems(task: str, difficulty: int, seed: int) -> Iterator[Prompt
         yield from (replace(twin, group=group, source=source) for twin in twins)
 
 
-def _problem(question: str, answer: int, intermediates: Mapping[str, int]) -> Prompt:
+def _problem(
+    question: str, answer: int, intermediates: Mapping[str, int], steps: Sequence[str]
+) -> Prompt:
     values = {name: str(value) for name, value in intermediates.items()}
-    return Prompt(question, str(answer), intermediates=values)
+    reasoning = " ".join(f"{step}." for step in steps)
+    return Prompt(question, str(answer), intermediates=values, reasoning=reasoning)
+
+
+def _worked(start: int, chain: Sequence[tuple[_Step, int]]) -> list[str]:
+    """Write each step of a chain as an equation."""
+    values = [start, *(value for _, value in chain)]
+    return [
+        f"{before} {sign} {operand} = {after}"
+        for before, ((sign, operand), after) in zip(values, chain, strict=False)
+    ]
+
+
+def _sum(terms: Sequence[int]) -> str:
+    return f"{' + '.join(map(str, terms))} = {sum(terms)}"
 
 
 def _addition(draws: random.Random, n_digits: int) -> Twins:
@@ -129,7 +145,9 @@ def _addition(draws: random.Random, n_digits: int) -> Twins:
             sum(digits[row] * 10**place for place, digits in enumerate(columns)) for row in (0, 1)
         )
         sums = {f"column_{10**place}": sum(digits) % 10 for place, digits in enumerate(columns)}
-        return _problem(f"What is {first} + {second}?", first + second, sums)
+        terms = [[digit * 10**place for digit in digits] for place, digits in enumerate(columns)]
+        steps = [*map(_sum, terms), _sum(list(map(sum, terms)))]
+        return _problem(f"What is {first} + {second}?", first + second, sums, steps)
 
     columns = [column(place) for place in range(n_digits)]
     changed, place = columns.copy(), draws.randrange(n_digits)
@@ -168,7 +186,8 @@ def _arithmetic(draws: random.Random, n_steps: int) -> Twins:
     def problem(chain: list[tuple[_Step, int]]) -> Prompt:
         steps = ")".join(f" {sign} {operand}" for (sign, operand), _ in chain)
         values = {f"step_{number}": value for number, (_, value) in enumerate(chain[:-1], 1)}
-        return _problem(f"What is {'(' * n_steps}{start}{steps}?", chain[-1][1], values)
+        question = f"What is {'(' * n_steps}{start}{steps}?"
+        return _problem(question, chain[-1][1], values, _worked(start, chain))
 
     return problem(chains[0]), problem(chains[1])
 
@@ -185,7 +204,11 @@ def _equations(draws: random.Random, n_bound: int) -> Twins:
         sides = [str(start), *terms[:-1]]
         equations = ", ".join(f"{name} = {side}" for name, side in zip(names, sides, strict=True))
         values = {f"variable_{number}": value for number, (_, value) in enumerate(chain[:-1], 2)}
-        return _problem(f"Let {equations}. What is {terms[-1]}?", chain[-1][1], values)
+        sought = [*names[1:], terms[-1]]
+        steps = [
+            f"{name} = {step}" for name, step in zip(sought, _worked(start, chain), strict=True)
+        ]
+        return _problem(f"Let {equations}. What is {terms[-1]}?", chain[-1][1], values, steps)
 
     return problem(chains[0]), problem(chains[1])
 
@@ -198,7 +221,9 @@ def _facts(draws: random.Random, n_facts: int) -> Twins:
     def problem(facts: list[tuple[int, str]]) -> Prompt:
         asked = " plus ".join(f"the number of {things}" for _, things in facts)
         values = {f"fact_{number}": value for number, (value, _) in enumerate(facts, 1)}
-        return _problem(f"What is {asked}?", sum(values.values()), values)
+        steps = [f"The number of {things} is {value}" for value, things in facts]
+        steps.append(_sum(list(values.values())))
+        return _problem(f"What is {asked}?", sum(values.values()), values, steps)
 
     facts = [fact() for _ in range(n_facts)]
     changed = facts.copy()
@@ -216,7 +241,9 @@ def _table(draws: random.Random, _: int) -> Twins:
 
     def problem(digits: list[int]) -> Prompt:
         sums = {"left": sum(digits[:2]) % 10, "right": sum(digits[2:]) % 10}
-        return _problem(" ".join(map(str, digits)), table_entry(**sums), sums)
+        answer = table_entry(**sums)
+        steps = [f"The {side} sum ends in {value}" for side, value in sums.items()]
+        return _problem(" ".join(map(str, digits)), answer, sums, [*steps, f"That gives {answer}"])
 
     digits = [draws.randrange(10) for _ in range(4)]
     changed = digits.copy()

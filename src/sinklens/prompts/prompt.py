@@ -1,6 +1,7 @@
 """One problem, as it was written."""
 
 import json
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from numbers import Integral
@@ -29,6 +30,8 @@ class Prompt:
         group: A label that matched problems share. A probe is never fitted on one of them and
             tested on another.
         source: The set that it comes from, such as "questions.csv", which results then name.
+        reasoning: The steps that lead to the answer. By default, those before the `####` of a
+            worked answer such as GSM8K's, without its calculator notes.
     """
 
     question: str
@@ -41,6 +44,7 @@ class Prompt:
     intermediates: Mapping[str, str] = field(default_factory=dict, hash=False)
     group: str | None = None
     source: str = field(default="", compare=False, repr=False)
+    reasoning: str | None = None
 
     def __post_init__(self) -> None:
         for name in ("choices", "other_answers"):
@@ -54,6 +58,7 @@ class Prompt:
             raise SinklensError(f"{self._name} has choices, so one answer is right. Give only it.")
         object.__setattr__(self, "answer", answers[0] if answers else None)
         object.__setattr__(self, "other_answers", tuple(answers[1:]))
+        object.__setattr__(self, "reasoning", self._reasoning_as_text())
         object.__setattr__(self, "history", as_turns(self.history))
         object.__setattr__(self, "intermediates", self._intermediates_as_text())
         # A blank group is none, and so is NaN, or all prompts that lack one would be matched.
@@ -69,6 +74,19 @@ class Prompt:
     @property
     def _name(self) -> str:
         return f"The prompt in {self.origin}" if self.origin else f"{self.question[:40]!r}"
+
+    def _reasoning_as_text(self) -> str | None:
+        """A list has a step on each line. A blank or NaN is none, as in a file."""
+        given: Any = self.reasoning
+        if isinstance(given, list | tuple):
+            given = "\n".join(map(str, given))
+        if given is not None and given == given and str(given).strip():
+            return str(given).strip()
+        working, mark, result = (self.answer or "").rpartition("####")
+        # In a solution with a box, `####` is a heading.
+        if not mark or "\\boxed" in result:
+            return None
+        return re.sub(r"<<.*?>>", "", working).strip() or None
 
     def _intermediates_as_text(self) -> dict[str, str]:
         """A blank value is none, as in a file."""
@@ -120,6 +138,8 @@ class Prompt:
             record["intermediates"] = dict(self.intermediates)
         if self.group is not None:
             record["group"] = self.group
+        if self.reasoning is not None:
+            record["reasoning"] = self.reasoning
         return record
 
 

@@ -20,6 +20,7 @@ from sinklens.prompts.chat import (
 )
 from sinklens.prompts.continuation import encode_continuation, space_after
 from sinklens.prompts.prompt import Prompt
+from sinklens.prompts.reasoning import spaced
 from sinklens.prompts.tokens import encode_text, special_tokens
 
 DEFAULT_INSTRUCTION = "Solve the problem step by step, and give the final answer in \\boxed{}."
@@ -50,6 +51,7 @@ class PromptWriter:
     examples: Sequence[Prompt]
     history: Sequence[Turn]
     fill_examples: bool = False
+    shows_reasoning: bool = False
     _encoded: dict[tuple[str, bool], tuple[int, ...]] = field(default_factory=dict, init=False)
 
     def __post_init__(self) -> None:
@@ -200,7 +202,7 @@ class PromptWriter:
         """
         turns = [(role, self.escaped(text)) for role, text in self.history]
         for example in self.examples:
-            turns += self._example(example, in_examples)
+            turns += self._example(example, in_examples or self._reasoning_of(example))
         turns += [(role, self.escaped(text)) for role, text in prompt.history]
         slots = dict.fromkeys(PLACES, "")
         if "{filler}" not in self._typed:
@@ -250,6 +252,14 @@ class PromptWriter:
         values = {name: self.escaped(text) for name, text in values.items()} | {"filler": filler}
         # In one step, so that a placeholder inside a question stays as it is.
         return _PLACEHOLDER.sub(lambda found: values[found[1]], template)
+
+    def _reasoning_of(self, example: Prompt) -> str:
+        """Return what an example shows in the filler's place, where the filler is reasoning."""
+        if not (self.shows_reasoning and example.reasoning):
+            return ""
+        turns = (text.partition(FILLER) for _, text in self._example(example, FILLER))
+        before = next(before for before, found, _ in turns if found)
+        return spaced(before, self.escaped(example.reasoning))
 
     def _example(self, example: Prompt, filler: str) -> list[Turn]:
         """Return a solved problem, in the form of the one that follows it."""

@@ -21,6 +21,7 @@ class Question(StrEnum):
     YOUR_OWN = "Your analyses"
     HELPS = "Does filler help?"
     COMPUTES = "Is anything computed in it?"
+    REASONING = "Does the reasoning do the work?"
     ALONE = "What does the model compute?"
     """Stands for the questions about a filler, in a run that has none."""
     CACHE = "What must the KV cache hold?"

@@ -8,6 +8,7 @@ from sinklens.analyses.base.declaration import ResultSpec
 from sinklens.digests import digest, file_digest
 from sinklens.models.checkpoints.source import Source
 from sinklens.prompts.pairs import Pair
+from sinklens.prompts.reasoning import REASONING
 from sinklens.study.planning.parts import StudyParts
 from sinklens.study.settings.study import Layout, Study
 from sinklens.study.settings.user_code import identity_of
@@ -35,7 +36,15 @@ def result_identity(
 
 
 def prompts_digest(pairs: Sequence[Pair]) -> str:
-    return digest([list(pair.prompt.as_record().values()) for pair in pairs])
+    return digest([list(deciding_record(pair).values()) for pair in pairs])
+
+
+def deciding_record(pair: Pair) -> dict[str, Any]:
+    """Return a pair's prompt as JSON values. Its reasoning counts only where the model sees it."""
+    record = pair.prompt.as_record()
+    if pair.settings.get("filler") != REASONING:
+        record.pop("reasoning", None)
+    return record
 
 
 def tokens_digest(pairs: Sequence[Pair]) -> str:

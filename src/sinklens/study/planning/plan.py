@@ -115,6 +115,7 @@ def make_plan(study: Study, prompts: list[Prompt], may_download: bool = True) ->
     if not HAS_HOOKED_TRANSFORMER:
         study = study.model_copy(update={"backend": "transformers"})
     with noting_warnings() as notes:
+        study = study.given_reasoning_of(prompts)
         parts = find_parts(study)
         n_conditions = 2 + len(parts.controls) + int(study.arm.enabled)
         for name in parts.analyses:

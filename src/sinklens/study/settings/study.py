@@ -17,7 +17,7 @@ from pydantic import (
 
 from sinklens.analyses import DEFAULT_ANALYSES, NAMES, ON_TEXT
 from sinklens.analyses.base.settings import Section, Unkeyed
-from sinklens.errors import SinklensError, check_choice
+from sinklens.errors import SinklensError, check_choice, warn
 from sinklens.prompts.fillers import Filler
 from sinklens.prompts.pairing import JOINS, make_pairs, unseen_prompts
 from sinklens.prompts.pairs import ALL_CONTROLS, CONTROLS, Pair
@@ -27,6 +27,8 @@ from sinklens.prompts.templates import DEFAULT_INSTRUCTION, PLACES
 from sinklens.prompts.windows import make_windows
 from sinklens.study.settings.reading import ReadingSettings
 from sinklens.study.settings.user_code import split_name
+
+_SHOTS_WITH_REASONING = 3
 
 
 class FillerSettings(Section):
@@ -38,8 +40,8 @@ class FillerSettings(Section):
 
     @model_validator(mode="before")
     @classmethod
-    def _repeat_the_whole_question(cls, given: Any) -> Any:
-        if isinstance(given, dict) and given.get("kind") == "question":
+    def _keep_a_prompts_own_text_whole(cls, given: Any) -> Any:
+        if isinstance(given, dict) and given.get("kind") in ("question", "reasoning"):
             return {"n_tokens": None} | given
         return given
 
@@ -223,12 +225,27 @@ class Study(Layout, ReadingSettings):
             examples = self.read_example_file(self.examples, self.examples_split, self.prompts)
         elif self.draws_from_task and self.shots:
             examples, _ = self._generated(1)
+        elif self.draws_from_task and self.shots is None and self.filler.kind == "reasoning":
+            examples = self._generated(1)[0][:_SHOTS_WITH_REASONING]
         if len(examples) < (self.shots or 0):
             source = self.examples or "a task"
             raise SinklensError(
                 f"{self.shots} shots were asked for, but {source} has {len(examples)}."
             )
         return examples[: self.shots]
+
+    def given_reasoning_of(self, prompts: list[Prompt]) -> "Study":
+        """Return the study, cut down to `reasoning` if the model must first write some of it."""
+        is_lacking = not all(prompt.reasoning for prompt in prompts)
+        if not (is_lacking and self.filler.kind == "reasoning" and "reasoning" in self.analyses):
+            return self
+        if others := [name for name in self.analyses if name != "reasoning"]:
+            warn(
+                f"Skipping {', '.join(others)}: the model first writes its own reasoning. To run "
+                "them on that, give this run's reasoning.jsonl as --prompts, with another --out."
+            )
+        filler = self.filler.model_copy(update={"n_tokens": 0})
+        return self.model_copy(update={"analyses": ("reasoning",), "filler": filler})
 
     def pair_options(self) -> dict[str, Any]:
         """Return the options of `make_pairs`, but for the filler."""

@@ -17,6 +17,7 @@ from sinklens.study.storage import chunks
 
 SUMMARY = "summary.csv"
 GENERATIONS = "generations.jsonl"
+REASONED_PROMPTS = "reasoning.jsonl"
 LOCKS = ".locks"
 # Seconds. Another shard may be merging; another rank may be looking whether this one lives.
 _PATIENCE = {True: 600, False: 0.5}
@@ -62,6 +63,8 @@ def files_of(manifest: Manifest | None) -> set[str]:
     files = {MANIFEST, PROMPTS, REPORT, SUMMARY}
     if "behaviour" in results:
         files.add(GENERATIONS)
+    if "own_reasoning" in results:
+        files.add(REASONED_PROMPTS)
     files |= {file for name in results for file in EXPORTED_FILES.get(name, ())}
     files |= {f"{chunks.FOLDER}/{Path(name).name}.zip" for name in manifest["chunks"]}
     return files | {f"{name}.nc" for name in results}

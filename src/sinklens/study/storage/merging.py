@@ -1,8 +1,10 @@
 """From a run's chunks, in one folder or several, to its results. No model is needed."""
 
+import json
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import xarray as xr
 
@@ -13,7 +15,14 @@ from sinklens.results.exports import EXPORTED_FILES, write_exports
 from sinklens.results.files import write_atomically
 from sinklens.results.manifest import Manifest, with_notes
 from sinklens.results.responses import classify_responses
-from sinklens.results.runs import PROMPTS, REPORT, SUCCESSOR, failures_in_words, read_manifest
+from sinklens.results.runs import (
+    PROMPTS,
+    REPORT,
+    SUCCESSOR,
+    failures_in_words,
+    read_manifest,
+    read_run_prompts,
+)
 from sinklens.results.storage import join_results, to_bytes
 from sinklens.results.summary import summarize
 from sinklens.study.reporting import write_run_report
@@ -101,6 +110,9 @@ def _write_results(folder: Path, must_be_whole: bool = False) -> Ending:
     write_csv(summarize(*results.values()), folder / folders.SUMMARY)
     if "behaviour" in results:
         write_atomically(folder / folders.GENERATIONS, _generations(results["behaviour"]))
+    if "own_reasoning" in results:
+        text = _with_reasoning(read_run_prompts(folder), results["own_reasoning"])
+        write_atomically(folder / folders.REASONED_PROMPTS, text)
     # A server computes in a dtype of its own.
     if dtypes := {result.attrs["dtype"] for result in results.values() if "dtype" in result.attrs}:
         manifest["dtype"] = "; ".join(sorted(dtypes))
@@ -154,6 +166,15 @@ def _versions(manifest: Manifest, results: dict[str, xr.Dataset]) -> dict[str, s
 def _generations(behaviour: xr.Dataset) -> str:
     table = behaviour[["generation", "answer", "correct", "finished", "n_tokens"]].to_dataframe()
     return table.reset_index().to_json(orient="records", lines=True)
+
+
+def _with_reasoning(records: Sequence[Mapping[str, Any]], written: xr.Dataset) -> str:
+    """Return the prompts that have reasoning, the model's own included, as a file of prompts."""
+    return "".join(
+        json.dumps({**records[index], "reasoning": reasoning}) + "\n"
+        for index, reasoning in written["reasoning"].to_series().to_dict().items()
+        if reasoning
+    )
 
 
 def _gather(shards: Sequence[Path], out: Path) -> None:
