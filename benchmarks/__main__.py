@@ -14,6 +14,7 @@ BENCHMARKS = (
     "generation",
     "trace",
     "filler",
+    "reasoning",
     "audit",
     "cache",
     "precision",
