@@ -77,7 +77,9 @@ def open_runs(folders: Sequence[str | os.PathLike[str]]) -> list[StoredRun]:
         label = "/".join([*(path.parts[-n] for n in telling if n < len(path.parts)), path.name])
         results = {name: without_filler(result) for name, result in load_run(path).items()}
         manifest = read_manifest(path)
-        texts = pd.Series([json.dumps(each, sort_keys=True) for each in read_run_prompts(path)])
+        # A problem is the same with its reasoning as without.
+        records = [record | {"reasoning": None} for record in read_run_prompts(path)]
+        texts = pd.Series([json.dumps(record, sort_keys=True) for record in records])
         prompts = (texts + texts.groupby(texts).cumcount().astype(str)).tolist()
         settings = manifest["settings"] | {key: manifest[key] for key in ("revision", "dtype")}
         settings |= {"versions": manifest["versions"], "weights": _weights(manifest)}

@@ -1,5 +1,6 @@
 """Running a study: claim its folder, compute the chunks that it lacks, and put them together."""
 
+import json
 from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path
@@ -8,12 +9,12 @@ from sinklens.engine.loading import open_model
 from sinklens.errors import SinklensError, noting_warnings
 from sinklens.models.model import Model
 from sinklens.models.wrapped.model import TransformersModel
-from sinklens.prompts.prompt import as_json_lines
 from sinklens.results.files import write_atomically
 from sinklens.results.manifest import Chunk, Manifest, with_notes
 from sinklens.results.runs import PROMPTS, SUCCESSOR, read_result
 from sinklens.results.storage import some_prompts
 from sinklens.study.computing import compute_chunks
+from sinklens.study.planning.identity import deciding_record
 from sinklens.study.planning.plan import Plan
 from sinklens.study.ranks import Share
 from sinklens.study.storage import folder as folders
@@ -114,7 +115,8 @@ def _claim(
         elif plan.parts.is_remote and stored:
             manifest["dtype"] = stored["dtype"]
         folders.write_manifest(folder, manifest)
-        write_atomically(folder / PROMPTS, as_json_lines(pair.prompt for pair in plan.pairs))
+        lines = (json.dumps(deciding_record(pair)) + "\n" for pair in plan.pairs)
+        write_atomically(folder / PROMPTS, "".join(lines))
         _restore_chunks(folder, manifest)
     return folder, manifest
 

@@ -15,7 +15,12 @@ from sinklens.digests import digest
 from sinklens.errors import SinklensError
 from sinklens.results.manifest import Chunk, Manifest
 from sinklens.results.runs import read_run_prompts
-from sinklens.study.planning.identity import prompts_digest, same_weights, tokens_digest
+from sinklens.study.planning.identity import (
+    deciding_record,
+    prompts_digest,
+    same_weights,
+    tokens_digest,
+)
 from sinklens.study.planning.plan import Plan
 from sinklens.study.settings.reading import ReadingSettings
 from sinklens.study.settings.study import Study
@@ -77,7 +82,7 @@ def grown_run(plan: Plan, folder: Path, stored: Manifest, altered: Collection[st
         if task and still_holding and (is_done or same_size) and _can_stay(chunk, task):
             kept[name] = chunk | {"results": still_holding}
     if _OTHER_PROMPTS in objections:
-        records = [pair.prompt.as_record() for pair in plan.pairs]
+        records = list(map(deciding_record, plan.pairs))
         changes = _source_changes(stored, manifest)
         with suppress(SinklensError):
             changes += first_changed_prompt(read_run_prompts(folder), records)
