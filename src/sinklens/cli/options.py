@@ -216,7 +216,7 @@ Out = Annotated[Path, _option("Output", "The folder for the results.", "--out")]
 Shard = Annotated[str | None, _option("Output", "Compute one share of the chunks: i/n.", "--shard")]
 Overwrite = Annotated[bool, _option("Output", "Replace the run that it holds.", "--overwrite")]
 DryRun = Annotated[
-    bool, _option("Output", "Only say the work left, the download and the memory.", "--dry-run")
+    bool, _option("Output", "Only say the work left, its time, memory and download.", "--dry-run")
 ]
 Jobs = Annotated[
     int,

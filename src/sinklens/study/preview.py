@@ -13,6 +13,7 @@ from sinklens.study.running import missing_chunks, next_run
 from sinklens.study.storage.chunks import ChunkStore
 from sinklens.study.storage.folder import stored_manifest
 from sinklens.study.storage.growth import Growth
+from sinklens.study.timing import roughly, seconds_for
 
 
 def downloads(plans: Sequence[Plan]) -> str:
@@ -52,7 +53,7 @@ def describe(plan: Plan, out: Path, share: Share, overwrite: bool) -> Iterator[s
     """Yield the lines of `--dry-run`."""
     stored = stored_manifest(out)
     folder, growth = next_run(plan, out, share, overwrite)
-    cfg, left = plan.checkpoint.cfg, _chunks_left(growth, folder, share).values()
+    cfg, left = plan.checkpoint.cfg, _chunks_left(growth, folder, share)
     longest = max(len(pair.filled_ids) for pair in plan.pairs)
     where = "a server" if plan.parts.is_remote else f"{cfg.device}, in {plan.study.dtype}"
     yield f"{plan.study.model} on {where}, into {out}"
@@ -65,12 +66,14 @@ def describe(plan: Plan, out: Path, share: Share, overwrite: bool) -> Iterator[s
         yield f"The stored run would be deleted, once this one is whole: {names_stored}."
     for task in plan.tasks:
         for name in task.results:
-            todo = [chunk["stop"] - chunk["start"] for chunk in left if name in chunk["results"]]
+            lacking = [chunk for chunk in left.values() if name in chunk["results"]]
+            todo = [chunk["stop"] - chunk["start"] for chunk in lacking]
             rest = "done already" if share.count == 1 else "done or another shard's"
             counts = f"{sum(todo):,} prompts to compute, {len(task.pairs) - sum(todo):,} {rest}"
             yield f"  {name}: {counts if task.pairs else 'to compute' if todo else rest}"
-    names = {chunk["task"] for chunk in left}
-    busy = [task.need for task in plan.tasks if task.name in names and not task.need.is_remote]
+    names = {chunk["task"] for chunk in left.values()}
+    local = {task.name: task.need for task in plan.tasks if not task.need.is_remote}
+    busy = [need for name, need in local.items() if name in names]
     streams = any(plan.budget.streams(need) for need in busy)
     peak = max(map(plan.budget.peak, busy), default=0)
     if busy:
@@ -78,6 +81,14 @@ def describe(plan: Plan, out: Path, share: Share, overwrite: bool) -> Iterator[s
         yield (
             f"Expected peak memory: {format_size(peak)}{how}. "
             f"The budget is {format_size(plan.budget.limit)}."
+        )
+        here = {name: chunk for name, chunk in left.items() if chunk["task"] in local}
+        besides = "reading the weights again and again" if streams else "loading"
+        if not names <= set(local):
+            besides += ", the server's work"
+        yield (
+            f"Expected time: {roughly(seconds_for(plan, here))}, besides {besides} and the report. "
+            "This is a rough estimate."
         )
     else:
         yield "Expected peak memory: only what the report takes. No model has to run here."

@@ -8,6 +8,7 @@ from sinklens.engine.loading import open_model
 from sinklens.errors import SinklensError, noting_warnings
 from sinklens.models.model import Model
 from sinklens.models.wrapped.model import TransformersModel
+from sinklens.progress import stages
 from sinklens.prompts.prompt import as_json_lines
 from sinklens.results.files import write_atomically
 from sinklens.results.manifest import Chunk, Manifest, with_notes
@@ -22,6 +23,7 @@ from sinklens.study.storage.chunks import ChunkStore, Outcome
 from sinklens.study.storage.growth import Growth, IncompatibleRun, fresh_run, grown_run
 from sinklens.study.storage.merging import Ending, finish
 from sinklens.study.storage.rechecking import altered_results
+from sinklens.study.trying import try_a_few_prompts
 
 
 def run_study(plan: Plan, out: Path, share: Share, overwrite: bool = False) -> Ending:
@@ -31,7 +33,13 @@ def run_study(plan: Plan, out: Path, share: Share, overwrite: bool = False) -> E
             model = _model_of(plan)
         folder, manifest = _claim(plan, model, out, share, overwrite, loading_notes)
         store = ChunkStore(folder, manifest)
-        compute_chunks(plan, model, store, missing_chunks(folder, manifest, share))
+        missing = missing_chunks(folder, manifest, share)
+        # The trial takes no part of a progress bar that is open.
+        with stages(0, 1) as next_stage:
+            if share.index == 0:
+                try_a_few_prompts(plan, model, missing)
+            next_stage()
+            compute_chunks(plan, model, store, missing)
         is_last = not share.is_rank or all(map(store.is_sound, manifest["chunks"]))
         if share.merges and is_last:
             return finish(out, of_successor=folder != out)
