@@ -1,0 +1,40 @@
+"""The default models' float16 verdicts, against a plain float16 pass of transformers."""
+
+import time
+from collections.abc import Iterator
+
+import torch
+from transformers import AutoModelForCausalLM
+
+import sinklens as sl
+from benchmarks.measuring import GPT2, PYTHIA, SMOLLM2, Figure
+from sinklens.analyses.precision.float16 import LARGEST, float16_peaks
+
+
+def float16_verdicts() -> Iterator[Figure]:
+    for name in (GPT2, PYTHIA, SMOLLM2):
+        model = sl.load_model(name, device="cpu")
+        windows = sl.make_windows(model, limit=3)
+        start = time.perf_counter()
+        result = float16_peaks(model, windows)
+        taken = time.perf_counter() - start
+        expected = _plain_verdict(name, [window.plain_ids for window in windows])
+        peaks = result["float16_peak"].to_series()
+        largest = ", ".join(f"{label} {peak:,.0f}" for label, peak in peaks.nlargest(3).items())
+        detail = (
+            f"{result.float16_pass} against {expected}, in {taken:.1f} s; room of "
+            f"{LARGEST / peaks.max():.2f} times; {largest}; "
+            f"{result.float16_overflow or f'{result.float16_loss_change:+.4f} nats'}. "
+            f"{result.float16_note}"
+        )
+        agrees = float(result.float16_pass == expected)
+        yield Figure(f"{name}, float16 verdict agrees", agrees, detail.strip(), at_least=1)
+
+
+@torch.no_grad()
+def _plain_verdict(name: str, windows: list) -> str:
+    plain = AutoModelForCausalLM.from_pretrained(
+        name, dtype=torch.float16, attn_implementation="eager"
+    )
+    is_finite = all(plain(torch.tensor([ids])).logits.isfinite().all() for ids in windows)
+    return "finite" if is_finite else "overflows"
