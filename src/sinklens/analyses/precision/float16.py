@@ -130,7 +130,7 @@ def _dataset(
     result = ResultBuilder(VARIABLES, tensor=list(peaks))
     result.put("float16_peak", list(peaks.values()))
     result.put("float16_layer", list(layers.values()))
-    attrs = {
+    attrs: dict[str, str | float] = {
         "float16_pass": verdict,
         "float16_overflow": overflow,
         "float16_loss_change": loss_change,
