@@ -1,7 +1,7 @@
 """The default models' float16 verdicts, against a plain float16 pass of transformers."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import torch
 from transformers import AutoModelForCausalLM
@@ -18,7 +18,10 @@ def float16_verdicts() -> Iterator[Figure]:
         start = time.perf_counter()
         result = float16_peaks(model, windows)
         taken = time.perf_counter() - start
-        expected = _plain_verdict(name, [window.plain_ids for window in windows])
+        # A plain float16 pass takes minutes on a CPU, so it gets a short window.
+        short = sl.make_windows(model, n_tokens=64, limit=1)
+        expected = _plain_verdict(name, short[0].plain_ids)
+        verdicts = {result.float16_pass, float16_peaks(model, short).float16_pass}
         peaks = result["float16_peak"].to_series()
         largest = ", ".join(f"{label} {peak:,.0f}" for label, peak in peaks.nlargest(3).items())
         detail = (
@@ -27,14 +30,13 @@ def float16_verdicts() -> Iterator[Figure]:
             f"{result.float16_overflow or f'{result.float16_loss_change:+.4f} nats'}. "
             f"{result.float16_note}"
         )
-        agrees = float(result.float16_pass == expected)
+        agrees = float(verdicts == {expected})
         yield Figure(f"{name}, float16 verdict agrees", agrees, detail.strip(), at_least=1)
 
 
 @torch.no_grad()
-def _plain_verdict(name: str, windows: list) -> str:
+def _plain_verdict(name: str, ids: Sequence[int]) -> str:
     plain = AutoModelForCausalLM.from_pretrained(
         name, dtype=torch.float16, attn_implementation="eager"
     )
-    is_finite = all(plain(torch.tensor([ids])).logits.isfinite().all() for ids in windows)
-    return "finite" if is_finite else "overflows"
+    return "finite" if plain(torch.tensor([ids])).logits.isfinite().all() else "overflows"
