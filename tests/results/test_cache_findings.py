@@ -37,6 +37,7 @@ def judged(caches, n_windows):
             "selection": ("condition", selection),
             "n_keys": ("condition", n_keys),
             "n_windowed": ("condition", n_windowed),
+            "context_share": ("condition", 1 - n_windowed / 4),
             "cache_share": ("condition", 1 - n_windowed / 4 * (1 - (n_keys + 4) / 256)),
             "loss": (("prompt", "condition"), np.arange(2, 2 + n_windows)[:, None] + added),
             "recall": (("prompt", "condition"), recalled.mean(1), {"interval": "wilson"}),
@@ -86,7 +87,9 @@ def found(**changes):
 
 def test_a_plan_within_its_tolerance_stands_beside_its_controls():
     plan, cost, recall, longer, without_first = found().values()
-    assert plan.verdict == "the first 4 tokens and the last 32, and everything in 1 of its 4 heads"
+    assert (
+        plan.verdict == "the first 4 tokens and the last 32, and everything in 1 of its 4 KV heads"
+    )
     assert plan.estimate.mean == 0.25 and "2.0 MB in place of 8.0 MB" in plan.note
     assert "untested beyond 1,021 tokens" in plan.note
     assert [cost.verdict, recall.verdict, longer.verdict] == ["yes"] * 3

@@ -105,7 +105,7 @@ def split_windows(windows: Sequence[Pair]) -> tuple[Sequence[Pair], Sequence[Pai
     if len(windows) < 2:
         raise DoesNotFit(
             "A plan is made on some windows and judged on others, and there is only one. Give a "
-            "longer text, or a smaller n_tokens (--window-tokens)."
+            "larger limit, a longer text, or a smaller n_tokens (--window-tokens)."
         )
     n_first = max(round(len(windows) / 3), 1)
     return windows[:n_first], windows[n_first:]

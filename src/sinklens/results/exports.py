@@ -26,7 +26,8 @@ def _duo_attention(result: xr.Dataset) -> dict[str, str]:
         "sink_size": int(result.attrs["first_keys"]),
         "recent_size": int(result.attrs["recent_keys"]),
         "head_compression_ratio": float(result["windowed"].mean()),
-        "note": _MARK,
+        "measured_at_tokens": int(result.attrs["window_tokens"]),
+        "note": f"{_MARK}, whose report gives its cost and recall",
     }
     return {
         HEADS_FILE: "".join("\t".join(f"{score:.6f}" for score in row) + "\n" for row in scores),

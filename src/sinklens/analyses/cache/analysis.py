@@ -79,7 +79,7 @@ def plan_cache(
         model, progress: As for `measure_attention`.
         windows: Two or more of what `make_windows` gives. Twelve are enough for a first plan.
         window: How many recent keys a windowed head holds. Of several, the plan takes the one that
-            gives the smallest cache.
+            gives the smallest cache at the `context`.
         first: How many of the first tokens a windowed head holds too.
         tolerance: By how much the perplexity may rise. 0.05 is 5%.
         least_recall: The share that must be left of the facts that the whole cache recalls.
@@ -137,6 +137,8 @@ def _planned(model: Model, windows: Sequence[Pair], settings: Settings) -> xr.Da
             judged = judged.merge(evidence.as_long(evidence.judge(model, quizzes, caches[:2])))
 
     held = keys_held(model, context)
+    shares = [cache.n_entries(held) / caches[0].n_entries(held) for cache in caches]
+    judged["context_share"] = ("condition", shares)
     bytes_per_key = 2 * cfg.d_head * _BYTES_PER_NUMBER
     heads = ResultBuilder(_OF_HEADS, layer=range(cfg.n_layers), kv_head=range(importance.shape[1]))
     heads.put("importance", importance)
@@ -191,7 +193,8 @@ def _sizes_that_fit(cfg: ModelConfig, windows: Sequence[Pair], settings: Setting
             f"{2 * (given[0] + settings.first) + 64}, or a smaller window."
         )
     if sizes != given and "window" in settings.model_fields_set:
-        warn(f"Windows over {sizes[-1]} keys are left out: texts of {length} tokens are too short.")
+        too_large = " and ".join(str(size) for size in given if size not in sizes)
+        warn(f"Texts of {length} tokens are too short for a window of {too_large}. It is left out.")
     return sizes
 
 
@@ -235,6 +238,9 @@ CACHE = Analysis(
         *_OF_HEADS,
         Variable("windowed", _HEADS, "whether the plan windows the head"),
         *evidence.VARIABLES,
+        Variable(
+            "context_share", "condition", "size, as a share of the whole cache of the context"
+        ),
     ],
     ignores={"layers", "controls", "arm"},
     settings=Settings,

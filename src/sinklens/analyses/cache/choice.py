@@ -66,11 +66,11 @@ def choose_plan(
     """Return the smallest cache that passes on these quizzes and on their windows.
 
     A cache passes if it raises the perplexity by at most `tolerance`, and keeps `least_recall` of
-    what the whole cache recalls. Sizes are compared at the windows' length, where the cost is
-    known. For each window size, the number of heads is found by bisection.
+    what the whole cache recalls. Sizes are compared at the ranking's context. For each
+    window size, the number of heads is found by bisection.
     """
     windows = [quiz.window for quiz in quizzes]
-    held = keys_held(model, len(quizzes[0].ids))
+    held = ranking.held
     best = ranking.cache("plan", "plan", max(sizes), 0)
 
     def measure(cache: TrimmedCache, most_loss: float) -> tuple[float, float]:
@@ -88,7 +88,7 @@ def choose_plan(
     with stages(*[1] * (2 + 4 * len(sizes))) as next_trial:
         plain_loss, n_plain_recalled = measure(best, np.inf)
         most_loss = plain_loss + np.log1p(tolerance)
-        for n_keys in sorted(sizes):
+        for n_keys in sorted(sizes, reverse=True):
             counts = np.linspace(0, ranking.n_heads(n_keys), _N_STEPS + 1).round().astype(int)
             caches = [ranking.cache("plan", "plan", n_keys, count) for count in np.unique(counts)]
             smaller = [cache for cache in caches if cache.n_entries(held) < best.n_entries(held)]

@@ -56,7 +56,7 @@ _ASSUMED = (
 def _costs(plan: xr.Dataset) -> xr.Dataset:
     """Return each cache's rise in perplexity with what it holds, the smallest cache first."""
     rises = perplexity_rises(plan).reindex(condition=plan["condition"], fill_value=0)
-    costs = rises.merge(plan[["selection", "n_keys", "n_windowed", "cache_share"]])
+    costs = rises.merge(plan[["selection", "n_keys", "n_windowed", "cache_share", "context_share"]])
     return costs.sortby("cache_share")
 
 
@@ -69,9 +69,7 @@ def _ranked(costs: xr.Dataset, n_keys: int) -> xr.Dataset:
 
 def _cost_figure(lines: Sequence[Line]) -> go.Figure:
     figure = line_chart({"": lines}, "cache_share", "Rise in perplexity")
-    figure.update_xaxes(
-        title="Size, as a share of the whole cache", tickformat="~%", range=[0, 1.02]
-    )
+    figure.update_xaxes(tickformat="~%", range=[0, 1.02])
     figure.update_traces(hovertemplate="%{y:.1%} at %{x:.0%}", selector={"mode": "lines+markers"})
     return figure.update_layout(
         height=440, showlegend=True, hovermode="closest", yaxis_tickformat="~%"
@@ -97,6 +95,7 @@ def _cost_chart(plan: xr.Dataset) -> Chart:
     sizes = zip(np.unique(costs["n_keys"]), cycle(_WINDOW_COLOURS))
     lines = [Line(f"window of {size}", _ranked(costs, size), colour) for size, colour in sizes]
     figure = _cost_figure(lines[::-1])
+    figure.update_xaxes(title=f"Share of the whole cache, at {attrs['window_tokens']:,} tokens")
     for selection in _MARKERS:
         _mark(figure, costs, selection)
     figure.add_hline(attrs["tolerance"], line={"color": style.GREY, "dash": "dot", "width": 1})
@@ -122,11 +121,13 @@ def _cost_table(plan: xr.Dataset) -> Table:
                     None if name == "plain" else int(cache["n_keys"]),
                     int(cache["n_windowed"]),
                     percent(cache["cache_share"]),
+                    percent(cache["context_share"]),
                     None if name == "plain" else quote(cache, percent),
                     None if np.isnan(recall["mean"]) else quote(recall, percent),
                 ]
             )
-    columns = ["Cache", "Window", "Windowed KV heads", "Size", "Rise in perplexity", "Recall"]
+    sizes = [f"Size at {plan.attrs[name]:,} tokens" for name in ("window_tokens", "context_tokens")]
+    columns = ["Cache", "Window", "Windowed KV heads", *sizes, "Rise in perplexity", "Recall"]
     caption = (
         f"At {plan.attrs['window_tokens']:,} tokens, with 95% intervals over windows of text. "
         "Recall is measured with the plan's window, beyond which the facts lie."
@@ -230,7 +231,8 @@ def _export() -> Html:
     caption = (
         f"The plan is in DuoAttention's format, in {HEADS_FILE} and {CONFIG_FILE} of the run's "
         "folder. From Python, sinklens.write_plan writes them. Supply model_name, context and "
-        f"question. kvpress supports this for {models} models."
+        f"question. kvpress supports this for {models} models. It hides the evicted keys and "
+        "frees no memory, so it shows the plan's quality and not its saving."
     )
     return Html(
         "Loading the plan in kvpress", caption, Markup("<pre>{}</pre>").format(KVPRESS_LINES)

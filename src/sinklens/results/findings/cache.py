@@ -28,8 +28,13 @@ def findings(results: Results) -> list[Finding]:
         return []
     if not saves_anything(plan):
         return [_nothing_to_save(plan)]
-    longer = _when_longer(plan)
-    found = [_what_to_hold(plan, longer.verdict == "no"), _cost(plan), _recall(plan), longer]
+    cost, recall, longer = _cost(plan), _recall(plan), _when_longer(plan)
+    failing_length = 0
+    if "no" in (cost.verdict, recall.verdict):
+        failing_length = plan.attrs["window_tokens"]
+    elif longer.verdict == "no":
+        failing_length = plan.attrs["long_tokens"]
+    found = [_what_to_hold(plan, failing_length), cost, recall, longer]
     if "plan_without_first" in plan["condition"]:
         found.append(_without_first(plan))
     return found
@@ -104,7 +109,7 @@ def _nothing_to_save(plan: xr.Dataset) -> Finding:
     return _about(plan)(key="cache_plan", question=question, verdict="everything", note=note)
 
 
-def _what_to_hold(plan: xr.Dataset, fails_when_longer: bool) -> Finding:
+def _what_to_hold(plan: xr.Dataset, failing_length: int) -> Finding:
     attrs = plan.attrs
     held = f"the last {count(attrs['recent_keys'], 'token')}"
     if attrs["first_keys"]:
@@ -112,16 +117,16 @@ def _what_to_hold(plan: xr.Dataset, fails_when_longer: bool) -> Finding:
     # A layer with no attention has no cache.
     windowed = plan["windowed"].isel(layer=plan["keys_held"] > 0)
     if n_whole := windowed.size - int(windowed.sum()):
-        held += f", and everything in {n_whole:,} of its {count(windowed.size, 'head')}"
+        held += f", and everything in {n_whole:,} of its {count(windowed.size, 'KV head')}"
     else:
-        held += ", in every head"
+        held += ", in every KV head"
     note = (
         f"That is {_size(attrs['plan_bytes'])} in place of {_size(attrs['whole_bytes'])}, for one "
         "sequence in 16 bits."
     )
     longest = attrs["long_tokens"] if "long_loss" in plan else attrs["window_tokens"]
-    if fails_when_longer:
-        note += f" It was chosen at {attrs['window_tokens']:,} tokens, and fails at {longest:,}."
+    if failing_length:
+        note += f" But on other text it fails at {failing_length:,} tokens, as below."
     elif attrs["context_tokens"] > longest:
         note += f" Cost and recall are untested beyond {longest:,} tokens."
     return _about(plan)(
@@ -143,11 +148,11 @@ def _by_condition(means: xr.Dataset) -> tuple[Estimate, tuple[Control, ...]]:
 
 def _cost(plan: xr.Dataset) -> Finding:
     rise, controls = _by_condition(perplexity_rises(beside_controls(plan)))
-    tolerance, note = plan.attrs["tolerance"], "This text did not choose the plan."
+    tolerance, note = plan.attrs["tolerance"], "Other text chose the plan."
     if rise.mean > tolerance:
         note = (
             "The plan met the tolerance on the text that chose it, and is over it on this other "
-            "text. Plan again with more windows (--limit) or a lower cache.tolerance."
+            "text. Plan again with more text (--limit), a larger cache.window or a lower tolerance."
         )
     elif rise.ci_high > tolerance:
         note += " The interval reaches above the tolerance."
@@ -184,13 +189,12 @@ def _recall(plan: xr.Dataset) -> Finding:
         return finding(note="The model recalls none of the facts even with its whole cache.")
     judged = beside_controls(plan).drop_sel(condition="all", errors="ignore")
     recall, controls = _by_condition(estimate(judged, "recall"))
-    too_few = f"That is less than {percent(least_recall)} of what the whole cache recalls."
     return finding(
         measure="the share of facts recalled from beyond the window",
         estimate=recall,
         count=plan.sizes["prompt"],
         controls=controls,
-        note=too_few if verdict == "no" else "",
+        note=f"It must keep {percent(least_recall)} of what the whole cache recalls.",
     )
 
 
@@ -210,7 +214,7 @@ def _when_longer(plan: xr.Dataset) -> Finding:
     if rise.mean > plan.attrs["tolerance"]:
         verdict, note = "no", f"That is over the tolerance. {note}"
     if verdict == "no":
-        note += " For such texts, plan again with a larger --window-tokens."
+        note += " For such texts, plan again with a larger --window-tokens and cache.window."
     return finding(
         verdict=verdict,
         measure=f"the rise in perplexity at {plan.attrs['long_tokens']:,} tokens",

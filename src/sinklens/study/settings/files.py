@@ -87,7 +87,8 @@ def read_toml(path: Path) -> dict[str, Any]:
     except (tomllib.TOMLDecodeError, UnicodeDecodeError, RecursionError) as error:
         raise SinklensError(
             f"{path} is not TOML in UTF-8 ({error}). Save it as UTF-8 with no byte order mark, and "
-            "put text with backslashes in single quotes."
+            "put text with backslashes in single quotes. If it is no study, note that an option "
+            "such as --text takes one file or folder."
         ) from error
 
 
