@@ -23,7 +23,7 @@ from sinklens.analyses.base.peaks import input_peaks
 from sinklens.analyses.base.settings import AnalysisSettings, Unkeyed
 from sinklens.analyses.base.tasks import Job, Task
 from sinklens.analyses.loss import losses_under
-from sinklens.analyses.precision import causes
+from sinklens.analyses.precision import causes, float16
 from sinklens.analyses.precision.sensitivity import JOB, sensitivities
 from sinklens.engine.sizing import gradient_need, pass_need
 from sinklens.errors import DoesNotFit, SinklensError
@@ -105,7 +105,7 @@ def _planned(model: Model, windows: Sequence[Pair], settings: Settings) -> xr.Da
     result.put("module_path", np.array([module.path for module in modules], object))
     result.put("n_weights", [module.n_weights for module in modules])
 
-    with stages(1, 3, 1, 4, 22) as next_stage:
+    with stages(1, 3, 1, 4, 22, 3) as next_stage:
         plain = _losses(model, judging, None)
         next_stage()
         is_sink, neurons = causes.find_sinks(model, windows, settings.seed)
@@ -151,6 +151,9 @@ def _planned(model: Model, windows: Sequence[Pair], settings: Settings) -> xr.Da
             for condition, losses in by_condition.items():
                 put_loss(losses, condition=condition)
 
+        next_stage()
+        in_float16 = float16.float16_peaks(model, calibrating)
+
     attrs = provenance(model, windows) | {
         "architecture": cfg.original_architecture,
         "tolerance": settings.tolerance,
@@ -161,7 +164,10 @@ def _planned(model: Model, windows: Sequence[Pair], settings: Settings) -> xr.Da
         "left_out": ", ".join(getattr(cfg, "unreached_matrices", ())),
         "why_no_kv": why_no_kv or "",
     }
-    planned = xr.merge([result.dataset(attrs), peaks, neurons], combine_attrs="override")
+    planned = xr.merge(
+        [result.dataset(attrs), peaks, neurons, in_float16], combine_attrs="override"
+    )
+    planned.attrs.update(in_float16.attrs)
     for name in ("skipped", "peak_is_sink"):
         planned[name] = planned[name].astype(bool)
     return PRECISION.describe(planned)
@@ -268,7 +274,7 @@ PRECISION = Analysis(
     name="precision",
     question=Question.PRECISION,
     topic="Precision",
-    variables=[*_VARIABLES, *causes.VARIABLES],
+    variables=[*_VARIABLES, *causes.VARIABLES, *float16.VARIABLES],
     ignores={"layers", "controls", "arm"},
     settings=Settings,
     study_keys=("window_tokens",),
