@@ -127,19 +127,20 @@ def test_without_a_sink_nothing_is_blamed_on_one():
     assert blocks(n_sink_tokens=0)["The costly modules"].columns[-1] == "Channel"
 
 
-@pytest.mark.parametrize(
-    ("real_pass", "verdict", "said"),
-    [
-        ("overflows", "yes", "first in small: output"),
-        ("not run", "yes", "No real float16 pass"),
-        ("finite", "undecided", "stays finite"),
-    ],
-)
-def test_an_overflow_is_named(real_pass, verdict, said):
-    finding = found(largest=9e4, float16_pass=real_pass, float16_overflow="small: output")[
-        "float16"
-    ]
-    assert finding.verdict == verdict and said in finding.note and "large: output" in finding.note
+def test_the_real_pass_says_whether_float16_overflows():
+    attrs = {"float16_pass": "overflows", "float16_overflow": "small: output"}
+    overflow = found(largest=9e4, **attrs)["float16"]
+    assert overflow.verdict == "yes" and overflow.estimate.mean == 9e4
+    assert "is in “large: output”" in overflow.note and "first in “small: output”" in overflow.note
+    harmless = found(largest=9e4)["float16"]
+    assert harmless.verdict == "no" and "times" not in harmless.note
+
+
+def test_without_a_float16_pass_there_is_no_verdict():
+    plan = plan_result(float16_pass="not run", float16_note="Why not.").isel(tensor=[])
+    assert str(findings({"precision": plan})[-1]) == "Does float16 overflow? Undecided. Why not."
+    titles = [block.title for block in PRECISION.blocks({"precision": plan}, None)]
+    assert "The largest tensors in float16" not in titles
 
 
 def test_what_was_not_tried_is_named():

@@ -203,7 +203,7 @@ def _blocks(results: Results, options: Options) -> list[Block]:
         if not has_audit and len(neurons := _sink_neurons(plan)):
             blocks.append(_neuron_table(neurons))
     blocks.append(_kv_table(plan))
-    if "float16_peak" in plan:
+    if plan.sizes.get("tensor"):
         blocks.append(_float16_table(plan))
     return [*blocks, _recipes(plan)]
 

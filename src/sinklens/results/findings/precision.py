@@ -170,27 +170,26 @@ def _kv_cache(plan: xr.Dataset, cost: xr.Dataset) -> Finding:
 
 
 def _float16(plan: xr.Dataset) -> Finding:
+    """Go by the real float16 pass, since a value above the limit can be harmless."""
     attrs, peaks = plan.attrs, plan["float16_peak"].to_series()
-    largest, real_pass = float(peaks.max()), attrs["float16_pass"]
-    verdict = "yes" if largest > FLOAT16_LIMIT or real_pass == "overflows" else "no"
-    note = f"It is in {peaks.idxmax()}, and the limit is {FLOAT16_LIMIT:,}"
-    note += f", {number(FLOAT16_LIMIT / largest)} times as much." if verdict == "no" else "."
-    if real_pass == "overflows":
-        where = f", first in {attrs['float16_overflow']}" if attrs["float16_overflow"] else ""
+    question = "Does float16 overflow?"
+    finding = partial(_about(plan), key="precision_float16", question=question, count=0)
+    if attrs["float16_pass"] == "not run":
+        return finding(verdict="undecided", note=attrs["float16_note"])
+    largest, overflows = float(peaks.max()), attrs["float16_pass"] == "overflows"
+    note = f"It is in “{peaks.idxmax()}”, and the limit is {FLOAT16_LIMIT:,}"
+    has_room = largest < FLOAT16_LIMIT and not overflows
+    note += f", {number(FLOAT16_LIMIT / largest)} times as much." if has_room else "."
+    if overflows:
+        where = f", first in “{attrs['float16_overflow']}”" if attrs["float16_overflow"] else ""
         note += f" A real float16 pass overflows{where}. Use bfloat16."
-    elif real_pass == "finite":
-        verdict = "undecided" if verdict == "yes" else verdict
-        rise = percent(np.expm1(attrs["float16_loss_change"]))
-        note += f" A real float16 pass stays finite, and changes the perplexity by {rise}."
     else:
-        note += " No real float16 pass has confirmed this."
-    return _about(plan)(
-        key="precision_float16",
-        question="Does float16 overflow?",
-        verdict=verdict,
+        change = percent(np.expm1(attrs["float16_loss_change"]))
+        note += f" A real float16 pass changes the perplexity by {change}."
+    return finding(
+        verdict="yes" if overflows else "no",
         measure="the largest value that it would hold",
         estimate=Estimate(largest),
         unit=Unit.NUMBER,
-        count=0,
         note=f"{note} {attrs['float16_note']}".strip(),
     )
