@@ -91,7 +91,7 @@ def blocks(*args, **changes):
 def test_the_scheme_that_leaves_the_fewest_weights_exact_is_taken():
     said = found()
     scheme, static = said["scheme"], said["w8a8-static"]
-    assert "Take w8a8-token" in scheme.note and "10% of their weights" in scheme.note
+    assert "Take w8a8-token" in scheme.note and "10% of the linear weights" in scheme.note
     assert scheme.estimate.mean == pytest.approx(expm1(0.03))
     rises = [static.estimate.mean, *(control.estimate.mean for control in static.controls)]
     assert rises == pytest.approx(np.expm1([0.8, 0.04, 0.6]))

@@ -83,8 +83,9 @@ def _log_map(plan: xr.Dataset, scheme: str, variable: str, label: str) -> go.Fig
         customdata=grid[variable].values,
         hovertemplate="%{y} in layer %{x}: %{customdata:,.3~r}<extra></extra>",
     )
-    powers = np.arange(np.ceil(bottom), np.floor(top) + 1)
-    ticks = {"tickvals": powers, "ticktext": [f"{10**power:,g}" for power in powers]}
+    steps = [1] if top - bottom > 2 else [1, 3]
+    sizes = np.outer(10 ** np.arange(np.floor(bottom), top), steps).ravel()
+    ticks = {"tickvals": np.log10(sizes), "ticktext": [f"{size:,g}" for size in sizes]}
     return figure.update_traces(colorbar=ticks).update_layout(height=300, yaxis_title=None)
 
 
@@ -126,7 +127,7 @@ def _costly_table(plan: xr.Dataset, neurons_at: str) -> Table:
         schemes = plan["scheme"].values[plan["skipped"].sel(module=name).values]
         channel = int(module["peak_channel"])
         is_cause = module["sensitivity_without_sinks"] < (1 - MOST) * module["sensitivity"]
-        is_neuron = Markup('<a href="#{}">yes</a>').format(neurons_at)
+        link = Markup('<a href="#{}">yes</a>').format(neurons_at)
         rows.append(
             [
                 name,
@@ -138,7 +139,7 @@ def _costly_table(plan: xr.Dataset, neurons_at: str) -> Table:
                 "yes" if module["peak_is_sink"] else "no",
                 number(float(module["peak_without_sinks"])),
                 "yes" if is_cause else "no",
-                is_neuron if (name, channel) in made_by else "no",
+                link if (name, channel) in made_by else "no" if made_by else None,
             ]
         )
     columns = ["Module", "Skipped in", "Peak", "Token", "Position", "Channel"]

@@ -76,7 +76,7 @@ def _what_is_skipped(plan: xr.Dataset, cost: xr.Dataset) -> str:
         return "Nothing needs skipping."
     return (
         f"The plan skips {n_skipped:,} of {count(plan.sizes['module'], 'module')}, so "
-        f"{percent(float(cost['exact_share']))} of their weights stay in high precision."
+        f"{percent(float(cost['exact_share']))} of the linear weights stay in high precision."
     )
 
 
@@ -137,7 +137,7 @@ def _cause(plan: xr.Dataset, cost: xr.Dataset) -> Finding:
     if not plan.attrs["n_sink_tokens"]:
         return finding(verdict="no", note="No token of this text is a sink.")
     rounded, sinks_exact = _rise(cost, "rounded"), _rise(cost, "sinks_exact")
-    removed = float(1 - np.log1p(sinks_exact.mean) / np.log1p(rounded.mean))
+    removed = min(float(1 - np.log1p(sinks_exact.mean) / np.log1p(rounded.mean)), 1)
     verdict = "yes" if removed >= MOST else "partly" if removed >= 1 - MOST else "no"
     return finding(
         verdict=verdict,
