@@ -43,7 +43,9 @@ def _scheme_table(plan: xr.Dataset) -> Table:
     caption = (
         f"{_COSTS} Each scheme rounds the weights and inputs of {plan.sizes['module']:,} linear "
         "modules, and not the unembedding. It skips the most sensitive, until it adds at most "
-        f"{number(plan.attrs['tolerance'])} nats. The control skips as many at random."
+        f"{number(plan.attrs['tolerance'])} nats. The control skips as many at random. The best "
+        "scheme leaves the fewest weights exact, and a tie goes to static scales, which are "
+        "cheaper to serve."
     )
     return Table("Each scheme's cost and plan", caption, _SCHEME_COLUMNS, _scheme_rows(plan))
 
