@@ -31,7 +31,7 @@ from sinklens.results.variables import Question
 MAX_BYTES = 20_000_000
 _SCRIPT_BYTES = 1_500_000  # circuitsvis, and the scripts and markup of the heads and prompts
 _MOST_IN_ANSWER = 2
-_SUBJECTS = {"audit": "Attention sinks", "cache": "The KV cache", "precision": "Low precision"}
+SUBJECTS = {"audit": "Attention sinks", "cache": "The KV cache", "precision": "Low precision"}
 _DETAILS = Markup("<!-- heads and prompts -->")
 
 
@@ -77,7 +77,7 @@ def write_report(
     shown_settings = shareable(settings or {})
     options = Options(heads, skip_first_token, layer_ranges)
     has_filler = any("filler" in (*result.attrs, *result.dims) for result in named.values())
-    subject = next((_SUBJECTS[name] for name in _SUBJECTS if name in named), "Attention heads")
+    subject = next((SUBJECTS[name] for name in SUBJECTS if name in named), "Attention heads")
     if has_filler:
         subject = "Meaningless tokens"
     has_heads = any({"layer", "head"} <= set(result.dims) for result in named.values())

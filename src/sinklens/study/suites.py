@@ -17,6 +17,7 @@ from sinklens.report.blocks import Chart
 from sinklens.report.compare import write_comparison
 from sinklens.report.figures import compare_profiles
 from sinklens.report.index import Entry, write_index
+from sinklens.report.page import SUBJECTS
 from sinklens.report.topics.attention import READING_PROFILES
 from sinklens.results.files import check_page_replaceable, is_page
 from sinklens.results.lookup import is_users
@@ -74,9 +75,8 @@ def run_suite(
         finished = {name: study for name, study in studies.items() if entries[name].link}
         has_comparison = is_page(out / COMPARISON, "comparison")
         links = {"Comparison": COMPARISON} if has_comparison else {}
-        write_index(
-            out / INDEX, list(entries.values()), _TITLE, _comparisons(finished, entries), links
-        )
+        comparisons = _comparisons(finished, entries)
+        write_index(out / INDEX, list(entries.values()), _title(studies), comparisons, links)
 
     # Written now, so that each report finds an index to link to.
     write()
@@ -95,6 +95,14 @@ def run_suite(
     if _compare_alike(studies, entries, out):
         write()
     return list(entries.values())
+
+
+def _title(studies: Mapping[str, Study]) -> str:
+    """Return the index's title, which speaks of a filler unless no analysis takes one."""
+    analyses = {name for study in studies.values() for name in study.analyses}
+    if analyses and analyses <= SUBJECTS.keys():
+        return next(subject for name, subject in SUBJECTS.items() if name in analyses)
+    return _TITLE
 
 
 def _assignments(
