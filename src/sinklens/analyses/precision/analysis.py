@@ -164,10 +164,8 @@ def _planned(model: Model, windows: Sequence[Pair], settings: Settings) -> xr.Da
         "left_out": ", ".join(getattr(cfg, "unreached_matrices", ())),
         "why_no_kv": why_no_kv or "",
     }
-    planned = xr.merge(
-        [result.dataset(attrs), peaks, neurons, in_float16], combine_attrs="override"
-    )
-    planned.attrs.update(in_float16.attrs)
+    parts: list[xr.Dataset] = [result.dataset({}), peaks, neurons, in_float16]
+    planned = xr.merge(parts, combine_attrs="no_conflicts").assign_attrs(attrs)
     for name in ("skipped", "peak_is_sink"):
         planned[name] = planned[name].astype(bool)
     return PRECISION.describe(planned)

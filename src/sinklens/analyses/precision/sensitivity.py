@@ -112,8 +112,9 @@ class _Probe:
             return linear(at_least_single(gradient).contiguous(), at_least_single(matrix).T)
 
         formats = {rounding.weights for rounding in self.roundings}
-        through = {name: by_inputs(rounded(weight, name)) for name in formats if name}
-        through[None] = by_inputs(weight)
+        through = {
+            name: by_inputs(rounded(weight, name) if name else weight) for name in formats | {None}
+        }
         for effects, rounding in zip(self.effects, self.roundings, strict=True):
             rounded_inputs = rounding.round_inputs(self.module, self.windows, inputs)
             errors = through[rounding.weights] * rounded_inputs - through[None] * inputs
