@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install analyses paper lint test test-all test-lens4 test-kvpress bench lock
+.PHONY: install analyses paper lint test test-all test-lens4 test-kvpress test-compressor bench lock
 
 install: .venv/installed
 
@@ -24,7 +24,7 @@ TESTS = -m "not slow"
 
 # Also the slowest tests, and every tensor's shape checked against its annotation.
 test-all: TESTS = --jaxtyping-packages=sinklens.analyses,sinklens.engine,sinklens.models,beartype.beartype
-test-all: test test-lens4 test-kvpress
+test-all: test test-lens4 test-kvpress test-compressor
 
 # The main paths with TransformerLens 4, which lies apart from .venv's packages and shadows them.
 LENS4 := .venv/transformer-lens-4.5.0
@@ -46,6 +46,17 @@ $(KVPRESS): | install
 	$(BIN)/pip install --quiet --no-deps --target $@ kvpress==0.5.5 transformers==5.2.0 \
 		huggingface-hub==1.33.0 tokenizers==0.22.2 cachetools==5.5.2 fire==0.7.1 termcolor==3.4.0
 
+# The recipes of a plan for precision, run in llm-compressor, whose packages lie apart likewise.
+COMPRESSOR := .venv/llmcompressor-0.15.0
+
+test-compressor: install | $(COMPRESSOR)
+	SINKLENS_TEST_COMPRESSOR=$(COMPRESSOR) OMP_NUM_THREADS=1 $(BIN)/pytest -q tests/test_compressor.py
+
+$(COMPRESSOR): | install
+	$(BIN)/pip install --quiet --no-deps --target $@ llmcompressor==0.15.0 transformers==5.21.0 \
+		compressed-tensors==0.20.1 auto-round==0.16.1 loguru==0.8.0 nvidia-ml-py==13.620.70 \
+		pillow==13.0.0 py-cpuinfo==9.0.0
+
 LINT = $(BIN)/ruff check . && $(BIN)/ruff format --check . && $(BIN)/lint-imports && $(BIN)/mypy
 
 lint: install
@@ -62,8 +73,8 @@ test: install
 	[ $$linted = 0 ] || echo "Lint or types failed."; \
 	[ $$tested = 0 ] && [ $$linted = 0 ]
 
-bench: install
-	$(BIN)/python -m benchmarks $(ONLY)
+bench: install | $(COMPRESSOR)
+	SINKLENS_TEST_COMPRESSOR=$(COMPRESSOR) $(BIN)/python -m benchmarks $(ONLY)
 
 # Pins what .venv holds now.
 lock:

@@ -3,12 +3,14 @@
 import json
 import os
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 import xarray as xr
 
 from sinklens.errors import SinklensError
 from sinklens.results.files import check_replaceable, write_atomically
+from sinklens.results.recipes import RECIPE_FILES, recipe_texts, why_no_recipe
 
 HEADS_FILE, CONFIG_FILE = "duo-attention/full_attention_heads.tsv", "duo-attention/config.json"
 _MARK = "written by sinklens"
@@ -35,8 +37,14 @@ def _duo_attention(result: xr.Dataset) -> dict[str, str]:
     }
 
 
-_WRITERS: dict[str, Callable[[xr.Dataset], dict[str, str]]] = {"cache": _duo_attention}
-EXPORTED_FILES: dict[str, tuple[str, ...]] = {"cache": (HEADS_FILE, CONFIG_FILE)}
+_WRITERS: dict[str, Callable[[xr.Dataset], dict[str, str]]] = {
+    "cache": _duo_attention,
+    "precision": partial(recipe_texts, mark=_MARK),
+}
+EXPORTED_FILES: dict[str, tuple[str, ...]] = {
+    "cache": (HEADS_FILE, CONFIG_FILE),
+    "precision": tuple(RECIPE_FILES.values()),
+}
 """Every file that a result can give, by the result's name."""
 
 
@@ -55,11 +63,17 @@ def write_exports(folder: Path, result: xr.Dataset) -> list[Path]:
 def write_plan(folder: str | os.PathLike[str], result: xr.Dataset) -> list[Path]:
     """Write a plan's files into a folder, as its command does, and return their paths.
 
-    What `plan_cache` gives goes to `duo-attention/`, for kvpress. Only files that sinklens wrote
-    are replaced.
+    What `plan_cache` gives goes to `duo-attention/`, for kvpress. What `plan_precision` gives goes
+    to `recipes/`, for llm-compressor. Only files that sinklens wrote are replaced.
     """
     if not isinstance(result, xr.Dataset) or result.attrs.get("analysis") not in _WRITERS:
-        raise SinklensError("Give write_plan a folder, and then the result of plan_cache.")
+        raise SinklensError(
+            "Give write_plan a folder, and then the result of plan_cache or plan_precision."
+        )
+    if result.attrs["analysis"] == "precision":
+        reasons = [why_no_recipe(result, scheme) for scheme in RECIPE_FILES]
+        if all(reasons):
+            raise SinklensError(f"This plan has no recipe to write. {reasons[0]}")
     folder = Path(folder).expanduser()
     paths = [folder / file for file in EXPORTED_FILES[result.attrs["analysis"]]]
     check_replaceable(paths, _is_exported, "a plan that sinklens wrote")
