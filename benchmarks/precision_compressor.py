@@ -14,6 +14,8 @@ import xarray as xr
 
 import sinklens as sl
 from benchmarks.measuring import Figure
+from sinklens.analyses.precision.analysis import N_WINDOWS
+from sinklens.models.model import Model
 from sinklens.prompts.pairs import Pair
 from sinklens.prompts.windows import split_windows
 from sinklens.results.recipes import COMPRESSOR_LINES
@@ -54,12 +56,13 @@ def jobs_of(
     return {path.stem: shared | {"recipe": str(path)} for path in sl.write_plan(folder, plan)}
 
 
-def against_llm_compressor(
-    model: Any, windows: Sequence[Pair], plan: xr.Dataset
-) -> Iterator[Figure]:
-    """`plan` is what `plan_precision` gave for SmolLM2-135M-Instruct on these windows."""
+def against_llm_compressor(model: Model, plan: xr.Dataset | None = None) -> Iterator[Figure]:
+    """`model` is SmolLM2-135M-Instruct, and `plan` its plan on the command's default windows."""
     if not (data := os.environ.get("SINKLENS_REFERENCE_DATA")):
         sys.exit("Set SINKLENS_REFERENCE_DATA to a folder with wikitext-2-test.txt.")
+    windows = sl.make_windows(model, limit=N_WINDOWS)
+    if plan is None:
+        plan = sl.plan_precision(model, windows)
     n_tokens, n_judging = len(windows[0].plain_ids), plan.sizes["prompt"]
     others = sl.make_windows(model, Path(data, "wikitext-2-test.txt"), n_tokens, limit=4)
     with TemporaryDirectory() as scratch:

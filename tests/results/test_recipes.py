@@ -66,16 +66,17 @@ def test_a_recipe_leaves_only_the_unskipped_modules_of_transformers_model(tmp_pa
     model = sl.load_model(tmp_path, device="cpu")
     names = [module.name for module in linears_of(model)]
     plan = plan_of({"fp8": [0]}, names, model.cfg.original_architecture)
+    modifier = modifiers(tmp_path, plan)["fp8"]
     patterns = [
         entry.removeprefix("re:") if entry.startswith("re:") else re.escape(entry) + "$"
-        for entry in modifiers(tmp_path, plan)["fp8"]["ignore"]
+        for entry in modifier["ignore"]
     ]
     matched = {
         name
         for name, module in original.named_modules()
         if isinstance(module, nn.Linear) and not re.match("|".join(patterns), name)
     }
-    assert matched == set(names[1:])
+    assert matched == set(modifier["config_groups"]["group_0"]["targets"]) == set(names[1:])
 
 
 def test_a_recipe_says_how_to_run_it(tmp_path):

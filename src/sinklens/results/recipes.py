@@ -1,6 +1,7 @@
 """A plan for precision as recipes for llm-compressor, and the lines that run one."""
 
 import textwrap
+from typing import Any
 
 import xarray as xr
 import yaml
@@ -32,7 +33,9 @@ _NUMBER_TYPES = {"int8": "int", "fp8": "float"}
 def why_no_recipe(result: xr.Dataset, scheme: str) -> str:
     """Say in a sentence why a scheme of this plan has no recipe, or return "" if it has one."""
     if scheme not in OF_MODULES:
-        return "llm-compressor cannot give each token and head of the KV cache its own scale."
+        return (
+            "vLLM takes only fixed scales for the KV cache from a recipe, not one for each token."
+        )
     if str(result.attrs["architecture"]).startswith(_CONV1D_ARCHITECTURES):
         return "llm-compressor quantises Linear modules, and this model's are Conv1D."
     if result["skipped"].sel(scheme=scheme).all():
@@ -58,14 +61,19 @@ def recipe_texts(result: xr.Dataset, mark: str) -> dict[str, str]:
 
 
 def _recipe(result: xr.Dataset, scheme: str) -> dict[str, object]:
+    modules = result["module"].values
+    is_skipped = result["skipped"].sel(scheme=scheme).values.astype(bool)
+    # A target of "Linear" is not safe. The saved model's `ignore` has the checkpoint's names, and
+    # where transformers renames a module, as Pythia's embed_out, it is then loaded as quantised.
+    group = {"targets": modules[~is_skipped].tolist()} | _rounding(SCHEMES[scheme])
     modifier = {
-        "ignore": _ignored(result, scheme),
-        "config_groups": {"group_0": _rounding(SCHEMES[scheme])},
+        "ignore": modules[is_skipped].tolist() + _never_rounded(result),
+        "config_groups": {"group_0": group},
     }
     return {"quant_stage": {"quant_modifiers": {"QuantizationModifier": modifier}}}
 
 
-def _rounding(scheme: Scheme) -> dict[str, object]:
+def _rounding(scheme: Scheme) -> dict[str, Any]:
     assert scheme.weights and scheme.activations
     weights = {"type": _NUMBER_TYPES[scheme.weights], "num_bits": 8, "symmetric": True}
     inputs = weights | {"type": _NUMBER_TYPES[scheme.activations]}
@@ -75,22 +83,19 @@ def _rounding(scheme: Scheme) -> dict[str, object]:
     else:
         inputs |= {"strategy": "token", "dynamic": True}
     return {
-        "targets": ["Linear"],
         "weights": weights | {"strategy": "channel", "observer": "memoryless_minmax"},
         "input_activations": inputs,
     }
 
 
-def _ignored(result: xr.Dataset, scheme: str) -> list[str]:
-    """List what a target of "Linear" would match, though the plan leaves it exact."""
-    modules = result["module"].values
-    ignored = modules[result["skipped"].sel(scheme=scheme).values.astype(bool)].tolist()
-    ignored += [name for name in result.attrs["left_out"].split(", ") if name]
+def _never_rounded(result: xr.Dataset) -> list[str]:
+    """List the modules with a matrix that are no part of the plan."""
+    ignored = [name for name in result.attrs["left_out"].split(", ") if name]
     ignored.append("lm_head")
     if result.attrs["architecture"].startswith("GPTNeoX"):
-        # vLLM and older transformers know the unembedding by this name.
+        # The checkpoint and older transformers give the unembedding this name.
         ignored.append("embed_out")
-    if "language_model." in modules[0]:
+    if "language_model." in result["module"].values[0]:
         # A vision or audio tower and its projector are whatever lies outside the language model.
         ignored.append(r"re:(?!.*language_model\.)")
     return ignored
