@@ -6,6 +6,7 @@ It reads jobs from one file and writes what each gave to another. See precision_
 import contextlib
 import sys
 from tempfile import TemporaryDirectory
+from typing import Any
 
 import torch
 from compressed_tensors.quantization.utils import is_module_quantized
@@ -13,12 +14,19 @@ from transformers import AutoModelForCausalLM
 
 
 @torch.no_grad()
-def losses(model, windows):
+def losses(model: Any, windows: list[list[int]]) -> list[float]:
     batches = [torch.tensor([ids], device=model.device) for ids in windows]
     return [model(input_ids=tokens, labels=tokens).loss.item() for tokens in batches]
 
 
-def run(lines, model_name, recipe, token_ids, judging, dtype):
+def run(
+    lines: str,
+    model_name: str,
+    recipe: str,
+    token_ids: list[list[int]],
+    judging: list[list[int]],
+    dtype: str,
+) -> dict[str, Any]:
     """Return the modules that were quantised, and the saved model's loss on each of `judging`."""
     names = {"model_name": model_name, "recipe": recipe, "token_ids": token_ids}
     with TemporaryDirectory() as folder, contextlib.chdir(folder):

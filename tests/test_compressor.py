@@ -3,12 +3,12 @@
 import numpy as np
 import pytest
 import xarray as xr
-from tests.tiny import save_tiny
 
 import sinklens as sl
 from benchmarks.precision_compressor import PACKAGES, in_compressor, jobs_of
 from sinklens.models.model import linears_of
 from sinklens.results.schemes import OF_MODULES
+from tests.tiny import save_tiny
 
 pytestmark = pytest.mark.skipif(not PACKAGES, reason="run by make test-compressor")
 
