@@ -13,6 +13,7 @@ from transformers import AutoModelForCausalLM
 
 import sinklens as sl
 from benchmarks.measuring import SMOLLM2, Figure, against_the_audit, seconds, speed_up
+from benchmarks.precision_compressor import against_llm_compressor
 from benchmarks.precision_float16 import float16_verdicts
 from sinklens.analyses.base.interventions.quantize import Quantize
 from sinklens.analyses.base.peaks import input_peaks
@@ -28,6 +29,7 @@ def run() -> Iterator[Figure]:
     yield from against_one_module_at_a_time(model)
     yield against_the_audit("precision")
     yield from float16_verdicts()
+    yield from against_llm_compressor(model)
 
 
 def against_plain_hooks(model: Model) -> Iterator[Figure]:

@@ -17,6 +17,7 @@ import sinklens as sl
 from sinklens.models.checkpoints.source import Source
 from sinklens.prompts.reading.prompts import DEFAULT_CHOICES, DEFAULT_PROBLEMS
 from sinklens.results.kvpress_lines import KVPRESS_LINES
+from sinklens.results.recipes import COMPRESSOR_LINES
 from sinklens.study.settings.files import validate
 from sinklens.study.settings.reading import ReadingSettings
 from sinklens.study.settings.sections import read_sections, setting_names
@@ -77,7 +78,7 @@ def desk(stand_in, tmp_path, monkeypatch, no_report):
 
 @pytest.mark.parametrize("page", PAGES_WITH_CODE, ids=lambda page: page.name)
 def test_every_example_runs(cli, desk, page):
-    """But for lines that start another program, such as make, and kvpress's, tested apart."""
+    """But for lines that start another program, and those for other tools, tested apart."""
     names, not_run, n_run = {"sl": sl}, [], 0
     if page.name == "files.md":
         cli("run", "--model", "any", "--analyses", "census", "--layers", 0, "--out", "DIR")
@@ -91,7 +92,7 @@ def test_every_example_runs(cli, desk, page):
                 Path(saved[1]).write_text(code)
             exec(code, names)
             n_run += 1
-        elif language != "sh" and code != KVPRESS_LINES:
+        elif language != "sh" and code not in (KVPRESS_LINES, COMPRESSOR_LINES):
             not_run.append(code)
         for line in code.replace("\\\n", "").splitlines() if language == "sh" else []:
             if not line.startswith("sinklens "):

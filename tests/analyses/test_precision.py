@@ -212,7 +212,12 @@ def test_peaks_sensitivities_and_the_plan_equal_plain_hooks(tiny_of, family, bac
         skipped, added = of_scheme["skipped"].values, of_scheme["loss"] - of_scheme["loss"][:, 0]
         assert added.sel(condition="planned").mean() <= 0
         assert skipped.any() == (added.sel(condition="rounded").mean() > 0)
-        assert skipped[np.argsort(-of_scheme["sensitivity"].values)[: skipped.sum()]].all()
+        table = of_scheme[["skipped", "sensitivity", "module_layer", "module_path"]].to_dataframe()
+        fused = table["module_path"].replace({"[kv]_proj": "q_proj", "up_": "gate_"}, regex=True)
+        groups = table.groupby([table["module_layer"], fused])
+        assert (groups["skipped"].nunique() == 1).all()
+        by_sensitivity = groups[["skipped", "sensitivity"]].max().sort_values("sensitivity")
+        assert by_sensitivity["skipped"].is_monotonic_increasing
     static = result.sel(scheme="w8a8-static")
     skip = static["module"][static["skipped"]]
     plan = sl.quantize("int8", "int8", calibration=windows[:1], skip=skip)

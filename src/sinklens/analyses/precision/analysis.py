@@ -4,6 +4,7 @@ The first third of the windows set the static scales and rank the modules. Every
 the others.
 """
 
+import re
 from bisect import bisect_left
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict, replace
@@ -191,7 +192,13 @@ def _skip_modules(
     Returns which they are, and the losses with none, those or as many random ones skipped.
     """
     names = np.array([module.name for module in linears_of(model)])
-    in_order = names[np.argsort(-sensitivity, kind="stable")].tolist()
+    groups: dict[str, list[str]] = {}
+    for name in names[np.argsort(-sensitivity, kind="stable")].tolist():
+        groups.setdefault(_fused_name(name), []).append(name)
+    in_order = list(groups.values())
+
+    def first_groups(n_groups: int) -> tuple[str, ...]:
+        return tuple(name for group in in_order[:n_groups] for name in group)
 
     @cache
     def losses_without(skip: tuple[str, ...]) -> Float[np.ndarray, " window"]:
@@ -201,16 +208,16 @@ def _skip_modules(
         next_trial()
         return losses
 
-    def passes(n_skipped: int) -> bool:
-        added = losses_without(tuple(in_order[:n_skipped])) - plain
+    def passes(n_groups: int) -> bool:
+        added = losses_without(first_groups(n_groups)) - plain
         return bool(added.mean() <= settings.tolerance)
 
     with stages(*[1] * _N_TRIALS) as next_trial:
         # A few modules are usually enough, so a bound is first found from below.
         low, high = 0, 0
         while not passes(high):
-            low, high = high + 1, min(max(4 * high, 2), len(names))
-        skip = tuple(in_order[: bisect_left(range(high), True, lo=low, key=passes)])
+            low, high = high + 1, min(max(4 * high, 2), len(in_order))
+        skip = first_groups(bisect_left(range(high), True, lo=low, key=passes))
         by_condition = {"rounded": losses_without(()), "planned": losses_without(skip)}
         if skip:
             generator = np.random.default_rng(settings.seed)
@@ -219,6 +226,11 @@ def _skip_modules(
                 [losses_without(tuple(draw)) for draw in draws], axis=0
             )
     return np.isin(names, skip), by_condition
+
+
+def _fused_name(name: str) -> str:
+    """Name the matrix that vLLM makes of this module and others. It skips all of them or none."""
+    return re.sub(r"\.(gate|up)_proj$", ".gate_up", re.sub(r"\.[qkv]_proj$", ".qkv", name))
 
 
 def _check_windows(windows: Sequence[Pair]) -> None:
