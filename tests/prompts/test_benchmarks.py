@@ -97,7 +97,7 @@ def test_naming_one_part_does_not_drop_another(read):
 
 def test_what_is_no_part_of_the_problem_needs_no_option(read):
     row = {"question": "What is 9 less 4?", "answer": "5", "a": 9, "b": 4, "kind": "small sums"}
-    assert read(row | {"rationale": PASSAGE, "copy": "Q: What is 9 less 4? A: 5"}) == [NINE]
+    assert read(row | {"proof": PASSAGE, "copy": "Q: What is 9 less 4? A: 5"}) == [NINE]
 
 
 def test_long_text_inside_an_object_is_not_dropped(read):

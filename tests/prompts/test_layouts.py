@@ -50,7 +50,12 @@ CASES = {
         Prompt("What is half of 90?", "45"),
     ],
     "lettered-options.jsonl": [
-        Prompt("What is 12 x 3?", "B", choices=["33", "36", "39", "15", "4"])
+        Prompt(
+            "What is 12 x 3?",
+            "B",
+            choices=["33", "36", "39", "15", "4"],
+            reasoning="Three twelves.",
+        )
     ],
     "choices-and-index.jsonl": [GAS, CORK],
     "labels-and-texts.jsonl": [GAS, CORK],
@@ -61,7 +66,9 @@ CASES = {
     "several-answers.jsonl": [
         Prompt("What is frozen water called?", "ice", other_answers=["water ice"])
     ],
-    "final-answer.jsonl": [Prompt("What is 3 cubed?", "27")],
+    "final-answer.jsonl": [
+        Prompt("What is 3 cubed?", "27", reasoning="Multiply 3 by itself twice over.")
+    ],
 }
 
 
@@ -127,7 +134,7 @@ SPELLINGS = {
     ),
     "olympiadbench": (
         {"question": Q, "context": None, "solution": ["So"], "final_answer": ["2", "3"]},
-        Prompt(Q, "2, 3"),
+        Prompt(Q, "2, 3", reasoning="So"),
     ),
     "math": ({"problem": Q, "solution": "So \\boxed{1}", "level": "1"}, Prompt(Q, "So \\boxed{1}")),
     "interval": ({"question": Q, "answer": "[1, 2]"}, Prompt(Q, "[1, 2]")),

@@ -50,7 +50,10 @@ def test_the_default_problems_are_distinct_and_varied():
 @pytest.mark.parametrize("name", ["question", "Problem", " PROMPT ", "text"])
 def test_the_usual_column_names(name):
     prompts = read("a.csv", f"id,{name},solution,Answer\n1,<|endoftext|> ,long,007\n2,NA,long,")
-    assert prompts == [Prompt("<|endoftext|> ", "007"), Prompt("NA")]
+    assert prompts == [
+        Prompt("<|endoftext|> ", "007", reasoning="long"),
+        Prompt("NA", reasoning="long"),
+    ]
     assert prompts[1].origin == "row 3 of a.csv"
 
 

@@ -99,6 +99,7 @@ _PANELS = {
     "Reading": [
         Flag("column", "The questions' column."),
         Flag("answer_column", "The answers' column."),
+        Flag("reasoning_column", "The column of the steps that lead to the answer."),
         Flag("context_column", "The columns whose text goes before the question, as a,b."),
         Flag("choices_column", "The choices' column, or their columns as a,b,c."),
         Flag("intermediate_columns", "The columns of values on the way to the answer, as a,b."),

@@ -15,17 +15,18 @@ from sinklens.prompts.reading.intermediates import (
     without_missing_answers,
 )
 from sinklens.prompts.reading.listed_choices import with_listed_choices
+from sinklens.prompts.reading.reasoning_columns import REASONING, with_reasoning, with_reasoning_in
 from sinklens.prompts.reading.tables import (
     SENTENCE_WORDS,
     BadRows,
     Column,
     Table,
+    check_backslashes,
     is_blank,
     listing,
     n_words,
     option,
     plain_name,
-    texts_in,
 )
 from sinklens.prompts.reading.unread_columns import check_unread, check_unread_members
 
@@ -75,11 +76,6 @@ RIGHT_ANSWERS = replace(OTHER_ANSWERS, spellings=("correctanswers",))
 TURN = Column("text of a turn", (), required=False)
 SPEAKERS = {"human": "user", "developer": "system"} | {role: role for role in ROLES}
 SPEAKERS |= dict.fromkeys(("gpt", "chatgpt", "bot", "model", "ai"), "assistant")
-# What JSON makes of \boxed, \frac, \right, \times or \neq when the backslash is not doubled.
-CONTROL = re.compile(
-    r"[\a\x08\v\f](?=[A-Za-z])|\r(?=[a-z])|\n(?=(?:eq|abla|otin)(?![a-z]))"
-    r"|\t(?=(?:imes|ext\w*|heta|herefore|anh?|au|o|frac|binom|riangle|ilde)(?![a-z]))"
-)
 MATHS = re.compile(r"\s*\$\$?[^$]+\$\$?(?:[,;\s]+\$[^$]+\$)*\s*")
 WHOLE_FLOAT = re.compile(r"-?\d+\.0")
 TOTAL = re.compile(r"(?:(?:grand|sub)?totals?|sum|average|mean):?")
@@ -97,6 +93,7 @@ class Layout:
     ignore_columns: str | None
     skip_bad_rows: bool
     intermediate_columns: str | None
+    reasoning_column: str | None
 
 
 def as_prompts(table: Table, layout: Layout) -> list[Prompt]:
@@ -162,6 +159,13 @@ def _read_rows(table: Table, layout: Layout) -> list[Prompt]:
         unread[:] = [other for other in unread if other != name]
         return name
 
+    reasoned = None
+    if layout.reasoning_column:
+        reasoned = table.find(replace(REASONING, chosen=layout.reasoning_column), table.names)
+        # A worked solution can be the answer as well, but is never a part of the question.
+        if not ANSWER.matches([reasoned]):
+            unread[:] = [name for name in unread if name != reasoned]
+
     prompts, nested_choices = _questions(table, asked)
     if steps := _named(table, layout.intermediate_columns, "intermediate_columns"):
         unread[:] = [name for name in unread if name not in steps]
@@ -177,7 +181,8 @@ def _read_rows(table: Table, layout: Layout) -> list[Prompt]:
         if not after.matches(_named(table, layout.context_column, "context_column")):
             prompts = _joined(prompts, table, take(after), after)
     for name in reversed(_context_columns(table, asked, unread, layout.context_column)):
-        prompts = _joined(prompts, table, take(replace(CONTEXT, chosen=name)), CONTEXT)
+        if name != reasoned:
+            prompts = _joined(prompts, table, take(replace(CONTEXT, chosen=name)), CONTEXT)
     if "history" in unread and all(_is_turns(cell) for cell in table.cells("history")):
         unread.remove("history")
         prompts = table.map_rows(_with_history, prompts, table.cells("history"))
@@ -199,13 +204,17 @@ def _read_rows(table: Table, layout: Layout) -> list[Prompt]:
     unread = [name for name in unread if name not in choice_names]
     if table.typed:
         read = [table.cells(name) for name in filled if name not in unread]
-        table.map_rows(_check_backslashes, table.origins(), *read)
+        table.map_rows(check_backslashes, table.origins(), *read)
     if has_choices:
         prompts = read_choices(
             prompts, table, choice_names, nested_choices, answered, layout.answer_base
         )
     elif layout.choices_column is None:
         prompts = [with_listed_choices(prompt) for prompt in prompts]
+    if reasoned:
+        prompts = with_reasoning_in(prompts, table, reasoned)
+    elif layout.reasoning_column is None:
+        prompts = with_reasoning(prompts, table, unread, has_answers=bool(answered))
 
     chosen = {
         "context_column": layout.context_column,
@@ -475,13 +484,3 @@ def _is_answers(value: object) -> bool:
     if isinstance(value, list):
         return all(isinstance(each, str) or _is_answers(each) for each in value)
     return member(value, "aliases", "answerstart") is not None
-
-
-def _check_backslashes(where: str, *cells: Any) -> None:
-    keys = [list(cell) for cell in cells if isinstance(cell, dict)]
-    for text in texts_in([cells, keys]):
-        if match := CONTROL.search(text):
-            raise SinklensError(
-                f"There is a control character in {where}: {text[match.start() :][:8]!r}. JSON "
-                r"makes one of \frac or \boxed with a single backslash. Write \\frac and \\boxed."
-            )

@@ -37,6 +37,7 @@ def read_prompts(
     ignore_columns: str | None = None,
     skip_bad_rows: bool = False,
     intermediate_columns: str | None = None,
+    reasoning_column: str | None = None,
 ) -> list[Prompt]:
     """Read problems, with their choices and answers, as strings, as they were written.
 
@@ -59,6 +60,8 @@ def read_prompts(
         skip_bad_rows: Whether to leave out, with a warning, the rows that cannot be read.
         intermediate_columns: The columns that each hold an intermediate, separated by commas.
             A column named intermediates, of objects such as {"sum": 7}, is read by itself.
+        reasoning_column: The column of the steps that lead to the answer, where it is not
+            reasoning, cot, chain_of_thought, rationale, explanation or steps. "" reads no column.
     """
     if answer_base not in (None, 0, 1):
         raise SinklensError(f"{option('answer_base')} is 0 or 1, not {answer_base!r}.")
@@ -92,5 +95,6 @@ def read_prompts(
         ignore_columns,
         skip_bad_rows,
         intermediate_columns,
+        reasoning_column,
     )
     return [replace(prompt, source=set_name) for prompt in as_prompts(table, layout)]

@@ -20,6 +20,11 @@ LIMITS = {
 HEADER_ROWS = 21
 SURROGATE = re.compile("[\ud800-\udfff]")
 UNSPACED = re.compile("[\u0e00-\u0eff\u3040-\u30ff\u3400-\u9fff]")
+# What JSON makes of \boxed, \frac, \right, \times or \neq when the backslash is not doubled.
+CONTROL = re.compile(
+    r"[\a\x08\v\f](?=[A-Za-z])|\r(?=[a-z])|\n(?=(?:eq|abla|otin)(?![a-z]))"
+    r"|\t(?=(?:imes|ext\w*|heta|herefore|anh?|au|o|frac|binom|riangle|ilde)(?![a-z]))"
+)
 QUESTION_MARKS = ("?", "？", "؟")
 SENTENCE_WORDS = 5
 """Text of this many words is taken for a sentence, and shorter text for a name or a category."""
@@ -367,3 +372,13 @@ def skip_other_tables(others: dict[str, Any], read: str, column: Column, source:
             )
     if others:
         warn(f"Ignored in {source}, for want of the expected columns: {listing(others)}.")
+
+
+def check_backslashes(where: str, *cells: Any) -> None:
+    keys = [list(cell) for cell in cells if isinstance(cell, dict)]
+    for text in texts_in([cells, keys]):
+        if match := CONTROL.search(text):
+            raise SinklensError(
+                f"There is a control character in {where}: {text[match.start() :][:8]!r}. JSON "
+                r"makes one of \frac or \boxed with a single backslash. Write \\frac and \\boxed."
+            )

@@ -41,7 +41,7 @@ KEY_NAMES = re.compile(
 WORKING_NAMES = re.compile(
     r"(?!.*(passage|context|instruction))"
     r".*(answer|solution|rationale|explanation|reasoning|response|completion|generation|output"
-    r"|groundtruth|aliases).*|cot(content)?|targets?|steps|proof|exp"
+    r"|groundtruth|aliases).*|cot(content)?|chainofthought|targets?|steps|proof|exp"
 )
 REMARK_NAMES = re.compile(
     r"(note|comment|remark|title|subject|topic|tag|licen[cs]e|canary)s?"

@@ -234,6 +234,10 @@ class Study(Layout, ReadingSettings):
             )
         return examples[: self.shots]
 
+    @property
+    def uses_reasoning(self) -> bool:
+        return self.filler.kind == "reasoning" or "reasoning" in self.analyses
+
     def given_reasoning_of(self, prompts: list[Prompt]) -> "Study":
         """Return the study, cut down to `reasoning` if the model must first write some of it."""
         is_lacking = not all(prompt.reasoning for prompt in prompts)
