@@ -97,6 +97,10 @@ class Pair:
         start = len(self.before_filler(condition))
         return slice(start, start + len(self.fillers[condition]))
 
+    def in_filler(self, position: int) -> int:
+        """Return where in the filled prompt a filler position lies. Its last token is -1."""
+        return range(*self.filler_span)[position]
+
     @property
     def filler_sees_question(self) -> bool:
         return self.asked.start < len(self.prefix)

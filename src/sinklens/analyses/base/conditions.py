@@ -136,7 +136,11 @@ class Condition:
         """Say what it is, for a result's attributes."""
         phrases = [intervention.describe(model) for intervention in self.interventions]
         if self.filler:
-            phrases.insert(0, self.filler.describe(len(pair.fillers[self.name])))
+            length: int | str = len(pair.fillers[self.name])
+            # One pair's length does not stand for all where each has its own.
+            if self.filler.n_tokens is None and isinstance(pair.settings["filler_tokens"], str):
+                length = pair.settings["filler_tokens"]
+            phrases.insert(0, self.filler.describe(length))
         elif self.tokens_of not in (None, "plain"):
             phrases.insert(0, f"the tokens of the {self.tokens_of} run")
         elif pair.fillers["filled"] or not phrases:

@@ -42,6 +42,7 @@ from sinklens.models.untrained import UntrainedBackend
 from sinklens.progress import showing, steps
 from sinklens.prompts.answers import first_token
 from sinklens.prompts.pairs import Pair
+from sinklens.prompts.reasoning import REASONING
 from sinklens.results.variables import Question, Variable
 
 READERS = ("lens", "probe")
@@ -76,6 +77,9 @@ def decode_filler(
     and at the prompt's last, from which the answer is given. Choose a reader with
     `.sel(reader="lens")`.
 
+    Reasoning, or any filler whose length differs by prompt, is read at as many of its last tokens
+    as the shortest has. Positions then count from the end, where the last token is -1.
+
     Where the prompts have no intermediates, the result holds each prompt's `top_token`s instead.
 
     Args:
@@ -102,17 +106,16 @@ def decode_filler(
     about = {
         "n_prompts": len(pairs),
         "n_problems": len(set(_groups(pairs))),
-        "filler_length": len(pairs[0].fillers["filled"]),
+        "filler_length": max(_lengths(pairs)),
     }
     return DECODE.describe(result.assign_attrs(provenance(model, pairs) | about))
 
 
 def decoding_obstacle(pairs: Sequence[Pair]) -> Obstacle | None:
     """Say why these pairs' filler cannot be decoded, or return None."""
-    lengths = {len(pair.fillers["filled"]) for pair in pairs}
-    if len(lengths) > 1 or 0 in lengths:
+    if 0 in _lengths(pairs):
         return Obstacle(
-            "the filler must have one token or more, and as many in every prompt",
+            "the filler must have one token or more in every prompt",
             "Give it a length with --filler-tokens (n_tokens= in Python)",
         )
     names = _names(pairs)
@@ -147,6 +150,21 @@ def decoding_obstacle(pairs: Sequence[Pair]) -> Obstacle | None:
     return None
 
 
+def _lengths(pairs: Sequence[Pair]) -> set[int]:
+    return {len(pair.fillers["filled"]) for pair in pairs}
+
+
+def _is_reasoning(pair: Pair) -> bool:
+    return pair.settings.get("filler") == REASONING
+
+
+def _written_text(pair: Pair) -> str:
+    """Return the text from which a model could copy an intermediate."""
+    if _is_reasoning(pair):
+        return f"{pair.prompt.question}\n{pair.prompt.reasoning}"
+    return pair.prompt.question
+
+
 def _names(pairs: Sequence[Pair]) -> list[str]:
     return list(dict.fromkeys(name for pair in pairs for name in pair.prompt.intermediates))
 
@@ -164,11 +182,15 @@ def _groups(pairs: Sequence[Pair]) -> list[Hashable]:
 
 
 def _positions(pairs: Sequence[Pair], max_positions: int) -> list[int]:
-    length = len(pairs[0].fillers["filled"])
+    lengths = _lengths(pairs)
+    length = min(lengths)
     if not _names(pairs):
         max_positions = min(max_positions, _N_POSITIONS_UNLABELLED)
     spaced = np.linspace(length - 1, 0, min(length, max_positions))
-    return sorted(spaced.round().astype(int).tolist())
+    positions = spaced.round().astype(int)
+    if len(lengths) > 1 or _is_reasoning(pairs[0]):
+        positions -= length
+    return sorted(positions.tolist())
 
 
 def _need(cfg: ModelConfig, pairs: Sequence[Pair], layers: list[int], max_positions: int) -> Need:
@@ -195,7 +217,7 @@ class _Intermediate:
     def facts(self) -> dict[str, float]:
         _, n_values_by_token = np.unique(self.tokens_of_values, return_counts=True)
         is_written = [
-            bool(re.search(rf"(?<!\w){re.escape(text)}(?!\w)", pair.prompt.question, re.IGNORECASE))
+            bool(re.search(rf"(?<!\w){re.escape(text)}(?!\w)", _written_text(pair), re.IGNORECASE))
             for text, pair in zip(self.texts, self.pairs, strict=True)
         ]
         return {
@@ -277,7 +299,7 @@ def _accuracies(
     """
     places = [
         [
-            *(pair.filler_span[0] + position for position in positions),
+            *(pair.in_filler(position) for position in positions),
             max(pair.asked_when_filled.stop - 1, 0),
             len(pair.filled_ids) - 1,
         ]
@@ -358,7 +380,7 @@ DECODE = Analysis(
         Variable("chance", "intermediate", "the share of its commonest value"),
         Variable("n_values", "intermediate", "how many values it takes", 0),
         Variable("n_sharing_token", "intermediate", "how many of them share a first token", 0),
-        Variable("written", "intermediate", "the share of questions that have its value in them"),
+        Variable("written", "intermediate", "the share of prompts that have its value in them"),
         *TOP_TOKEN_VARIABLES,
     ],
     ignores={"controls", "arm"},

@@ -35,7 +35,7 @@ def top_tokens(
     Without that mean taken away, every prompt would list the filler's own token.
     """
     lens = logit_lens(model)
-    places = [[pair.filler_span[0] + position for position in positions] for pair in pairs]
+    places = [[pair.in_filler(position) for position in positions] for pair in pairs]
     found: list[dict[int, tuple[float, int, int]]] = [{} for _ in pairs]
     for layer, outputs in block_outputs(backend_for(model), pairs, places, layers):
         for position, residuals in zip(positions, outputs, strict=True):

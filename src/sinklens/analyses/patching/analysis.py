@@ -20,6 +20,7 @@ from sinklens.analyses.patching.filler import (
     FILLER_SEGMENTS,
     HIDING,
     TRANSPLANT,
+    check_donors,
     filler_axes,
     hide_filler,
     neighbours,
@@ -156,6 +157,8 @@ class _Planner:
     ) -> Task:
         filler_axes(self.cfg, pairs, site, self.job.layers, heads, segments)
         donor = self._donor()
+        if isinstance(donor, list):
+            check_donors(pairs, [donor[pair.index] for pair in pairs])
 
         def compute(model: Model, chunk: list[Pair], **options: Any) -> xr.Dataset:
             donors = [donor[pair.index] for pair in chunk] if isinstance(donor, list) else donor

@@ -81,7 +81,7 @@ def patch_filler(
             for the first the second. A `Pair`, or one for each pair, names that prompt.
         site: "resid" (a block's input, which carries on upwards), "k", "v", "kv", "z" or "mlp".
         heads: "each", or a list, to patch one at a time. For keys and values they are KV heads.
-        segments: The number of parts to cut the filler into, and patch one at a time.
+        segments: The number of equal parts to cut each prompt's filler into, and patch singly.
         onward: Whether to patch each layer together with all later ones.
     """
     experiment = Experiment(model, pairs, metric, answers, batch_size, progress)
@@ -138,11 +138,24 @@ def neighbours(pairs: Sequence[Pair]) -> list[Pair]:
     return [pairs[1], *pairs[:-1]]
 
 
+def check_donors(pairs: Sequence[Pair], donors: Sequence[Pair]) -> None:
+    """Refuse a transplant between fillers that do not align token for token."""
+    if len(donors) != len(pairs):
+        raise SinklensError("Give one donor, or one for each pair, with a filler of equal length.")
+    for pair, donor in zip(pairs, donors, strict=True):
+        length, donors_length = len(pair.fillers["filled"]), len(donor.fillers["filled"])
+        if length != donors_length:
+            raise SinklensError(
+                f"A transplant needs fillers of equal length, but that of the prompt in "
+                f"{pair.label} has {length} tokens and its donor's {donors_length}. Patch from "
+                "another filler, such as dots, or use the swap, which finds donors that fit."
+            )
+
+
 def _other_prompts(model: Model, pairs: list[Pair], donor: Any, with_keys: bool) -> list[Pair]:
     others = neighbours(pairs) if isinstance(donor, str) else check_pairs(model, donor)
     others = others * len(pairs) if isinstance(donor, Pair) else others
-    if [len(p.fillers["filled"]) for p in others] != [len(p.fillers["filled"]) for p in pairs]:
-        raise SinklensError("Give one donor, or one for each pair, with a filler of equal length.")
+    check_donors(pairs, others)
     if with_keys:
         require(model, [Part.UNROTATED_KEYS], "Transplanting keys")
     if all(a.context("filled") == b.context("filled") for a, b in zip(pairs, others, strict=True)):

@@ -99,7 +99,7 @@ def _without_donors(pairs: Sequence[Pair]) -> Undefined:
     else:
         cause = (
             "which is a prompt with another answer whose filler lies at the same positions. Give "
-            "more prompts, or questions of one length"
+            "more prompts, or questions and fillers of one length"
         )
     return Undefined(f"The filler cannot be swapped: no prompt has a donor, {cause}.")
 
@@ -182,7 +182,9 @@ def _swap_batch(
 def _parts(pair: Pair, donor: Donor, holding: Mapping[str, list[int]]) -> dict[str, list[int]]:
     """Return each set of filler positions that is swapped by itself."""
     whole = list(range(len(pair.fillers["filled"])))
-    held = holding.get(donor.differs_in[0]) if len(donor.differs_in) == 1 else None
+    found = holding.get(donor.differs_in[0], []) if len(donor.differs_in) == 1 else []
+    # Positions may count from the end, and this filler may be shorter than any that was decoded.
+    held = [whole[at] for at in found if -len(whole) <= at < len(whole)]
     if not held:
         return {_WHOLE: whole}
     return {_WHOLE: whole, "holding": held, "other": [at for at in whole if at not in held]}
@@ -249,7 +251,7 @@ def _plan(job: Job) -> list[Task]:
 
     cfg = job.cfg
     need = pass_need(cfg, job.pairs, cfg.n_layers, n_conditions=5, unembeds=True, whole=False)
-    length = len(pairs[0].fillers["filled"])
+    length = max(len(pair.fillers["filled"]) for pair in pairs)
     held = 3 * _batch_size(cfg, pairs) * cfg.n_layers * key_value_bytes(cfg, length)
     task = Task(
         ["swap"],

@@ -59,9 +59,12 @@ def decoding_map(
     labels = cells["position"].values.tolist()
     step = 1 + len(labels) // 20
     shown = [labels[0], *labels[1 + step // 2 : -1 - step // 2 : step], labels[-1]]
-    return figure.update_xaxes(title="Filler position", tickvals=shown).update_yaxes(
-        title="After layer"
-    )
+    title = "Filler position, from the end" if _from_the_end(decoded) else "Filler position"
+    return figure.update_xaxes(title=title, tickvals=shown).update_yaxes(title="After layer")
+
+
+def _from_the_end(decoded: xr.Dataset) -> bool:
+    return bool(decoded["position"].min() < 0)
 
 
 def _map(decoded: xr.Dataset, name: str, reader: str) -> Chart:
@@ -136,7 +139,16 @@ def _blocks(results: Results, options: Options) -> list[Block]:
         return [_top_tokens(decoded)]
     names = decoded["intermediate"].values.tolist()
     blocks: list[Block] = [_map(decoded, name, reader) for name in names for reader in _READERS]
-    if decoded.sizes["position"] < decoded.attrs["filler_length"]:
+    n_spanned = decoded.attrs["filler_length"]
+    if _from_the_end(decoded):
+        n_spanned = -int(decoded["position"].min())
+        blocks.append(
+            Note(
+                f"Each filler was read within its last {count(n_spanned, 'token')}, of up to "
+                f"{decoded.attrs['filler_length']}. Position -1 is its last."
+            )
+        )
+    if decoded.sizes["position"] < n_spanned:
         blocks.append(Note("The filler was read at evenly spaced positions, and not at them all."))
     return [*blocks, _thresholds(decoded)]
 

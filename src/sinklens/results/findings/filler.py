@@ -13,6 +13,7 @@ import pandas as pd
 import xarray as xr
 
 from sinklens.errors import SinklensError
+from sinklens.prompts.reasoning import REASONING
 from sinklens.results.experiment import Experiment, experiment_of
 from sinklens.results.findings.finding import Control, Estimate, Finding, Unit
 from sinklens.results.lookup import Results, is_result_of
@@ -328,7 +329,10 @@ def is_found(decoded: xr.Dataset) -> xr.DataArray:
 
 
 def holding_positions(decoded: xr.Dataset) -> dict[str, list[int]]:
-    """Return each intermediate's filler positions at which a reader passes its threshold."""
+    """Return each intermediate's filler positions at which a reader passes its threshold.
+
+    They are negative where they count from the filler's end.
+    """
     if "accuracy" not in decoded:
         return {}
     passes = (decoded["accuracy"] > decoded["threshold"]) & is_found(decoded)
@@ -392,12 +396,13 @@ def _cautions(decoded: xr.Dataset) -> list[Finding]:
     if "accuracy" not in decoded:
         return []
     sentences = []
+    texts = "questions or their reasoning" if decoded.attrs["filler"] == REASONING else "questions"
     for name in decoded["intermediate"].values.tolist():
         facts = decoded.sel(intermediate=name)
         if facts["written"] >= _WRITTEN:
             sentences.append(
                 f"The value of {name!r} is written in {_share(facts['written'])} of the "
-                "questions, so it can be copied and need not be computed."
+                f"{texts}, so it can be copied and need not be computed."
             )
         if facts["n_sharing_token"]:
             sentences.append(
@@ -453,10 +458,11 @@ def _can_be_ruled_out(maps: xr.Dataset) -> bool:
 
 
 def _reading(decoded: xr.Dataset, cell: xr.Dataset) -> str:
-    name = cell["intermediate"].item()
+    name, position = cell["intermediate"].item(), cell["position"].item()
+    place = f"{position}, counted from the end" if position < 0 else position
     sentence = (
         f"The {cell['reader'].item()} reads {name!r} in {_share(cell['accuracy'])} of prompts "
-        f"after layer {cell['layer'].item()}, at filler position {cell['position'].item()} "
+        f"after layer {cell['layer'].item()}, at filler position {place} "
         f"(threshold {_share(cell['threshold'])})."
     )
     if decoded["written"].sel(intermediate=name) >= _WRITTEN:
@@ -480,6 +486,7 @@ def _doubt_of_no(decoded: xr.Dataset) -> str:
 
 def _uses(swapped: xr.Dataset) -> Finding:
     answer = partial(_answer, "uses", experiment_of(swapped))
+    n_lacking = int(swapped["follows_donor"].isnull().sum())
     swapped = swapped.isel(prompt=swapped["follows_donor"].notnull().values)
     n_prompts = swapped.sizes["prompt"]
     if n_prompts < _FEWEST_PROMPTS:
@@ -491,6 +498,8 @@ def _uses(swapped: xr.Dataset) -> Finding:
         f"With another problem's filler, {_share(swapped['follows_donor'])} of prompts get that "
         f"problem's answer, against {_share(swapped['unswapped_follows_donor'])} with no swap."
     )
+    if n_lacking:
+        lead += f" That leaves out {n_lacking} of {n_prompts + n_lacking}, for lack of a donor."
     if _rises(change) and change["ci_low"] > GAIN:
         return answer("yes", lead)
 
