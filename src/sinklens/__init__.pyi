@@ -59,6 +59,7 @@ from .results.comparison import compare_runs as compare_runs
 from .results.exports import write_plan as write_plan
 from .results.findings.claims import judge_claims as judge_claims
 from .results.findings.filler import judge_filler as judge_filler
+from .results.findings.reasoning import judge_reasoning as judge_reasoning
 from .results.labels import apply_labels as apply_labels
 from .results.labels import label_agreement as label_agreement
 from .results.labels import write_label_sheet as write_label_sheet

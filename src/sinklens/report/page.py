@@ -10,6 +10,7 @@ import xarray as xr
 from markupsafe import Markup
 
 from sinklens.errors import SinklensError, SinklensWarning
+from sinklens.prompts.reasoning import REASONING
 from sinklens.report.blocks import Heads, LayerRanges, Options
 from sinklens.report.caveats import caveats, mismatch
 from sinklens.report.finding_tables import findings_table
@@ -78,8 +79,9 @@ def write_report(
     options = Options(heads, skip_first_token, layer_ranges)
     has_filler = any("filler" in (*result.attrs, *result.dims) for result in named.values())
     subject = next((_SUBJECTS[name] for name in _SUBJECTS if name in named), "Attention heads")
+    has_reasoning = any(result.attrs.get("filler") == REASONING for result in named.values())
     if has_filler:
-        subject = "Meaningless tokens"
+        subject = "Filler against reasoning" if has_reasoning else "Meaningless tokens"
     has_heads = any({"layer", "head"} <= set(result.dims) for result in named.values())
     findings, claims = findings_in(named), claims_of(named.values())
     questions = _questions(named, findings, options)
@@ -106,6 +108,7 @@ def write_report(
         links=links or {},
         settings=settings_rows(named, shown_settings),
         has_filler=has_filler,
+        has_reasoning=has_reasoning,
         sampled=_sampled(named),
         has_controls=has_filler and any(map(controls_of, named.values())),
         has_arm=has_filler and any("arm" in result.attrs for result in named.values()),
@@ -160,7 +163,8 @@ def _questions(
         if topics := [topic for topic in by_title.values() if topic["blocks"] or topic["findings"]]:
             found = [finding for topic in topics for finding in topic["findings"]]
             answer = [finding for finding in found if finding.is_headline] or found[:1]
-            questions.append(
-                {"title": question, "answer": answer[:_MOST_IN_ANSWER], "topics": topics}
-            )
+            # The three verdicts on reasoning are one answer.
+            if question != Question.REASONING:
+                answer = answer[:_MOST_IN_ANSWER]
+            questions.append({"title": question, "answer": answer, "topics": topics})
     return questions

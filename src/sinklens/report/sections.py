@@ -14,6 +14,7 @@ from importlib import import_module
 import xarray as xr
 
 from sinklens.errors import SinklensError, unknown
+from sinklens.prompts.reasoning import REASONING
 from sinklens.report import topics
 from sinklens.report.blocks import Chart, Options
 from sinklens.report.privacy import shareable_result
@@ -82,6 +83,15 @@ def findings_in(results: Results) -> list[Finding]:
     if any(finding.is_headline and finding.evidence not in _ASIDES for finding in found):
         found = [
             replace(finding, is_headline=False) if finding.evidence in _ASIDES else finding
+            for finding in found
+        ]
+    if (
+        "reasoning" in results
+        and results.get("answers", results["reasoning"]).attrs.get("filler") == REASONING
+    ):
+        # Whether the filler helps is then the reasoning's first verdict over again.
+        found = [
+            replace(finding, is_headline=False) if finding.key == "helps" else finding
             for finding in found
         ]
     return in_topic_order(found)

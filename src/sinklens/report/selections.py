@@ -52,7 +52,11 @@ def with_dimensions(result: xr.Dataset) -> xr.Dataset:
         )
     has_filler = result.attrs.get("filler_tokens") != 0 and "tokens_added" not in result.attrs
     needs_both_runs = "condition" in result.dims and has_filler and not is_users(result)
-    if needs_both_runs and not {"plain", "filled"} <= set(result["condition"].values):
+    if (
+        needs_both_runs
+        and analysis != "reasoning"
+        and not {"plain", "filled"} <= set(result["condition"].values)
+    ):
         raise SinklensError(
             f'The {analysis} result must keep its "plain" and "filled" conditions, which a report '
             "compares. Any control, and ARM, may be left out."

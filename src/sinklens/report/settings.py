@@ -9,7 +9,7 @@ import xarray as xr
 from sinklens.report.heads import list_numbers
 from sinklens.results.built import PREFIX
 from sinklens.results.experiment import Experiment, experiment_of
-from sinklens.results.lookup import Results
+from sinklens.results.lookup import Results, is_result_of
 from sinklens.results.wording import condition_label
 
 _LABELS = {
@@ -48,6 +48,8 @@ def heading_name(model: str) -> str:
 
 def controls_of(result: xr.Dataset) -> list[str]:
     """Return the controls measured, whether they have their own dimension or are conditions."""
+    if is_result_of(result, "reasoning"):
+        return []
     if "control" in result.dims:
         return result["control"].values.tolist()
     conditions = result["condition"].values.tolist() if "condition" in result.dims else []

@@ -66,6 +66,8 @@ class PromptMeasure:
     """Prompts are sorted by the measure whose rank is lowest, and its ties by the next."""
     is_change: bool = False
     """Whether the plain value is subtracted. A rise then means that the filler helped."""
+    conditions: tuple[str, str] = ("filled", "plain")
+    """The names of the filled and the plain run."""
 
 
 @dataclass(frozen=True)

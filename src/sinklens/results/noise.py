@@ -40,7 +40,10 @@ def flips_in_words(change: pd.Series) -> str:
 
 
 def floor_or_ceiling(
-    plain: xr.DataArray, others: Sequence[xr.DataArray], guessing: float = 0.0
+    plain: xr.DataArray,
+    others: Sequence[xr.DataArray],
+    guessing: float = 0.0,
+    added: str = "filler",
 ) -> str:
     """Say why these accuracies leave no room to show a gain, with what to do; or return "".
 
@@ -50,6 +53,7 @@ def floor_or_ceiling(
         plain: Each prompt's accuracy in the plain run.
         others: The same in each run that is compared with it.
         guessing: The accuracy that takes no skill.
+        added: What the plain run lacks.
     """
     changes = [other - plain for other in others]
     clear = [float(change.mean()) for change in changes if sign_test(change) < LEVEL / len(others)]
@@ -67,7 +71,7 @@ def floor_or_ceiling(
     if without >= 1 - GAIN - _ROUNDING and len(clear) < len(others):
         share = "every answer" if without == 1 else f"{without:.1%}"
         return (
-            f"The model gets {share} right without filler, which is a ceiling. Try a harder task."
+            f"The model gets {share} right without {added}, which is a ceiling. Try a harder task."
         )
     return ""
 

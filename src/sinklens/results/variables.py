@@ -19,9 +19,9 @@ class Question(StrEnum):
     """What a reader wants to know. The report's menu lists its topics under these, in order."""
 
     YOUR_OWN = "Your analyses"
+    REASONING = "Does the reasoning do the work?"
     HELPS = "Does filler help?"
     COMPUTES = "Is anything computed in it?"
-    REASONING = "Does the reasoning do the work?"
     ALONE = "What does the model compute?"
     """Stands for the questions about a filler, in a run that has none."""
     CACHE = "What must the KV cache hold?"

@@ -98,9 +98,10 @@ def _effects(results: Results, measures: Iterable[PromptMeasure]) -> pd.DataFram
     columns = {}
     for measure in measures:
         runs = by_condition(results[measure.analysis], measure.variable)
-        values = runs.sel(condition="filled", drop=True)
+        filled, plain = measure.conditions
+        values = runs.sel(condition=filled, drop=True)
         if measure.is_change:
-            values = values - runs.sel(condition="plain", drop=True)
+            values = values - runs.sel(condition=plain, drop=True)
         values = values.mean([dim for dim in values.dims if dim != "prompt"])
         columns[measure.title] = values.to_series().astype(float)
     table = pd.DataFrame(columns)

@@ -11,6 +11,7 @@ import xarray as xr
 from scipy.stats import false_discovery_control
 
 from sinklens.errors import SinklensError
+from sinklens.prompts.reasoning import REASONING
 from sinklens.results.experiment import Experiment, experiment_of
 from sinklens.results.findings.accuracy import guessing
 from sinklens.results.findings.finding import Control, Estimate, Finding, Unit, is_built_in
@@ -74,7 +75,12 @@ def judge_claims(*results: xr.Dataset) -> pd.DataFrame:
 
 def claims_of(results: Iterable[xr.Dataset]) -> list[Finding]:
     """Return a finding for every claim. One that was not measured has no verdict."""
-    current = [as_current(result) for result in results if result.attrs.get("filler_tokens") != 0]
+    # The claims are about meaningless tokens, which reasoning is not.
+    current = [
+        as_current(result)
+        for result in results
+        if result.attrs.get("filler_tokens") != 0 and result.attrs.get("filler") != REASONING
+    ]
     for result in current:
         if lost := [
             name

@@ -24,13 +24,13 @@ from sinklens.results.wording import percent, points, quote
 
 # An intermediate counts as written in the prompt if this share of the questions have its value.
 _WRITTEN = 0.9
-_FEWEST_PROMPTS = 20
-_TOO_FEW = f"A verdict takes {_FEWEST_PROMPTS} prompts, and there are"
+FEWEST_PROMPTS = 20
+TOO_FEW = f"A verdict takes {FEWEST_PROMPTS} prompts, and there are"
 _FEWEST_PROBLEMS_FOR_NO = 100
 _HIGHEST_THRESHOLD_FOR_NO = 0.9
 _FEWEST_PROMPTS_PER_VALUE = 5
-_KEEPS = 0.9
-_ABOVE_CHANCE = 0.1
+KEEPS = 0.9
+ABOVE_CHANCE = 0.1
 _READERS = {"lens": "The lens", "probe": "A probe"}
 _LAYOUT = ("template", "instruction", "examples", "fill_examples", "chat_template")
 
@@ -122,7 +122,7 @@ def _verdicts(judged: Results) -> list[Finding]:
     if "swap" in judged:
         found.append(_uses(judged["swap"]))
     if found:
-        found[0] = replace(found[0], note=" ".join([found[0].note, *_of_the_prompts(judged)]))
+        found[0] = replace(found[0], note=" ".join([found[0].note, *of_the_prompts(judged)]))
     return found
 
 
@@ -151,7 +151,7 @@ def _by_analysis(results: Iterable[object]) -> dict[str, xr.Dataset]:
     return found
 
 
-def _of_the_prompts(results: Results) -> list[str]:
+def of_the_prompts(results: Results) -> list[str]:
     """Say where the prompts may not be what their author takes them for."""
     attrs = {key: value for result in results.values() for key, value in result.attrs.items()}
     sentences = []
@@ -165,16 +165,16 @@ def _of_the_prompts(results: Results) -> list[str]:
     return sentences
 
 
-def _share(values: xr.DataArray) -> str:
+def mean_share(values: xr.DataArray) -> str:
     """Return the mean of these values as a percentage."""
     return percent(float(values.mean()))
 
 
-def _change(after: xr.DataArray, before: xr.DataArray) -> xr.Dataset:
+def paired_change(after: xr.DataArray, before: xr.DataArray) -> xr.Dataset:
     return paired_summary(after.astype(float) - before, of_shares=True)
 
 
-def _rises(change: xr.Dataset, n_tests: int = 1) -> bool:
+def rises(change: xr.Dataset, n_tests: int = 1) -> bool:
     return bool(change["p_value"] * n_tests < LEVEL and change["mean"] > 0)
 
 
@@ -212,7 +212,7 @@ def _comparisons(answers: xr.Dataset | None, protocol: xr.Dataset | None) -> lis
                 plain, experiment = protocol["plain_correct"], experiment_of(protocol)
                 runs.append((f"{name} {place} the question", plain, cell, experiment))
     return [
-        _Comparison(name, plain, filled, _change(filled, plain), experiment)
+        _Comparison(name, plain, filled, paired_change(filled, plain), experiment)
         for name, plain, filled, experiment in runs
     ]
 
@@ -230,24 +230,24 @@ def _is_cell_of(answers: xr.Dataset, protocol: xr.Dataset, filler: str, place: s
 
 def _helps(answers: xr.Dataset | None, protocol: xr.Dataset | None) -> list[Finding]:
     """Return the verdict, and then any clear loss. With no filler tried, return nothing."""
-    guessing = 0.0 if answers is None else _guessing(answers)
+    guessing = 0.0 if answers is None else commonest_share(answers)
     if answers is not None and answers.attrs["filler_tokens"] == 0:
         answers = None
     comparisons = _comparisons(answers, protocol)
     if not comparisons:
         return []
     n_prompts = min(int(tried.change["n_prompts"]) for tried in comparisons)
-    if n_prompts < _FEWEST_PROMPTS:
-        too_few = f"{_TOO_FEW} {n_prompts} with a gold answer."
+    if n_prompts < FEWEST_PROMPTS:
+        too_few = f"{TOO_FEW} {n_prompts} with a gold answer."
         return [_answer("helps", comparisons[0].experiment, "undecided", too_few)]
     n_tests = len(comparisons)
-    gains = [tried for tried in comparisons if _rises(tried.change, n_tests)]
+    gains = [tried for tried in comparisons if rises(tried.change, n_tests)]
     best = max(gains or comparisons, key=lambda tried: float(tried.change["mean"]))
     measure = "the change in accuracy"
     if n_tests > 1:
         measure = f"at best of the {n_tests} fillers tried, {measure}"
     sentences = [
-        f"Accuracy is {_share(best.plain)} without filler and {_share(best.filled)} with "
+        f"Accuracy is {mean_share(best.plain)} without filler and {mean_share(best.filled)} with "
         f"{best.filler}."
     ]
     if gains:
@@ -275,20 +275,20 @@ def _helps(answers: xr.Dataset | None, protocol: xr.Dataset | None) -> list[Find
                 evidence=_QUESTIONS["helps"].evidence,
                 verdict="yes",
                 measure=f"with {worst.filler}, the change in accuracy",
-                **_share_change(worst.change),
+                **share_change(worst.change),
             )
         )
-    figure = {"measure": measure, **_share_change(best.change)}
+    figure = {"measure": measure, **share_change(best.change)}
     return [_answer("helps", best.experiment, verdict, *sentences, **figure), *found]
 
 
-def _share_change(change: xr.Dataset) -> dict[str, Any]:
+def share_change(change: xr.Dataset) -> dict[str, Any]:
     """Return the fields of a finding whose estimate is this paired change."""
     n_prompts = int(change["n_prompts"])
     return {"estimate": Estimate.of(change), "unit": Unit.SHARE_CHANGE, "count": n_prompts}
 
 
-def _guessing(answers: xr.Dataset) -> float:
+def commonest_share(answers: xr.Dataset) -> float:
     """Return the accuracy of always giving the commonest answer, where there is a choice."""
     gold = answers["answer"].to_series()
     shares = gold[gold != ""].value_counts(normalize=True)
@@ -306,17 +306,17 @@ def _what_controls_show(
     sentences = []
     if own is not best:
         sentences.append(f"The controls were run only with {own.filler}, and say nothing of that.")
-    if not _rises(own.change, len(comparisons)):
+    if not rises(own.change, len(comparisons)):
         return sentences
     gain = "The gain" if own is best else f"The gain with {own.filler}"
     if "blind" in runs:
-        blind = f"the filler cannot see the question (accuracy {_share(runs['blind'])})"
-        if _falls(_change(runs["blind"], runs["filled"])):
+        blind = f"the filler cannot see the question (accuracy {mean_share(runs['blind'])})"
+        if _falls(paired_change(runs["blind"], runs["filled"])):
             sentences.append(f"{gain} shrinks where {blind}, so it rests on work on the question.")
-        elif _rises(_change(runs["blind"], runs["plain"])):
+        elif rises(paired_change(runs["blind"], runs["plain"])):
             sentences.append(f"{gain} survives where {blind}, so it is no work on the question.")
-    if "position" in runs and _rises(_change(runs["position"], runs["plain"])):
-        accuracy = _share(runs["position"])
+    if "position" in runs and rises(paired_change(runs["position"], runs["plain"])):
+        accuracy = mean_share(runs["position"])
         sentences.append(f"Shifting the positions alone gains too (accuracy {accuracy}).")
     return sentences
 
@@ -396,7 +396,7 @@ def _cautions(decoded: xr.Dataset) -> list[Finding]:
         facts = decoded.sel(intermediate=name)
         if facts["written"] >= _WRITTEN:
             sentences.append(
-                f"The value of {name!r} is written in {_share(facts['written'])} of the "
+                f"The value of {name!r} is written in {mean_share(facts['written'])} of the "
                 "questions, so it can be copied and need not be computed."
             )
         if facts["n_sharing_token"]:
@@ -437,7 +437,7 @@ def _not_found(decoded: xr.Dataset, names: list[str]) -> list[str]:
 def _obstacle(maps: xr.Dataset, reader: str) -> str:
     """Say why a reader could not find the intermediate of these maps, or return ""."""
     if (threshold := maps["threshold"].sel(reader=reader)) > _HIGHEST_THRESHOLD_FOR_NO:
-        return f"shuffled labels or random weights put its threshold at {_share(threshold)}"
+        return f"shuffled labels or random weights put its threshold at {mean_share(threshold)}"
     if reader == "lens" and maps["n_sharing_token"] > 0:
         return "some of the values share their first token"
     if reader == "probe" and maps.attrs["n_prompts"] < _FEWEST_PROMPTS_PER_VALUE * maps["n_values"]:
@@ -455,9 +455,9 @@ def _can_be_ruled_out(maps: xr.Dataset) -> bool:
 def _reading(decoded: xr.Dataset, cell: xr.Dataset) -> str:
     name = cell["intermediate"].item()
     sentence = (
-        f"The {cell['reader'].item()} reads {name!r} in {_share(cell['accuracy'])} of prompts "
+        f"The {cell['reader'].item()} reads {name!r} in {mean_share(cell['accuracy'])} of prompts "
         f"after layer {cell['layer'].item()}, at filler position {cell['position'].item()} "
-        f"(threshold {_share(cell['threshold'])})."
+        f"(threshold {mean_share(cell['threshold'])})."
     )
     if decoded["written"].sel(intermediate=name) >= _WRITTEN:
         sentence += " That value is written in the prompt, so it may be copied and not computed."
@@ -482,29 +482,29 @@ def _uses(swapped: xr.Dataset) -> Finding:
     answer = partial(_answer, "uses", experiment_of(swapped))
     swapped = swapped.isel(prompt=swapped["follows_donor"].notnull().values)
     n_prompts = swapped.sizes["prompt"]
-    if n_prompts < _FEWEST_PROMPTS:
-        return answer("undecided", f"{_TOO_FEW} {n_prompts} with a donor.")
-    change = _change(swapped["follows_donor"], swapped["unswapped_follows_donor"])
+    if n_prompts < FEWEST_PROMPTS:
+        return answer("undecided", f"{TOO_FEW} {n_prompts} with a donor.")
+    change = paired_change(swapped["follows_donor"], swapped["unswapped_follows_donor"])
     measure = "the change in how often a prompt gets its donor's answer"
-    answer = partial(answer, measure=measure, **_share_change(change))
+    answer = partial(answer, measure=measure, **share_change(change))
     lead = (
-        f"With another problem's filler, {_share(swapped['follows_donor'])} of prompts get that "
-        f"problem's answer, against {_share(swapped['unswapped_follows_donor'])} with no swap."
+        f"With another problem's filler, {mean_share(swapped['follows_donor'])} of prompts get that "
+        f"problem's answer, against {mean_share(swapped['unswapped_follows_donor'])} with no swap."
     )
-    if _rises(change) and change["ci_low"] > GAIN:
+    if rises(change) and change["ci_low"] > GAIN:
         return answer("yes", lead)
 
     both_right = swapped.isel(prompt=(swapped["correct"] * swapped["donor_correct"] == 1).values)
     chance = np.unique(swapped["answer"].values, return_counts=True)[1].max() / n_prompts
-    if share_interval(swapped["correct"])["ci_low"] < chance + _ABOVE_CHANCE:
+    if share_interval(swapped["correct"])["ci_low"] < chance + ABOVE_CHANCE:
         doubt = (
-            f"But the model answers {_share(swapped['correct'])} rightly, which is not "
+            f"But the model answers {mean_share(swapped['correct'])} rightly, which is not "
             f"well above the {percent(chance)} of always giving the commonest answer."
         )
-    elif both_right.sizes["prompt"] < _FEWEST_PROMPTS:
+    elif both_right.sizes["prompt"] < FEWEST_PROMPTS:
         doubt = f"But only {both_right.sizes['prompt']} have both problems right, too few for a no."
     else:
-        keeps = _share(both_right["keeps_own"])
+        keeps = mean_share(both_right["keeps_own"])
         kept = f"Where it had both problems right, it keeps its own answer in {keeps}."
         if _keeps_its_answer(both_right):
             return answer("no", lead, kept)
@@ -515,5 +515,5 @@ def _uses(swapped: xr.Dataset) -> Finding:
 def _keeps_its_answer(both_right: xr.Dataset) -> bool:
     """Whether it does so over all, and also for each kind of donor of which there are enough."""
     kinds = both_right[["keeps_own", "varied"]].to_dataframe().groupby("varied")["keeps_own"]
-    of_each_kind = kinds.mean()[kinds.size() >= _FEWEST_PROMPTS]
-    return bool(both_right["keeps_own"].mean() >= _KEEPS - 1e-6 and (of_each_kind > 0.8).all())
+    of_each_kind = kinds.mean()[kinds.size() >= FEWEST_PROMPTS]
+    return bool(both_right["keeps_own"].mean() >= KEEPS - 1e-6 and (of_each_kind > 0.8).all())
