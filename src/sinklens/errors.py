@@ -22,7 +22,7 @@ class Undefined(SinklensError):
 
 
 class DoesNotFit(SinklensError):
-    """The model's context is too short for what was asked."""
+    """What was asked does not fit the model's context or the input. "all" skips it."""
 
 
 class SinklensWarning(UserWarning):

@@ -10,7 +10,7 @@ from pydantic import PositiveInt
 
 from sinklens.analyses.base.inputs import Attributes, as_list, provenance
 from sinklens.analyses.base.settings import AnalysisSettings, Unkeyed
-from sinklens.errors import SinklensError
+from sinklens.errors import DoesNotFit, SinklensError
 from sinklens.limits import DOSED_PROMPTS, DOSES, check_limit
 from sinklens.models.model import Model
 from sinklens.prompts.fillers import Filler, filler_named
@@ -77,6 +77,8 @@ def make_grid(
         filler if isinstance(filler, Filler) else filler_named(filler, seed=0)
         for filler in as_list(fillers)
     ]
+    if any(filler.kind == "reasoning" for filler in kinds):
+        raise DoesNotFit("Reasoning has one length. Name other fillers to try, such as ' .'.")
     cells = {}
     for filler, place, length in product(kinds, as_list(places), sorted(as_list(lengths))):
         dosed = replace(filler, n_tokens=length)
