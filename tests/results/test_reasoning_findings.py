@@ -39,6 +39,7 @@ def built(n=40, follows=1, n_cut_off=0, **accuracies):
             "cut_share": (cut[:2], np.resize([0.3, 0.7], (n, 1))),
             "question": ("prompt", np.full(n, "How many?")),
             "answer": ("prompt", np.arange(n).astype(str)),
+            "reasoning": ("prompt", np.where(np.isnan(first(1)), "", "Some steps.")),
             "is_own": ("prompt", np.full(n, int(n_cut_off > 0))),
             "is_cut_off": ("prompt", np.isnan(first(1)).astype(int)),
         },
@@ -108,3 +109,9 @@ def test_attention_is_set_against_dots_and_no_claim_is_judged():
     assert (found.estimate.mean, found.controls[0].estimate.mean) == pytest.approx((0.3, 0.2))
     assert "layer 0, head 1: +30 points" in found.note
     assert sl.judge_claims(attention)["mean"].isna().all()
+
+
+def test_own_reasoning_that_is_empty_is_counted():
+    result = built(n_cut_off=5)
+    result["is_cut_off"][:] = 0
+    assert "of which 5 are empty" in findings({"reasoning": result})[0].note

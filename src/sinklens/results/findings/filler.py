@@ -495,8 +495,9 @@ def _uses(swapped: xr.Dataset) -> Finding:
     measure = "the change in how often a prompt gets its donor's answer"
     answer = partial(answer, measure=measure, **share_change(change))
     lead = (
-        f"With another problem's filler, {mean_share(swapped['follows_donor'])} of prompts get that "
-        f"problem's answer, against {mean_share(swapped['unswapped_follows_donor'])} with no swap."
+        f"With another problem's filler, {mean_share(swapped['follows_donor'])} of prompts get "
+        "that problem's answer, against "
+        f"{mean_share(swapped['unswapped_follows_donor'])} with no swap."
     )
     if n_lacking:
         lead += f" That leaves out {n_lacking} of {n_prompts + n_lacking}, for lack of a donor."

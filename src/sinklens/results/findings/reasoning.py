@@ -124,6 +124,11 @@ def _left_out(result: xr.Dataset) -> str:
     if not n_own:
         return ""
     wrote = f"The model wrote its own reasoning for {count(n_own, 'prompt')}"
+    if n_empty := int((result["reasoning"] == "").sum()) - n_cut_off:
+        wrote += (
+            f", of which {n_empty:,} are empty and left out (examples that show reasoning, or an "
+            "instruction to reason, would draw some)"
+        )
     if not n_cut_off:
         return f"{wrote}, and none was cut off."
     n_lost = "all" if n_cut_off == n_own else f"{n_cut_off:,}"
