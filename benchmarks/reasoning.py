@@ -22,7 +22,9 @@ def run() -> Iterator[Figure]:
     asked, replies = [], []
     for pair in sl.make_pairs(model, prompts, sl.Filler(kind="reasoning"), examples=examples):
         own = result.sel(prompt=pair.index)
-        versions = versions_of(pair, pair.prompt.reasoning, prompts[int(own["donor"])].reasoning, 0)
+        versions = versions_of(
+            pair, pair.prompt.reasoning, pair.prompt.answer, prompts[int(own["donor"])].reasoning, 0
+        )
         by_ids = {
             ids: own["reply"].sel(condition=name) for name, ids in versions.by_condition.items()
         }

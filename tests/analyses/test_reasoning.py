@@ -95,7 +95,8 @@ def test_the_cut_before_the_answer(reasoning, answer, expected):
 @given(st.text("0123456789 .,=\nab", max_size=30), st.integers(0, 9))
 def test_cuts_are_starts_and_a_mistake_changes_one_digit(reasoning, seed):
     assert all(reasoning.startswith(cut) and cut != reasoning for cut in cuts_of(reasoning))
-    if mistake := with_mistake(reasoning, str(seed)):
+    if mistake := with_mistake(reasoning, "4", str(seed)):
+        assert mistake[1] != "4"
         assert sum(old != new for old, new in zip(reasoning, mistake[0], strict=False)) == 1
 
 
@@ -169,3 +170,23 @@ def test_reasoning_that_cannot_be_a_filler_is_refused(llama):
         sl.Filler(kind="reasoning", n_tokens=55)
     with pytest.raises(sl.SinklensError, match="before the question"):
         sl.measure_reasoning(llama.model, PROMPTS, template="{filler} {question}\nAnswer:")
+
+
+def test_wrong_reasoning_of_the_models_own_is_followed_to_its_own_conclusion(llama, monkeypatch):
+    def copies_the_last_number(model, pairs, *_):
+        fillers = [model.tokenizer.decode(pair.fillers["filled"]) for pair in pairs]
+        return [(" " + ["0", *re.findall(r"\d+", text)][-1], True) for text in fillers]
+
+    def writes_or_copies(model, pairs, *_):
+        if pairs[0].fillers["filled"]:
+            return copies_the_last_number(model, pairs)
+        return [(" First 8. Then 4.", True), (" First 1. Then 4.", True), (" So 7.", True)]
+
+    monkeypatch.setattr("sinklens.analyses.reasoning.own.write", writes_or_copies)
+    monkeypatch.setattr("sinklens.analyses.reasoning.analysis.write", copies_the_last_number)
+    prompts = [sl.Prompt(f"Sum {at}?", answer) for at, answer in enumerate("847")]
+    result = sl.measure_reasoning(llama.model, prompts, template=TEMPLATE)
+    assert result["conclusion"].values.tolist() == ["4", "4", "7"]
+    assert result["donor"].values.tolist() == [2, 2, 1]
+    assert result["follows_donor"].sel(condition="other").values.tolist() == [1, 1, 1]
+    assert result["version"].sel(prompt=0, condition="before_answer") == " First 8."

@@ -58,8 +58,8 @@ def before_answer(reasoning: str, answer: str) -> str | None:
     return cuts[first]
 
 
-def with_mistake(reasoning: str, seed: str) -> tuple[str, str] | None:
-    """Change the last digit of the last number, and cut the words after it.
+def with_mistake(reasoning: str, gold: str, seed: str) -> tuple[str, str] | None:
+    """Change the last digit of the last number, never to the gold answer, and cut what follows.
 
     Returns that text and the new number, or None if the reasoning has no number.
     """
@@ -67,7 +67,7 @@ def with_mistake(reasoning: str, seed: str) -> tuple[str, str] | None:
     if not numbers:
         return None
     last = numbers[-1]
-    digit = Random(seed).choice([digit for digit in "123456789" if digit != last[0][-1]])
-    changed = last[0][:-1] + digit
+    others = [last[0][:-1] + digit for digit in "123456789"]
+    changed = Random(seed).choice([other for other in others if other not in (last[0], gold)])
     closing = re.match(r"[^\w\s]*", reasoning[last.end() :])
     return reasoning[: last.start()] + changed + (closing[0] if closing else ""), changed

@@ -9,6 +9,7 @@ import xarray as xr
 from scipy.stats import norm
 
 from sinklens.errors import SinklensError
+from sinklens.prompts.reasoning import REASONING
 from sinklens.results.lookup import is_result_of
 from sinklens.results.paired import LEVEL, compare_conditions, sign_test
 from sinklens.results.statistics import share_interval
@@ -125,7 +126,8 @@ def compare_accuracy(result: xr.Dataset) -> pd.DataFrame:
 
     seeds = [name for name in names if name.removeprefix(NOISE).isdigit() and NOISE in name]
     noise, couples = "random fillers of other seeds", list(combinations(seeds, 2))
-    if not couples and "other_filler" in names:
+    # Reasoning against dots is an effect, and no noise.
+    if not couples and "other_filler" in names and result.attrs.get("filler") != REASONING:
         noise, couples = "the filler and the other filler", [("filled", "other_filler")]
     changes = result[variable] - result[variable].sel(condition="plain", drop=True)
     # A gain of 2 points needs that many answers to change, even where none did.

@@ -4,7 +4,7 @@ Filler is the empty end of a scale whose other end is real reasoning. The exampl
 whole reasoning, and only the question's is changed.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -113,14 +113,12 @@ def _answers_of(prompt: Prompt) -> list[str]:
     return [final_result(text) for text in (prompt.answer, *prompt.other_answers) if text]
 
 
-def _donor_of(pair: Pair, usable: Sequence[Pair]) -> Pair | None:
-    """Return the nearest earlier problem with another answer, or else the nearest later one."""
+def _donor_of(pair: Pair, usable: Sequence[Pair], conclusions: Mapping[int, str]) -> Pair | None:
+    """Return the nearest earlier problem, or else later one, whose reasoning leads elsewhere."""
     earlier = [other for other in usable if other.index < pair.index]
-    answers = set(_answers_of(pair.prompt))
+    taken = {*_answers_of(pair.prompt), conclusions[pair.index], ""}
     candidates = [*reversed(earlier), *usable[len(earlier) :]]
-    return next(
-        (other for other in candidates if answers.isdisjoint(_answers_of(other.prompt))), None
-    )
+    return next((other for other in candidates if conclusions[other.index] not in taken), None)
 
 
 def _measure(
@@ -132,6 +130,7 @@ def _measure(
 ) -> xr.Dataset:
     """Measure `pairs`, whose donors are among `all_pairs`. `written` has the reasoning of all."""
     reasonings = written["reasoning"].to_series().to_dict()
+    conclusions = written["conclusion"].to_series().to_dict()
     usable = [
         pair
         for pair in all_pairs
@@ -141,18 +140,31 @@ def _measure(
     trials: list[tuple[Pair, Pair | None, Versions]] = []
     for pair in usable:
         if pair.index in indices:
-            donor = _donor_of(pair, usable)
+            donor = _donor_of(pair, usable, conclusions)
             donors_reasoning = reasonings[donor.index] if donor else None
-            versions = versions_of(pair, reasonings[pair.index], donors_reasoning, settings.seed)
+            versions = versions_of(
+                pair,
+                reasonings[pair.index],
+                conclusions[pair.index],
+                donors_reasoning,
+                settings.seed,
+            )
             trials.append((pair, donor, versions))
 
     asked = [_with_version(pair, made, ids) for pair, _, made in trials for ids in made.distinct]
-    replies = iter(write(model, asked, _longest_reply(all_pairs), settings.batch_size))
+    n_new = _longest_reply(all_pairs, conclusions)
+    replies = iter(write(model, asked, n_new, settings.batch_size))
     result = REASONING.new_result(
         prompt=indices, condition=CONDITIONS, cut=range(1, MOST_CUTS + 1), padding=PADDINGS
     )
     for pair, donor, versions in trials:
-        _record(result, pair, donor, versions, {ids: next(replies)[0] for ids in versions.distinct})
+        by_version = {ids: next(replies)[0] for ids in versions.distinct}
+        _record(result, pair, versions, by_version)
+        if donor:
+            result.put("donor", donor.index, prompt=pair.index)
+            for condition, ids in versions.by_condition.items():
+                follows = gives_answer(by_version[ids], [conclusions[donor.index]])
+                result.put("follows_donor", follows, prompt=pair.index, condition=condition)
     attrs = provenance(model, pairs)
     of_prompts = written.sel(prompt=indices).drop_attrs(deep=False)
     return REASONING.describe(result.dataset(attrs).assign(of_prompts.data_vars))
@@ -165,15 +177,18 @@ def _with_version(pair: Pair, versions: Versions, ids: tuple[int, ...]) -> Pair:
     return replace(pair, fillers=fillers, stop_strings=("\n", *pair.stop_strings))
 
 
-def _longest_reply(pairs: Sequence[Pair]) -> int:
-    answers = (short_answer(pair, text) for pair in pairs for text in _answers_of(pair.prompt))
+def _longest_reply(pairs: Sequence[Pair], conclusions: Mapping[int, str]) -> int:
+    answers = (
+        short_answer(pair, text)
+        for pair in pairs
+        for text in (*_answers_of(pair.prompt), conclusions.get(pair.index))
+    )
     return max(len(answer.scored) for answer in answers if answer) + _TOKENS_PAST_ANSWER
 
 
 def _record(
     result: ResultBuilder,
     pair: Pair,
-    donor: Pair | None,
     versions: Versions,
     replies: dict[tuple[int, ...], str],
 ) -> None:
@@ -187,14 +202,9 @@ def _record(
     put("n_tokens", len(whole))
     for condition, ids in versions.by_condition.items():
         put_reply("", ids, condition=condition)
-        if donor:
-            follows = gives_answer(replies[ids], _answers_of(donor.prompt))
-            put("follows_donor", follows, condition=condition)
     for (cut, padding), ids in versions.by_cut.items():
         put_reply("cut_", ids, cut=cut, padding=padding)
         put("cut_share", len(versions.by_cut[cut, "none"]) / len(whole), cut=cut)
-    if donor:
-        put("donor", donor.index)
     if versions.changed_number:
         reply = replies[versions.by_condition["mistake"]]
         put("follows_mistake", gives_answer(reply, [versions.changed_number]))
@@ -210,7 +220,7 @@ def _plan(job: Job) -> list[Task]:
     )
     if lacking:
         n_written = max(n_written, settings.max_new_tokens)
-    n_tokens = max(len(pair.plain_ids) for pair in pairs) + n_written + _longest_reply(pairs)
+    n_tokens = max(len(pair.plain_ids) for pair in pairs) + n_written + _longest_reply(pairs, {})
     need = writing_need(cfg, n_tokens, settings.batch_size)
 
     def reasonings(model: Model, chunk: Sequence[Pair]) -> xr.Dataset:
@@ -245,7 +255,9 @@ REASONING = Analysis(
     topic="Reasoning",
     variables=[
         _share("correct", _RUN, "accuracy"),
-        _share("follows_donor", _RUN, "gives the answer of the other problem"),
+        _share(
+            "follows_donor", _RUN, "gives the answer that the other problem's reasoning leads to"
+        ),
         _share("follows_mistake", "prompt", "gives the changed number, after the mistake"),
         Variable("version", _RUN, "what stands in the reasoning's place", ""),
         Variable("reply", _RUN, "the start of the model's answer", ""),

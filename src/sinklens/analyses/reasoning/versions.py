@@ -43,7 +43,12 @@ class Versions:
         return list(dict.fromkeys([*self.by_condition.values(), *self.by_cut.values()]))
 
 
-def versions_of(pair: Pair, reasoning: str, donors_reasoning: str | None, seed: int) -> Versions:
+def versions_of(
+    pair: Pair, reasoning: str, conclusion: str, donors_reasoning: str | None, seed: int
+) -> Versions:
+    """Make the versions of some reasoning that leads to this `conclusion`."""
+    gold = final_result(pair.prompt.answer or "")
+
     def ids(text: str) -> tuple[int, ...]:
         return reasoning_ids(pair.tokenizer, pair.prefix, text)
 
@@ -53,13 +58,13 @@ def versions_of(pair: Pair, reasoning: str, donors_reasoning: str | None, seed: 
         return start + _DOTS.ids(pair.tokenizer, max(len(whole) - len(start), 0))
 
     by_condition = {"whole": whole, "none": (), "dots": padded(())}
-    if mistake := with_mistake(reasoning, f"{seed} {pair.index}"):
+    if mistake := with_mistake(reasoning, gold, f"{seed} {pair.index}"):
         by_condition["mistake"] = ids(mistake[0])
     if donors_reasoning:
         by_condition["other"] = ids(donors_reasoning)
-    if (early := before_answer(reasoning, final_result(pair.prompt.answer or ""))) is not None:
+    if conclusion and (early := before_answer(reasoning, conclusion)) is not None:
         by_condition |= {"before_answer": ids(early), "before_answer_dots": padded(ids(early))}
-        if early_mistake := with_mistake(early, f"{seed} {pair.index}"):
+        if early_mistake := with_mistake(early, gold, f"{seed} {pair.index}"):
             by_condition["early_mistake"] = ids(early_mistake[0])
 
     cuts = cuts_of(reasoning)

@@ -95,7 +95,7 @@ def _undecided(result: xr.Dataset, key: str, question: str) -> Finding:
         experiment=experiment_of(result),
         evidence="reasoning",
         verdict="undecided",
-        is_headline=key in _QUESTIONS,
+        is_headline=True,
     )
 
 
@@ -201,7 +201,8 @@ def _follows(finding: Finding, result: xr.Dataset) -> Finding:
     finding = replace(finding, verdict=verdict, measure=measure, **share_change(change))
     mistake = _effect_of_mistake(result, "mistake", "whole")
     if mistake:
-        mistake += f" The changed number is the answer in {mean_share(result['follows_mistake'])}."
+        copied = mean_share(result["follows_mistake"])
+        mistake += f" The model replies with the changed number in {copied}."
     return _noting(finding, mistake, why)
 
 
@@ -270,7 +271,7 @@ def _attention(attention: xr.Dataset, excess: xr.DataArray) -> Finding:
     )
     return Finding(
         key="reasoning_attention",
-        question="Does reasoning get more attention than filler?",
+        question="Does the reasoning get more attention than meaningless tokens?",
         experiment=experiment_of(attention),
         evidence="attention-to-reasoning",
         measure="the reasoning's share of later tokens' attention, averaged over heads,",

@@ -1,8 +1,11 @@
 """All the findings of one model's results."""
 
 import pkgutil
+import re
+from dataclasses import replace
 from importlib import import_module
 
+from sinklens.prompts.reasoning import REASONING
 from sinklens.results import findings
 from sinklens.results.findings.finding import Finding
 from sinklens.results.lookup import Results
@@ -15,4 +18,13 @@ def findings_of(results: Results) -> list[Finding]:
         subject = import_module(f"{findings.__name__}.{file.name}")
         if callable(of_subject := getattr(subject, "findings", None)):
             found += of_subject(results)
-    return found
+    return list(map(_with_its_filler_named, found))
+
+
+def _with_its_filler_named(finding: Finding) -> Finding:
+    """Say "reasoning" where that is the filler, or a gain from it would read as one from dots."""
+    if finding.experiment.filler != REASONING:
+        return finding
+    texts = {name: getattr(finding, name) for name in ("question", "measure", "note")}
+    reworded = {name: re.sub(r"\bfiller\b", "reasoning", text) for name, text in texts.items()}
+    return replace(finding, **reworded)
