@@ -31,7 +31,7 @@ def tiny_runs(tmp_path_factory):
         skipped = np.random.default_rng(0).random((len(OF_MODULES), len(names))) < 0.3
         attrs = {"analysis": "precision", "dtype": "float32"}
         attrs["architecture"] = model.cfg.original_architecture
-        attrs["left_out"] = ", ".join(getattr(model.cfg, "unreached_matrices", ()))
+        attrs["unrounded"] = ", ".join(getattr(model.cfg, "unreached_matrices", ()))
         plan = xr.Dataset(
             {"skipped": (("scheme", "module"), skipped)},
             {"scheme": list(OF_MODULES), "module": names},

@@ -242,7 +242,7 @@ def test_matrices_that_are_no_linear_modules_are_named(tmp_path):
     save_released("LFM2", tmp_path)
     model = sl.load_model(tmp_path, device="cpu")
     result = sl.plan_precision(model, sl.make_windows(model, n_tokens=N_TOKENS, limit=2))
-    assert "model.layers.0.conv.conv" in result.attrs["left_out"].split(", ")
+    assert "model.layers.0.conv.conv" in result.attrs["unrounded"].split(", ")
 
 
 @pytest.mark.parametrize(

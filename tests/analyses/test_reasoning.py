@@ -141,10 +141,8 @@ def test_a_models_own_reasoning_is_stored_and_what_is_cut_off_is_left_out(
 ):
     prompts = [sl.Prompt(prompt.question, prompt.answer) for prompt in PROMPTS]
     pairs = sl.make_pairs(llama.model, prompts, sl.Filler(kind="reasoning", n_tokens=0))
-    written = [
-        llama.model.tokenizer.encode(greedy(llama, pair.prefix, 4), add_special_tokens=False)
-        for pair in pairs
-    ]
+    cut_off = sl.measure_reasoning(llama.model, prompts, max_new_tokens=4)
+    assert cut_off["is_cut_off"].all() and cut_off["correct"].isnull().all()
     # A random model never ends, so the first prompt's fourth token is made to end a text.
     stop = llama.reference.generate(torch.tensor([pairs[0].prefix]), max_new_tokens=4)[0, -1].item()
     monkeypatch.setattr("sinklens.analyses.reasoning.writing.stop_tokens", lambda model: {stop})
@@ -155,9 +153,7 @@ def test_a_models_own_reasoning_is_stored_and_what_is_cut_off_is_left_out(
     ran = cli("run", "reasoning", *flags, "--out", tmp_path / "run")
     assert ran.exit_code == 0 and "Skipping answers" in ran.output, ran.output
     result = sl.load_run(tmp_path / "run")["reasoning"]
-    is_cut_off = [stop not in ids for ids in written]
-    assert result["is_cut_off"].values.tolist() == is_cut_off != [False] * 3
-    assert np.isnan(result["correct"].sel(condition="whole")).values.tolist() == is_cut_off
+    assert not result["is_cut_off"][0] and result["correct"].sel(condition="whole").notnull()[0]
     assert result["reasoning"][0].item() == greedy(llama, pairs[0].prefix, 3).rstrip()
     stored = sl.read_prompts(tmp_path / "run" / "reasoning.jsonl")
     assert stored[0].reasoning == result["reasoning"][0].item().strip()

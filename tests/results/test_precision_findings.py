@@ -67,7 +67,7 @@ def plan_result(schemes=COSTLY, largest=16_376.0, **attrs):
             "first_tokens": 4,
             "calibration_windows": 2,
             "n_sink_tokens": 5,
-            "left_out": "",
+            "unrounded": "",
             "why_no_kv": "",
             "float16_pass": "finite",
             "float16_overflow": "",
@@ -145,7 +145,7 @@ def test_without_a_float16_pass_there_is_no_verdict():
 
 def test_what_was_not_tried_is_named():
     schemes = {name: COSTLY[name] for name in list(COSTLY)[:3]}
-    changes = {"why_no_kv": "it has no cache", "left_out": "mlp.experts"}
+    changes = {"why_no_kv": "it has no cache", "unrounded": "mlp.experts"}
     said = found(schemes, **changes)
     assert "kv4" not in said and "unknown: mlp.experts" in said["scheme"].note
     shown = PRECISION.blocks({"precision": plan_result(schemes, **changes)}, None)

@@ -17,13 +17,13 @@ from tests.tiny import save_tiny
 MODULES = [f"model.layers.{layer}.mlp.down_proj" for layer in range(3)]
 
 
-def plan_of(skipped, modules=MODULES, architecture="LlamaForCausalLM", left_out=""):
+def plan_of(skipped, modules=MODULES, architecture="LlamaForCausalLM", unrounded=""):
     """`skipped` has the places of the skipped modules, by scheme."""
     is_skipped = [np.isin(range(len(modules)), skipped.get(scheme, [])) for scheme in SCHEMES]
     return xr.Dataset(
         {"skipped": (("scheme", "module"), is_skipped)},
         {"scheme": list(SCHEMES), "module": modules},
-        {"analysis": "precision", "architecture": architecture, "left_out": left_out},
+        {"analysis": "precision", "architecture": architecture, "unrounded": unrounded},
     )
 
 
@@ -36,7 +36,7 @@ def modifiers(folder, plan):
 
 
 def test_each_recipe_ignores_its_own_skipped_modules_and_those_left_out(tmp_path):
-    plan = plan_of({"w8a8-static": [0, 2], "fp8": [1]}, left_out="project_in, project_out")
+    plan = plan_of({"w8a8-static": [0, 2], "fp8": [1]}, unrounded="project_in, project_out")
     always = ["project_in", "project_out", "lm_head"]
     assert {name: found["ignore"] for name, found in modifiers(tmp_path, plan).items()} == {
         "w8a8-static": [MODULES[0], MODULES[2], *always],

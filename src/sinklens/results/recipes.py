@@ -46,7 +46,7 @@ def why_no_recipe(result: xr.Dataset, scheme: str) -> str:
 def recipe_texts(result: xr.Dataset, mark: str) -> dict[str, str]:
     """Return each recipe's YAML by its file's name. A comment holds `mark` and how to run it."""
     comment = textwrap.indent(
-        f"A recipe for llm-compressor, {mark}.\n"
+        f"A recipe for llm-compressor, {mark}.\nIts report has the cost of each scheme.\n"
         "To run it, set `recipe` to this file's path, `model_name` to the model's name, and\n"
         "`token_ids` to a list of ids for each text that is to set the static scales.\n\n"
         + COMPRESSOR_LINES,
@@ -90,7 +90,7 @@ def _rounding(scheme: Scheme) -> dict[str, Any]:
 
 def _never_rounded(result: xr.Dataset) -> list[str]:
     """List the modules with a matrix that are no part of the plan."""
-    ignored = [name for name in result.attrs["left_out"].split(", ") if name]
+    ignored = [name for name in result.attrs["unrounded"].split(", ") if name]
     ignored.append("lm_head")
     if result.attrs["architecture"].startswith("GPTNeoX"):
         # The checkpoint and older transformers give the unembedding this name.

@@ -162,7 +162,7 @@ def _planned(model: Model, windows: Sequence[Pair], settings: Settings) -> xr.Da
         "seed": settings.seed,
         "calibration_windows": len(calibrating),
         "n_sink_tokens": int(is_sink.sum()),
-        "left_out": ", ".join(getattr(cfg, "unreached_matrices", ())),
+        "unrounded": ", ".join(getattr(cfg, "unreached_matrices", ())),
         "why_no_kv": why_no_kv or "",
     }
     parts: list[xr.Dataset] = [result.dataset({}), peaks, neurons, in_float16]

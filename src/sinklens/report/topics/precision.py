@@ -100,7 +100,7 @@ def _maps(plan: xr.Dataset) -> list[Chart]:
     figure = _log_map(plan, SINK_SCHEME, "peak", "Largest input")
     charts = [Chart("Peaks by layer and module", f"{caption} {scale}", figure)]
     caption = (
-        "The loss that rounding each module alone would add, as estimated from one backward pass. "
+        "An estimate from one backward pass, which ranks the modules and is no measured cost. "
         f"A dot marks those that the plan skips. {scale}"
     )
     for scheme in OF_MODULES:

@@ -8,6 +8,7 @@ import xarray as xr
 from sinklens.results.experiment import experiment_of
 from sinklens.results.findings.finding import Control, Estimate, Finding, Unit
 from sinklens.results.lookup import Results
+from sinklens.results.recipes import RECIPE_FILES, why_no_recipe
 from sinklens.results.schemes import OF_MODULES, SCHEMES, SINK_SCHEME
 from sinklens.results.sink_audit import MOST, first_tokens, perplexity_rises
 from sinklens.results.wording import count, number, percent
@@ -21,6 +22,7 @@ LABELS = {
     "kv4": "a 4-bit KV cache",
 }
 """Each scheme in words."""
+_FEWEST_WINDOWS = 6
 
 
 def findings(results: Results) -> list[Finding]:
@@ -89,13 +91,17 @@ def _which_to_take(plan: xr.Dataset, costs: xr.Dataset) -> Finding:
     finding = partial(_about(plan), key="precision_scheme", question="Which scheme is best?")
     tolerance = f"the tolerance of {percent(_tolerated_rise(plan))}"
     caveats = "Plain rounding to the nearest level is simulated, and no cleverer method."
-    if left_out := plan.attrs["left_out"]:
+    if left_out := plan.attrs["unrounded"]:
         caveats += f" These were not rounded, and their cost is unknown: {left_out}."
+    if plan.sizes["prompt"] < _FEWEST_WINDOWS:
+        caveats += f" With fewer than {_FEWEST_WINDOWS} judging windows, every verdict is a guess."
     if shares[best] == 1:
         note = f"No scheme meets {tolerance} unless it skips every module. {caveats}"
         return finding(verdict="none", note=note)
     cost = costs.sel(scheme=best)
     note = f"Take {best}, which meets {tolerance}. {_what_is_skipped(plan, cost)}"
+    if not why_no_recipe(plan, best):
+        note += f" Its recipe is {RECIPE_FILES[best]}."
     if SCHEMES[best].weights == "fp8" and shares[second] < 1:
         n_skipped = int(costs["n_skipped"].sel(scheme=second))
         skipping = count(n_skipped, "module") if n_skipped else "nothing"
@@ -157,6 +163,8 @@ def _kv_cache(plan: xr.Dataset, cost: xr.Dataset) -> Finding:
         verdict, note = "yes", "That brings it within the tolerance."
     else:
         verdict, note = "no", "It stays over the tolerance."
+    if first_exact.mean - rounded.mean > _tolerated_rise(plan):
+        note += " Keeping the first tokens exact makes it worse."
     return _about(plan)(
         key=f"precision_{scheme}",
         question=f"Does keeping the first tokens exact save {LABELS[scheme]}?",
@@ -182,7 +190,7 @@ def _float16(plan: xr.Dataset) -> Finding:
     note += f", {number(FLOAT16_LIMIT / largest)} times as much." if has_room else "."
     if overflows:
         where = f", first in “{attrs['float16_overflow']}”" if attrs["float16_overflow"] else ""
-        note += f" A real float16 pass overflows{where}. Use bfloat16."
+        note += f" A real float16 pass overflows{where}. Use float32, or try bfloat16."
     else:
         change = percent(np.expm1(attrs["float16_loss_change"]))
         note += f" A real float16 pass changes the perplexity by {change}."
