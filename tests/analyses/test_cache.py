@@ -127,11 +127,11 @@ def test_the_smallest_cache_that_passes_is_chosen(
     def made_up_losses(model, windows, caches):
         return np.array([0.04 if caches[0].windowed.sum() <= most_by_loss[caches[0].n_keys] else 1])
 
-    def made_up_recall(model, quizzes, caches):
-        return np.array([float(caches[0].windowed.sum() <= most_by_recall)])
+    def made_up_recall(model, quizzes, cache):
+        return float(cache.windowed.sum() <= most_by_recall)
 
     monkeypatch.setattr(choice, "losses", made_up_losses)
-    monkeypatch.setattr(choice, "recalled", made_up_recall)
+    monkeypatch.setattr(choice, "chance_of_recall", made_up_recall)
     n_layers = llama.model.cfg.n_layers
     importance = np.full((n_layers, 4), 99.0)
     importance[:2] = np.arange(8).reshape(2, 4)[::-1]

@@ -27,7 +27,7 @@ def test_every_analysis_in_one_command(cli, llama, tmp_path):
     # A random model has no sink to explain.
     missing = set(manifest["expected_results"]) - set(results)
     assert missing == {"decode", "sink_neurons", "sink_ablations"}
-    assert len(results) == 25
+    assert len(results) == 26
     assert sl.judge_claims(*results.values())["mean"].notnull().all()
 
     pairs = sl.make_pairs(llama.model, sl.read_prompts()[:3], sl.Filler(n_tokens=4))

@@ -8,13 +8,15 @@ import numpy as np
 from jaxtyping import Float, Int
 
 from sinklens.analyses.cache.facts import Quiz
-from sinklens.analyses.cache.trials import TrimmedCache, losses, recalled
+from sinklens.analyses.cache.trials import TrimmedCache, chance_of_recall, losses
 from sinklens.models.config import patternless
 from sinklens.models.model import Model, window_of
 from sinklens.progress import stages
 
 # The number of windowed heads is found to within this share of them.
 _N_STEPS = 32
+# A model with less chance than this recalls nothing, so there is no recall to keep.
+_LEAST_CHANCE = 0.01
 
 
 def keys_held(model: Model, n_tokens: int) -> Float[np.ndarray, " layer"]:
@@ -66,7 +68,7 @@ def choose_plan(
     """Return the smallest cache that passes on these quizzes and on their windows.
 
     A cache passes if it raises the perplexity by at most `tolerance`, and keeps `least_recall` of
-    what the whole cache recalls. Sizes are compared at the ranking's context. For each
+    the whole cache's chance of recall. Sizes are compared at the ranking's context. For each
     window size, the number of heads is found by bisection.
     """
     windows = [quiz.window for quiz in quizzes]
@@ -74,19 +76,20 @@ def choose_plan(
     best = ranking.cache("plan", "plan", max(sizes), 0)
 
     def measure(cache: TrimmedCache, most_loss: float) -> tuple[float, float]:
-        """Return the loss and, unless that is too high already, the number of facts recalled."""
-        loss, n_recalled = losses(model, windows, [cache]).mean(), 0.0
+        """Return the loss and, unless that is too high already, the chance of recall."""
+        loss, chance = losses(model, windows, [cache]).mean(), 0.0
         if loss <= most_loss:
-            n_recalled = np.nansum(recalled(model, quizzes, [cache]))
+            chance = chance_of_recall(model, quizzes, cache)
         next_trial()
-        return loss, n_recalled
+        return loss, chance
 
     def fails(cache: TrimmedCache) -> bool:
-        loss, n_recalled = measure(cache, most_loss)
-        return bool(loss > most_loss or n_recalled < least_recall * n_plain_recalled)
+        loss, chance = measure(cache, most_loss)
+        return bool(loss > most_loss or chance < least_chance)
 
     with stages(*[1] * (2 + 4 * len(sizes))) as next_trial:
-        plain_loss, n_plain_recalled = measure(best, np.inf)
+        plain_loss, plain_chance = measure(best, np.inf)
+        least_chance = least_recall * plain_chance if plain_chance >= _LEAST_CHANCE else 0
         most_loss = plain_loss + np.log1p(tolerance)
         for n_keys in sorted(sizes, reverse=True):
             counts = np.linspace(0, ranking.n_heads(n_keys), _N_STEPS + 1).round().astype(int)

@@ -12,6 +12,7 @@ from sinklens.analyses.base.measuring import run_under
 from sinklens.analyses.cache.facts import Quiz
 from sinklens.analyses.loss import losses_under
 from sinklens.engine.passes import Observer
+from sinklens.models.devices import at_least_single
 from sinklens.models.model import Model
 from sinklens.progress import steps
 from sinklens.prompts.pairs import Pair
@@ -61,10 +62,19 @@ def recalled(
 
     A quiz that has fewer facts than another has NaN for the rest.
     """
+    return _quizzed(model, quizzes, caches).is_recalled
+
+
+def chance_of_recall(model: Model, quizzes: Sequence[Quiz], cache: TrimmedCache) -> float:
+    """Return the mean probability of a fact's whole answer, which falls before recall does."""
+    return float(np.nanmean(_quizzed(model, quizzes, [cache]).probabilities))
+
+
+def _quizzed(model: Model, quizzes: Sequence[Quiz], caches: Sequence[TrimmedCache]) -> "_Recall":
     observer = _Recall(quizzes, caches)
     for group in _in_groups(caches):
         run_under(model, [quiz.as_pair() for quiz in quizzes], group, observer)
-    return observer.values
+    return observer
 
 
 def _in_groups(caches: Sequence[TrimmedCache]) -> Iterator[list[Condition]]:
@@ -78,14 +88,19 @@ class _Recall(Observer):
     def __init__(self, quizzes: Sequence[Quiz], caches: Sequence[TrimmedCache]) -> None:
         self.quizzes, self.names = quizzes, [cache.name for cache in caches]
         n_facts = max(len(quiz.answers) for quiz in quizzes)
-        self.values = np.full((len(quizzes), n_facts, len(caches)), np.nan)
+        self.is_recalled = np.full((len(quizzes), n_facts, len(caches)), np.nan)
+        self.probabilities = self.is_recalled.copy()
 
     def read_output(self, row: int, logits: Mapping[str, Tensor]) -> None:
         quiz = self.quizzes[row]
         start = quiz.answers[0].start
         for name, of_cache in logits.items():
             # The first row is the last prompt token's, which the answer's rows repeat.
-            greedy = [*quiz.ids[:start], *of_cache[1:].argmax(-1).tolist()]
+            predicted = at_least_single(of_cache[1:]).softmax(-1)
+            is_greedy = np.equal(predicted.argmax(-1).tolist(), quiz.ids[start:])
+            of_gold = predicted[range(len(predicted)), list(quiz.ids[start:])].numpy(force=True)
             for fact, answer in enumerate(quiz.answers):
-                is_right = all(greedy[at] == quiz.ids[at] for at in answer)
-                self.values[row, fact, self.names.index(name)] = is_right
+                cell = row, fact, self.names.index(name)
+                tokens = slice(answer.start - start, answer.stop - start)
+                self.is_recalled[cell] = is_greedy[tokens].all()
+                self.probabilities[cell] = of_gold[tokens].prod()

@@ -26,5 +26,7 @@ def _with_its_filler_named(finding: Finding) -> Finding:
     if finding.experiment.filler != REASONING:
         return finding
     texts = {name: getattr(finding, name) for name in ("question", "measure", "note")}
-    reworded = {name: re.sub(r"\bfiller\b", "reasoning", text) for name, text in texts.items()}
+    reworded = {
+        name: re.sub(r"(?<!other )\bfiller\b", "reasoning", text) for name, text in texts.items()
+    }
     return replace(finding, **reworded)
