@@ -34,7 +34,7 @@ from sinklens.prompts.windows import split_windows
 from sinklens.results.builder import ResultBuilder
 from sinklens.results.variables import Question, Variable
 
-N_WINDOWS = 12
+N_WINDOWS = 9
 _N_FACTS, _N_LONG_FACTS = 3, 6
 # Sizes in bytes are those of a cache in float16 or bfloat16, as models are served.
 _BYTES_PER_NUMBER = 2
@@ -77,7 +77,7 @@ def plan_cache(
 
     Args:
         model, progress: As for `measure_attention`.
-        windows: Two or more of what `make_windows` gives. Twelve are enough for a first plan.
+        windows: Two or more of what `make_windows` gives. Nine are enough for a first plan.
         window: How many recent keys a windowed head holds. Of several, the plan takes the one that
             gives the smallest cache at the `context`.
         first: How many of the first tokens a windowed head holds too.

@@ -95,6 +95,9 @@ def choose_plan(
             counts = np.linspace(0, ranking.n_heads(n_keys), _N_STEPS + 1).round().astype(int)
             caches = [ranking.cache("plan", "plan", n_keys, count) for count in np.unique(counts)]
             smaller = [cache for cache in caches if cache.n_entries(held) < best.n_entries(held)]
+            # A smaller window seldom beats the best so far, which one trial shows.
+            if smaller and best.windowed.any() and fails(smaller[0]):
+                continue
             if n_passing := bisect_left(smaller, True, key=fails):
                 best = smaller[n_passing - 1]
     return best

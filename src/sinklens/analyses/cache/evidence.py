@@ -67,8 +67,7 @@ def _ranked(ranking: Ranking, n_keys: int) -> list[TrimmedCache]:
 def judge(model: Model, quizzes: Sequence[Quiz], caches: Sequence[TrimmedCache]) -> xr.Dataset:
     """Measure each cache on the quizzes' own windows, and on the quizzes.
 
-    The first cache is the whole one. Recall is measured for those that have its `n_keys`, since the
-    facts lie beyond that window.
+    The first cache is the whole one, and the second is the plan.
     """
     windows = [quiz.window for quiz in quizzes]
     result = ResultBuilder(
@@ -77,7 +76,7 @@ def judge(model: Model, quizzes: Sequence[Quiz], caches: Sequence[TrimmedCache])
         fact=range(max(len(quiz.answers) for quiz in quizzes)),
         condition=[cache.name for cache in caches],
     ).ragged("fact")
-    quizzed = [cache for cache in caches if cache.n_keys == caches[0].n_keys]
+    quizzed = [cache for cache in caches if _is_quizzed(cache, plan=caches[1])]
     with stages(len(caches), len(quizzed)) as next_stage:
         result.put("loss", losses(model, windows, caches))
         next_stage()
@@ -95,6 +94,13 @@ def judge(model: Model, quizzes: Sequence[Quiz], caches: Sequence[TrimmedCache])
     result.put("n_keys", [cache.n_keys for cache in caches])
     result.put("n_windowed", [cache.windowed.sum() for cache in caches])
     return result.dataset({})
+
+
+def _is_quizzed(cache: TrimmedCache, plan: TrimmedCache) -> bool:
+    """Whether its recall is measured. The facts lie beyond the plan's window, and no larger one."""
+    if cache.selection == "random":
+        return bool(cache.windowed.sum() == plan.windowed.sum())
+    return (cache.n_keys, cache.first) == (plan.n_keys, plan.first)
 
 
 def as_long(judged: xr.Dataset) -> xr.Dataset:

@@ -4,11 +4,13 @@ from functools import partial
 
 import xarray as xr
 from pydantic import ByteSize
+from scipy.stats import binomtest
 
 from sinklens.results.experiment import experiment_of
 from sinklens.results.findings.finding import Control, Estimate, Finding, Unit
 from sinklens.results.lookup import Results
 from sinklens.results.means import estimate
+from sinklens.results.paired import LEVEL
 from sinklens.results.sink_audit import POSITIONS, first_tokens, perplexity_rises
 from sinklens.results.variables import Question
 from sinklens.results.wording import count, percent
@@ -173,7 +175,12 @@ def _recall_verdict(judged: xr.Dataset, least_recall: float) -> str:
     whole, planned = (judged["recalled"].sel(condition=name).sum() for name in ("plain", "plan"))
     if not whole:
         return "undecided"
-    return "yes" if planned / whole >= least_recall else "no"
+    if planned / whole >= least_recall:
+        return "yes"
+    changes = judged["recalled"].sel(condition="plan") - judged["recalled"].sel(condition="plain")
+    n_lost, n_changed = int((changes < 0).sum()), int((abs(changes) > 0).sum())
+    is_clear = binomtest(n_lost, n_changed, alternative="greater").pvalue < LEVEL
+    return "no" if is_clear else "undecided"
 
 
 def _recall(plan: xr.Dataset) -> Finding:
@@ -185,16 +192,17 @@ def _recall(plan: xr.Dataset) -> Finding:
         question="Does it recall what was said long before?",
         verdict=verdict,
     )
-    if verdict == "undecided":
+    if not plan["recalled"].sel(condition="plain").sum():
         return finding(note="The model recalls none of the facts even with its whole cache.")
     judged = beside_controls(plan).drop_sel(condition="all", errors="ignore")
     recall, controls = _by_condition(estimate(judged, "recall"))
+    doubt = " It falls short by too few facts to be sure." if verdict == "undecided" else ""
     return finding(
         measure="the share of facts recalled from beyond the window",
         estimate=recall,
         count=plan.sizes["prompt"],
         controls=controls,
-        note=f"It must keep {percent(least_recall)} of what the whole cache recalls.",
+        note=f"It must keep {percent(least_recall)} of what the whole cache recalls.{doubt}",
     )
 
 

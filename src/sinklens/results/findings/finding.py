@@ -152,7 +152,7 @@ class Finding:
         return f"{figure}. {self.note}".strip()
 
     def __str__(self) -> str:
-        verdict = f"{self.verdict.capitalize()}." if self.verdict else ""
+        verdict = f"{self.verdict[:1].upper()}{self.verdict[1:]}." if self.verdict else ""
         return " ".join(filter(None, [self.question, verdict, self.reason]))
 
 
