@@ -76,7 +76,11 @@ def test_every_csv_holds_numbers_in_named_columns(report, results, open_page):
         )
         assert len(rows) > 1 and "undefined" not in str(rows)
     for table in page.locator(".view table").all():
-        assert not re.search(r"\d \[[-+\d]", str(table.evaluate("table => Csv.ofTable(table)")))
+        columns = zip(*table.evaluate("table => Csv.ofTable(table)"), strict=False)
+        # A finding's note is in sentences, which may quote an interval.
+        assert not re.search(
+            r"\d \[[-+\d]", str([cells for cells in columns if cells[0] != "Note"])
+        )
 
     go(page, "multiple-choice")
     letters = downloaded_rows(page, figure_named(page, "each-letter-s-share"))

@@ -19,6 +19,7 @@ from sinklens.analyses.base.tasks import Job, Results, Task
 from sinklens.analyses.trace.analysis import N_NEURONS, TRACE, trace_need, traced
 from sinklens.engine.sizing import pass_need
 from sinklens.errors import DoesNotFit, Undefined
+from sinklens.models.config import ModelConfig
 from sinklens.models.model import Model
 from sinklens.models.parts import missing_part
 from sinklens.prompts.pairs import Pair
@@ -60,9 +61,13 @@ def first_token_neurons(
         raise Undefined("Only a sink at the first token is traced to neurons.")
     if reason := missing_part(model, TRACE.requires):
         raise Undefined(f"The sink cannot be traced to neurons: {reason}.")
-    trace = traced(Setup(model, [_start_of(window)]), min(N_NEURONS, model.cfg.d_mlp // 2), seed)
+    trace = traced(Setup(model, [_start_of(window)]), _n_neurons(model.cfg), seed)
     of_first_token = [name for name, values in trace.items() if set(values.dims) <= {"rank"}]
     return SINK_NEURONS.describe(trace[of_first_token])
+
+
+def _n_neurons(cfg: ModelConfig) -> int:
+    return min(N_NEURONS, cfg.d_mlp // 2)
 
 
 def _start_of(window: Pair) -> Pair:
@@ -100,7 +105,7 @@ def _plan(job: Job) -> list[Task]:
     surveying = job.task(
         survey, pass_need(cfg, windows, cfg.n_layers, 1, False, False), cost, windows
     )
-    need_of_trace = trace_need(cfg, [_start_of(windows[0])], N_NEURONS)
+    need_of_trace = trace_need(cfg, [_start_of(windows[0])], _n_neurons(cfg))
     return [
         surveying,
         Task(

@@ -142,6 +142,13 @@ class Study(Layout, ReadingSettings):
             return {"bos": None} | given
         return given
 
+    @model_validator(mode="before")
+    @classmethod
+    def _give_reasoning_alone_its_own_filler(cls, given: Any) -> Any:
+        if isinstance(given, dict) and given.get("analyses") in (["reasoning"], ("reasoning",)):
+            return given | {"filler": {"kind": "reasoning"}}
+        return given
+
     def names(self, part: str) -> bool:
         """Whether an analysis or a control was asked for by name, not by default or by "all"."""
         return part in self._given
