@@ -106,7 +106,8 @@ def test_a_plan_within_its_tolerance_stands_beside_its_controls():
     [
         # 0.049 nats is a rise of 5.02%.
         ({"plan": ("plan", 32, 3, 0.049, 3)}, "cache_cost", "no", "is over it"),
-        ({"plan": ("plan", 32, 3, 0.03, 2)}, "cache_recall", "no", "must keep 90%"),
+        ({"plan": ("plan", 32, 3, 0.03, 1)}, "cache_recall", "no", "must keep 90%"),
+        ({"plan": ("plan", 32, 3, 0.03, 2)}, "cache_recall", "undecided", "too few facts"),
         ({"plain": ("plain", 32, 0, 0.0, 0)}, "cache_recall", "undecided", "none of the facts"),
         ({"longer": (0.2, 3)}, "cache_longer", "no", "larger --window-tokens"),
         ({"longer": (0.01, 1)}, "cache_longer", "undecided", "1 of 3 facts"),

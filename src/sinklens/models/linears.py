@@ -63,20 +63,33 @@ class BlockPaths:
 
 
 _GATED = BlockPaths(
-    "model.layers",
-    *(f"self_attn.{name}_proj" for name in "qkvo"),
-    *(f"mlp.{name}_proj" for name in ("up", "down", "gate")),
+    layers="model.layers",
+    query="self_attn.q_proj",
+    key="self_attn.k_proj",
+    value="self_attn.v_proj",
+    output="self_attn.o_proj",
+    up="mlp.up_proj",
+    down="mlp.down_proj",
+    gate="mlp.gate_proj",
 )
 _PATHS = {
     "GPT2": BlockPaths(
-        "transformer.h", *["attn.c_attn"] * 3, "attn.c_proj", "mlp.c_fc", "mlp.c_proj"
+        layers="transformer.h",
+        query="attn.c_attn",
+        key="attn.c_attn",
+        value="attn.c_attn",
+        output="attn.c_proj",
+        up="mlp.c_fc",
+        down="mlp.c_proj",
     ),
     "GPTNeoX": BlockPaths(
-        "gpt_neox.layers",
-        *["attention.query_key_value"] * 3,
-        "attention.dense",
-        "mlp.dense_h_to_4h",
-        "mlp.dense_4h_to_h",
+        layers="gpt_neox.layers",
+        query="attention.query_key_value",
+        key="attention.query_key_value",
+        value="attention.query_key_value",
+        output="attention.dense",
+        up="mlp.dense_h_to_4h",
+        down="mlp.dense_4h_to_h",
     ),
 }
 

@@ -157,7 +157,7 @@ def _planned(model: Model, windows: Sequence[Pair], settings: Settings) -> xr.Da
         "plan_bytes": int(bytes_per_key * plan.n_entries(held)),
         "long_tokens": len(long_windows[0].plain_ids) if long_windows else 0,
     }
-    result = heads.dataset(attrs).merge(judged)
+    result = heads.dataset({}).merge(judged).assign_attrs(attrs)
     result["windowed"] = (("layer", "kv_head"), plan.windowed)
     return CACHE.describe(result)
 

@@ -25,8 +25,8 @@ def _with_its_filler_named(finding: Finding) -> Finding:
     """Say "reasoning" where that is the filler, or a gain from it would read as one from dots."""
     if finding.experiment.filler != REASONING:
         return finding
-    texts = {name: getattr(finding, name) for name in ("question", "measure", "note")}
-    reworded = {
-        name: re.sub(r"(?<!other )\bfiller\b", "reasoning", text) for name, text in texts.items()
-    }
-    return replace(finding, **reworded)
+    question, measure, note = (
+        re.sub(r"(?<!other )\bfiller\b", "reasoning", text)
+        for text in (finding.question, finding.measure, finding.note)
+    )
+    return replace(finding, question=question, measure=measure, note=note)

@@ -243,7 +243,7 @@ class Study(Layout, ReadingSettings):
 
     @property
     def uses_reasoning(self) -> bool:
-        return self.filler.kind == "reasoning" or "reasoning" in self.analyses
+        return self.filler.kind == "reasoning"
 
     def given_reasoning_of(self, prompts: list[Prompt]) -> "Study":
         """Return the study, cut down to `reasoning` if the model must first write some of it."""
