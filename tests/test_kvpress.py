@@ -45,7 +45,12 @@ def plan_of(places, n_windowed, n_keys):
     heads = ("layer", "kv_head")
     return xr.Dataset(
         {"place": (heads, places), "windowed": (heads, places < n_windowed)},
-        attrs={"analysis": "cache", "first_keys": FIRST, "recent_keys": n_keys},
+        attrs={
+            "analysis": "cache",
+            "first_keys": FIRST,
+            "recent_keys": n_keys,
+            "window_tokens": 192,
+        },
     )
 
 

@@ -117,7 +117,8 @@ def by_key(runs: Iterable[tuple[str, Sequence[Finding]]]) -> list[list[tuple[str
 def across(runs: Iterable[tuple[str, Sequence[Finding]]]) -> list[tuple[str, str]]:
     """Return the first few main questions, each with what these runs together say of it."""
     summary = []
-    for answers in by_key(runs):
+    # What only one run asked says nothing across runs, so it comes last.
+    for answers in sorted(by_key(runs), key=lambda answers: len(answers) == 1):
         found = [finding for _, finding in answers]
         if said := list(filter(None, [_verdicts_across(found), _estimates_across(found)])):
             summary.append((found[0].question, " ".join(said)))
