@@ -1,5 +1,7 @@
 """The stated limits on a job's size. Past one, the job is refused before anything is loaded."""
 
+from pydantic import ByteSize
+
 from sinklens.errors import SinklensError
 
 LIMITS = {
@@ -19,3 +21,8 @@ def check_limit(what: str, size: int) -> None:
             f"{what[0].upper() + what[1:] if ' ' in what else what} is {size:,}, past the limit of "
             f"{LIMITS[what]:,}. Lower it, or split the work over several runs."
         )
+
+
+def format_size(n_bytes: int) -> str:
+    """Write a number of bytes as, for example, "6.0 GB"."""
+    return ByteSize(n_bytes).human_readable(decimal=True, separator=" ")

@@ -9,9 +9,10 @@ import xarray as xr
 from safetensors.torch import load_file, save_file
 
 import sinklens as sl
+from sinklens.limits import format_size
 from sinklens.models.checkpoints.checkpoint import Checkpoint
 from sinklens.models.hooked.reading import read_module
-from sinklens.models.memory import Budget, Need, format_size
+from sinklens.models.memory import Budget, Need
 from tests.oracles import hooked_run
 from tests.tiny import save_tiny
 

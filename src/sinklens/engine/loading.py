@@ -8,11 +8,12 @@ import torch
 
 from sinklens.engine.verification import dissect_and_verify, verify_bridge
 from sinklens.errors import SinklensError, warn
+from sinklens.limits import format_size
 from sinklens.models.checkpoints.checkpoint import Checkpoint
 from sinklens.models.devices import full_precision
 from sinklens.models.hooked.families import family_of
 from sinklens.models.hooked.library import HAS_HOOKED_TRANSFORMER, is_hooked_transformer
-from sinklens.models.memory import Budget, Need, format_size, weight_bytes
+from sinklens.models.memory import Budget, Need, weight_bytes
 from sinklens.models.model import Model
 from sinklens.models.wrapped.model import TransformersModel, WrappedConfig, twin
 

@@ -16,6 +16,7 @@ import torch
 from pydantic import ByteSize, Field, TypeAdapter, ValidationError
 
 from sinklens.errors import SinklensError
+from sinklens.limits import format_size
 from sinklens.models.config import ModelConfig
 
 # What Python, torch and transformers take before any weight is read.
@@ -168,11 +169,6 @@ class Budget:
 def allot(device: str, budget: Budget) -> None:
     """Make this the default budget of the device in this process, whatever is free later."""
     _allotted[device] = budget
-
-
-def format_size(n_bytes: int) -> str:
-    """Write a number of bytes as, for example, "6.0 GB"."""
-    return ByteSize(n_bytes).human_readable(decimal=True, separator=" ")
 
 
 def weight_bytes(cfg: ModelConfig) -> int:

@@ -5,7 +5,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from sinklens.errors import SinklensError
-from sinklens.models.memory import format_size
+from sinklens.limits import format_size
 from sinklens.results.manifest import Chunk
 from sinklens.study.planning.plan import Plan
 from sinklens.study.ranks import Share

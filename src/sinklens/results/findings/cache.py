@@ -3,9 +3,9 @@
 from functools import partial
 
 import xarray as xr
-from pydantic import ByteSize
 from scipy.stats import binomtest
 
+from sinklens.limits import format_size
 from sinklens.results.experiment import experiment_of
 from sinklens.results.findings.finding import Control, Estimate, Finding, Unit
 from sinklens.results.lookup import Results
@@ -90,10 +90,6 @@ def _about(plan: xr.Dataset) -> partial[Finding]:
     )
 
 
-def _size(n_bytes: int) -> str:
-    return ByteSize(n_bytes).human_readable(decimal=True, separator=" ")
-
-
 def _nothing_to_save(plan: xr.Dataset) -> Finding:
     attrs = plan.attrs
     why = (
@@ -104,7 +100,7 @@ def _nothing_to_save(plan: xr.Dataset) -> Finding:
     if plan["windowed"].any():
         why = f"The window that it needs, {attrs['recent_keys']:,} tokens, holds all of these."
     note = (
-        f"Nothing can be saved within the tolerance, of {_size(attrs['whole_bytes'])} at "
+        f"Nothing can be saved within the tolerance, of {format_size(attrs['whole_bytes'])} at "
         f"{attrs['context_tokens']:,} tokens. {why}"
     )
     question = Question.CACHE.value
@@ -122,10 +118,8 @@ def _what_to_hold(plan: xr.Dataset, failing_length: int) -> Finding:
         held += f", and everything in {n_whole:,} of its {count(windowed.size, 'KV head')}"
     else:
         held += ", in every KV head"
-    note = (
-        f"That is {_size(attrs['plan_bytes'])} in place of {_size(attrs['whole_bytes'])}, for one "
-        "sequence in 16 bits."
-    )
+    planned, whole = format_size(attrs["plan_bytes"]), format_size(attrs["whole_bytes"])
+    note = f"That is {planned} in place of {whole}, for one sequence in 16 bits."
     longest = attrs["long_tokens"] if "long_loss" in plan else attrs["window_tokens"]
     if failing_length:
         note += f" But on other text it fails at {failing_length:,} tokens, as below."

@@ -166,7 +166,8 @@ class Quantize(Intervention):
         if rounds_modules and not backend_for(model).taps_linears:
             return "it has hooks, or a layout that sinklens does not know, so its own modules run"
         names = [module.name for module in linears_of(model)] if rounds_modules else []
-        for name in sorted(set(self.skip) - {*names, "lm_head", "embed_out"}):
+        if unknown := set(self.skip) - {*names, "lm_head", "embed_out"}:
+            name = min(unknown)
             closest = get_close_matches(name, names, n=1, cutoff=0)
             return f"it rounds no module named {name!r}" + "".join(
                 f"; the closest name is {close!r}" for close in closest
