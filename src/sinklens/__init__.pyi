@@ -1,5 +1,6 @@
 from .analyses.answers import measure_answers as measure_answers
 from .analyses.attention import measure_attention as measure_attention
+from .analyses.audit.analysis import audit_sinks as audit_sinks
 from .analyses.base.conditions import Condition as Condition
 from .analyses.base.conditions import combine as combine
 from .analyses.base.conditions import hide_keys as hide_keys

@@ -41,7 +41,7 @@ def find_sinks(
     is_sink = np.zeros((len(windows), len(windows[0].plain_ids)), bool)
     is_sink[:, : rates.shape[1]] = rates >= LEAST_SHARE
     with suppress(Undefined):
-        if (traced := first_token_neurons(model, windows[0], survey, seed)) is not None:
+        for traced in first_token_neurons(model, windows[0], survey, seed).values():
             neurons = ResultBuilder(NEURON_VARIABLES, rank=traced["rank"].values.tolist())
             neurons.put("sink_neuron_layer", traced["first_token_neuron_layer"].values)
             neurons.put("sink_neuron", traced["first_token_neuron"].values)
