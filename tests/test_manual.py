@@ -72,6 +72,8 @@ def desk(stand_in, tmp_path, monkeypatch, no_report):
     shutil.copy(DEFAULT_PROBLEMS.with_name("prose.txt"), "wikitext-2-test.txt")
     shutil.copy(DEFAULT_PROBLEMS.with_name("prose.txt"), "book.txt")
     Path("study.toml").write_text("model = 'any'\nanalyses = ['outputs']")
+    for step in (100, 200):
+        Path(f"trainer-output/checkpoint-{step}").mkdir(parents=True)
     for name in ("slashes", "dots"):
         shutil.copytree(DATA / "version-0.1" / "run", name)
 
@@ -101,7 +103,10 @@ def test_every_example_runs(cli, desk, page):
             script = f"SLURM_ARRAY_TASK_ID=0; printf '%s\\0' {line}"
             words = subprocess.check_output(["bash", "-c", script], text=True).split("\0")[1:-1]
             # These need a server, or are long.
-            if "behaviour.server" in line or page.name == "findings.md":
+            if (
+                re.search("behaviour.server|--revisions|--checkpoints", line)
+                or page.name == "findings.md"
+            ):
                 words.append("--dry-run")
             if "--labels" in words:
                 pd.read_csv("sheet.csv").assign(type="none").to_csv("sheet.csv", index=False)

@@ -30,16 +30,26 @@ def run(
     studies: flag.Studies = None,
     local: flag.Local = None,
     assignments: flag.Assignments = None,
+    checkpoints: flag.Checkpoints = None,
+    revisions: flag.Revisions = None,
     shard: flag.Shard = None,
     overwrite: flag.Overwrite = False,
     jobs: flag.Jobs = 1,
     dry_run: flag.DryRun = False,
 ) -> None:
     """Run, resume or grow a study, and write its report. Several get an index."""
-    from sinklens.cli.launching import launch
+    from sinklens.cli.launching import launch, launch_series
 
+    if checkpoints:
+        if "model" in settings or revisions:
+            fail("Error: --checkpoints stands in place of --model and --revisions. Give it alone.")
+        settings["model"] = str(checkpoints)
     chosen = _read_studies(settings, studies, local, assignments)
-    launch(chosen, out, shard, overwrite, jobs, dry_run)
+    if checkpoints or revisions is not None:
+        named = None if revisions is None else flag.names(revisions)
+        launch_series(chosen, named, out, shard, overwrite, jobs, dry_run)
+    else:
+        launch(chosen, out, shard, overwrite, jobs, dry_run)
 
 
 @app.command()

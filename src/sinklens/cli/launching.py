@@ -28,11 +28,54 @@ def launch(
     if len(studies) > 1 and (shard or share.is_rank):
         raise SinklensError("Shards and ranks share out one study of one model. Run each alone.")
     if dry_run:
-        _preview(studies, out, share, overwrite)
+        _preview(studies, out, share, overwrite, apart=len(studies) > 1)
     elif len(studies) == 1:
         _run_one(next(iter(studies.values())), out, share, overwrite)
     else:
         _run_several(studies, out, overwrite, jobs)
+
+
+def launch_series(
+    studies: Mapping[str, Study],
+    revisions: list[str] | None,
+    out: Path,
+    shard: str | None,
+    overwrite: bool,
+    jobs: int,
+    dry_run: bool,
+) -> None:
+    """Run one study at these revisions or, with None, at every checkpoint in its model's folder."""
+    from sinklens.study.series import run_series, steps_of_folder, steps_of_revisions
+
+    share = my_share(shard)
+    if len(studies) > 1 or shard or share.is_rank:
+        raise SinklensError("Steps are run for one study, with no shards or ranks. Try --jobs.")
+    if revisions == []:
+        raise SinklensError("Name the revisions, as in --revisions step1000,step2000.")
+    (study,) = studies.values()
+    steps = steps_of_revisions(study, revisions) if revisions else steps_of_folder(study)
+    # A fault that all steps share is told once, before torch is imported.
+    study.read_prompts()
+    if dry_run:
+        _preview({step.name: step.study for step in steps}, out, share, overwrite, apart=True)
+        return
+    from sinklens.report.compare import series_answers, write_comparison
+    from sinklens.results.comparison import open_runs
+    from sinklens.results.files import check_page_replaceable
+    from sinklens.results.runs import COMPARISON, REPORT
+
+    check_page_replaceable(out / COMPARISON, "comparison")
+    finished, failures = run_series(steps, out, overwrite, jobs)
+    if len(finished) > 1:
+        page = write_comparison(out / COMPARISON, finished)
+        for answer in series_answers(open_runs([finished])):
+            typer.echo(f"\n{answer}")
+        typer.echo(f"\nBy step: {page}")
+    elif finished:
+        (folder,) = finished.values()
+        say_headline(folder)
+        typer.echo(f"Report: {folder / REPORT}\nWith a second step, the same command draws curves.")
+    fail_if_partial(failures)
 
 
 def show_tokens(study: Study, indices: list[int], as_ids: bool) -> None:
@@ -66,7 +109,10 @@ def _plan(study: Study, share: Share, may_download: bool) -> "Plan":
         return make_plan(placed, prompts, may_download)
 
 
-def _preview(studies: Mapping[str, Study], out: Path, share: Share, overwrite: bool) -> None:
+def _preview(
+    studies: Mapping[str, Study], out: Path, share: Share, overwrite: bool, apart: bool
+) -> None:
+    """Say what would be done. Studies that lie `apart` each have a folder within `out`."""
     from sinklens.models.built import needs_training
 
     plans = {}
@@ -78,7 +124,7 @@ def _preview(studies: Mapping[str, Study], out: Path, share: Share, overwrite: b
     from sinklens.study.preview import describe, downloads
 
     for name, plan in plans.items():
-        folder = out / name if len(studies) > 1 else out
+        folder = out / name if apart else out
         typer.echo("\n".join(describe(plan, folder, share, overwrite)))
     typer.echo(downloads(list(plans.values())))
 

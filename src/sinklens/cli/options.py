@@ -212,6 +212,16 @@ Local = Annotated[
 Assignments = Annotated[
     list[str] | None, _option("Analyses", "Any other key of a study file.", "--set", "KEY=VALUE")
 ]
+Checkpoints = Annotated[
+    Path | None,
+    _option(
+        "Model", "In place of --model, a folder of checkpoint-N to run by step.", "--checkpoints"
+    ),
+]
+Revisions = Annotated[
+    str | None,
+    _option("Model", "Run by step, at revisions such as step1000,main=143000.", "--revisions"),
+]
 RunFolder = Annotated[Path, Argument(help="A run's folder.")]
 Out = Annotated[Path, _option("Output", "The folder for the results.", "--out")]
 Shard = Annotated[str | None, _option("Output", "Compute one share of the chunks: i/n.", "--shard")]

@@ -20,7 +20,8 @@ def tokenizer_of(model: Any) -> Any:
         )
     if getattr(model, "tokenizer", None) is None:
         raise SinklensError(
-            "This model has no tokenizer. Save one in its folder, or set model.tokenizer."
+            "This model has no tokenizer. Save one in its folder, or for checkpoints in the folder "
+            "above them, or set model.tokenizer."
         )
     return model.tokenizer
 

@@ -8,17 +8,29 @@ from pathlib import Path
 
 import xarray as xr
 
-from sinklens.report.blocks import Chart, Table
+from sinklens.errors import SinklensError
+from sinklens.report.blocks import Block, Chart, Table
 from sinklens.report.charts import INTERVALS, Line, layer_head_map, layer_lines
+from sinklens.report.curves import formation_blocks, measure_charts, surveys_of
 from sinklens.report.finding_tables import claims_table, compared_table
 from sinklens.report.headline import across, by_key
 from sinklens.report.privacy import shareable, shareable_result
 from sinklens.report.rendering import render
 from sinklens.report.sections import by_analysis, findings_in, side_by_side, written_topics
-from sinklens.results.comparison import Measure, StoredRun, differing_settings, measures, open_runs
+from sinklens.results.comparison import (
+    WEIGHTS_DIGEST,
+    ComparedRun,
+    LabelledRuns,
+    Measure,
+    Run,
+    differing_settings,
+    measures,
+    open_runs,
+)
 from sinklens.results.files import check_page_replaceable, write_atomically
 from sinklens.results.findings.claims import claims_of
 from sinklens.results.findings.finding import Estimate, Unit
+from sinklens.results.findings.formation import formation_findings
 from sinklens.results.runs import REPORT, index_above
 from sinklens.results.variables import Interval
 from sinklens.results.wording import count, is_clear, listed, p_cell
@@ -27,6 +39,7 @@ from sinklens.results.wording import count, is_clear, listed, p_cell
 _FEWEST_PROMPTS = 6
 _MOST_TOLD, _MOST_SETTINGS = 3, 5
 _MOST_PARTS_OF_LINK = 4
+_OF_A_STEP = ("model", "revision", "adapter", WEIGHTS_DIGEST, "control_position", "why_no_mean")
 # The units of a measure's mean and of a difference in it.
 _UNITS = {
     Interval.STUDENT: (Unit.NUMBER, Unit.CHANGE),
@@ -35,14 +48,21 @@ _UNITS = {
 }
 
 
-def write_comparison(path: str | os.PathLike[str], *folders: str | os.PathLike[str]) -> Path:
+def write_comparison(
+    path: str | os.PathLike[str], *folders: Run | LabelledRuns, by: str = "step"
+) -> Path:
     """Write one HTML file that sets runs side by side, and says which of their settings differ.
 
     Args:
         path: The file to write. It may replace an earlier comparison, and nothing else.
-        folders: Two or more folders that `sinklens run` wrote. The others are set against the
-            first, with paired differences on the prompts that they share.
+        folders: Two or more runs, or one mapping from labels to runs. A run is a folder that
+            `sinklens run` wrote, one result, or several in a list or by name. The others are set
+            against the first, with paired differences on the prompts that they share. With
+            numbers for labels, the measures are drawn as curves over them.
+        by: What those numbers count.
     """
+    if not isinstance(path, str | os.PathLike):
+        raise SinklensError('Give the file to write first: write_comparison("steps.html", runs).')
     check_page_replaceable(Path(path), "comparison")
     runs = open_runs(folders)
     base, measured = runs[0].name, list(measures(runs))
@@ -51,47 +71,81 @@ def write_comparison(path: str | os.PathLike[str], *folders: str | os.PathLike[s
         for measure in measured
         if any(values.fillna(0).any() for values in measure.values.values())
     ]
+    named = {run.name: by_analysis(list(run.results.values())) for run in runs}
+    found = [(name, findings_in(results)) for name, results in named.items()]
+    reports = {
+        run.name: link
+        for run in runs
+        if run.folder and (link := _link(Path(path), run.folder / REPORT))
+    }
+    tables = compared_table(chain.from_iterable(by_key(found)), reports)
+    if measured:
+        tables.append(_table(measured, base))
     settings = {
         key: [_setting(value) for value in shareable(values, key)]
         for key, values in differing_settings(runs).items()
     }
-    rows = [[key, *own] for key, own in settings.items()]
-    labelled = [(run.name, _by_own_name(run)) for run in runs]
-    named = {run.name: by_analysis(list(run.results.values())) for run in runs}
-    found = [(name, findings_in(results)) for name, results in named.items()]
-    reports = {run.name: link for run in runs if (link := _link(Path(path), run.folder / REPORT))}
-    first = [
-        *side_by_side(labelled),
-        *compared_table(chain.from_iterable(by_key(found)), reports),
-        *(block for topic in written_topics() for block in topic.compared(labelled)),
-    ]
-    if measured:
-        first.append(_table(measured, base))
-    if rows:
-        first.append(Table("Settings that differ", "", ["Setting", *named], rows))
-    sections = {
-        "Side by side": first,
-        "By layer": [chart for measure in drawn for chart in _by_layer(measure, base)],
-        "By head": [chart for measure in drawn for chart in _by_head(measure, base)],
-        "Verdicts": claims_table({name: claims_of(named[name].values()) for name in named}),
-    }
     links = {f"Report of {name}": link for name, link in reports.items()}
-    if (index := index_above(runs[0].folder)) and (link := _link(Path(path), index)):
+    if runs[0].number is None:
+        title = f"{listed(named)}, side by side"
+        intro = [*map(" ".join, across(found)), *_clearest(measured, base)]
+        intro.append(_intro(runs, list(settings)))
+        if rows := [[key, *own] for key, own in settings.items()]:
+            tables.append(Table("Settings that differ", "", ["Setting", *named], rows))
+        sections = _side_by_side(runs, drawn, tables)
+        sections["Verdicts"] = claims_table(
+            {name: claims_of(results.values()) for name, results in named.items()}
+        )
+    else:
+        numbers = [run.number or 0 for run in runs]
+        title = f"{len(runs)} runs, from {by} {min(numbers):,} to {max(numbers):,}"
+        intro = series_answers(runs, by) or _clearest(measured, base)
+        if others := [key for key in settings if key not in _OF_A_STEP]:
+            intro.append(f"Besides their weights, these runs differ in {listed(others)}.")
+        if rows := [list(row) for row in zip(named, *settings.values(), strict=True)]:
+            tables.append(Table("Settings that differ", "", [by.capitalize(), *settings], rows))
+        sections = _over_numbers(runs, drawn, by) | {"Each run": tables}
+        links = {f"{by.capitalize()} {name}": link for name, link in reports.items()}
+    index = index_above(runs[0].folder) if runs[0].folder else None
+    if index and (link := _link(Path(path), index)):
         links = {"All studies": link} | links
     page = render(
         "blocks_page.html",
-        title=f"{listed(named)}, side by side",
+        title=title,
         kind="comparison",
         links=links,
-        intro=[
-            *map(" ".join, across(found)),
-            *_clearest(measured, base),
-            _intro(runs, list(settings)),
-        ],
+        intro=intro,
         sections=[(heading, blocks) for heading, blocks in sections.items() if blocks],
     )
     write_atomically(Path(path), page)
     return Path(path)
+
+
+def series_answers(runs: Sequence[ComparedRun], by: str = "step") -> list[str]:
+    """Say when the sink forms, if two or more of these numbered runs are audits."""
+    surveys = surveys_of(runs)
+    return list(map(str, formation_findings(surveys, by))) if len(surveys) > 1 else []
+
+
+def _side_by_side(
+    runs: Sequence[ComparedRun], drawn: Sequence[Measure], tables: Sequence[Table]
+) -> dict[str, Sequence[Block]]:
+    labelled, base = [(run.name, _by_own_name(run)) for run in runs], runs[0].name
+    of_topics = [block for topic in written_topics() for block in topic.compared(labelled)]
+    return {
+        "Side by side": [*side_by_side(labelled), *of_topics, *tables],
+        "By layer": [chart for measure in drawn for chart in _by_layer(measure, base)],
+        "By head": [chart for measure in drawn for chart in _by_head(measure, base)],
+    }
+
+
+def _over_numbers(
+    runs: Sequence[ComparedRun], drawn: Sequence[Measure], by: str
+) -> dict[str, Sequence[Block]]:
+    """A line or a column for each run would not be read past a few, so each measure is a curve."""
+    surveys = surveys_of(runs)
+    charts = [chart for measure in drawn for chart in measure_charts(measure, runs, by)]
+    return {"Curves": [*(formation_blocks(surveys, by) if len(surveys) > 1 else ()), *charts]}
 
 
 def _link(page: Path, target: Path) -> str | None:
@@ -104,7 +158,7 @@ def _link(page: Path, target: Path) -> str | None:
     return None if is_through_root or len(link.parts) > _MOST_PARTS_OF_LINK else link.as_posix()
 
 
-def _by_own_name(run: StoredRun) -> dict[str, xr.Dataset]:
+def _by_own_name(run: ComparedRun) -> dict[str, xr.Dataset]:
     return {result.attrs["analysis"]: shareable_result(result) for result in run.results.values()}
 
 
@@ -112,7 +166,7 @@ def _setting(value: object) -> str:
     return "not set" if value is None else json.dumps(value, ensure_ascii=False, default=str)
 
 
-def _intro(runs: Sequence[StoredRun], differing: list[str]) -> str:
+def _intro(runs: Sequence[ComparedRun], differing: list[str]) -> str:
     if differing[_MOST_SETTINGS + 1 :]:
         differing = [
             *differing[:_MOST_SETTINGS],
@@ -120,7 +174,7 @@ def _intro(runs: Sequence[StoredRun], differing: list[str]) -> str:
         ]
     said = [f"These runs differ in {listed(differing)}." if differing else "No setting differs."]
     for run in runs[1:]:
-        n_shared = len(set(run.prompts) & set(runs[0].prompts))
+        n_shared = len(run.prompts & runs[0].prompts)
         shared = f"share {count(n_shared, 'prompt')}" if n_shared else "have no prompts in common"
         said.append(f"{run.name} and {runs[0].name} {shared}.")
     return " ".join(said)
@@ -162,10 +216,6 @@ def _clearest(measured: Sequence[Measure], base: str) -> list[str]:
     ]
 
 
-def _title(measure: Measure) -> str:
-    return measure.title[:1].upper() + measure.title[1:]
-
-
 def _table(measured: Sequence[Measure], base: str) -> Table:
     rows = []
     for measure in measured:
@@ -173,7 +223,7 @@ def _table(measured: Sequence[Measure], base: str) -> Table:
         unit, unit_of_change = _UNITS[measure.interval]
         for name in measure.values:
             mean = Estimate.of(measure.estimate(name)).as_cell(unit)
-            row: list[object] = [_title(measure), name, mean, "-", "-", "-", unit_of_change.label]
+            row: list[object] = [measure.heading, name, mean, "-", "-", "-", unit_of_change.label]
             if name in paired:
                 row[3:6] = (
                     Estimate.of(paired[name]).as_cell(unit_of_change),
@@ -218,7 +268,7 @@ def _nonzero(measure: Measure, base: str, *keep: str) -> dict[str, xr.Dataset]:
 
 def _by_layer(measure: Measure, base: str) -> Iterator[Chart]:
     names = [name for name, values in measure.values.items() if "layer" in values.dims]
-    title = _title(measure)
+    title = measure.heading
     if lines := [Line(name, measure.estimate(name, ["layer"])) for name in names]:
         caption = (
             f"Heads are averaged. {INTERVALS}"
@@ -235,4 +285,4 @@ def _by_head(measure: Measure, base: str) -> Iterator[Chart]:
     for label, paired in _nonzero(measure, base, "layer", "head").items():
         # This page has no pages of heads for a cell to lead to.
         figure = layer_head_map(paired["mean"], "Difference", signed=True, name="difference")
-        yield Chart(f"{_title(measure)}: {label}", "Means, paired by prompt.", figure, True)
+        yield Chart(f"{measure.heading}: {label}", "Means, paired by prompt.", figure, True)

@@ -24,7 +24,7 @@ from sinklens.report.sections import by_analysis, findings_in, opening, topics_f
 from sinklens.report.settings import short_name
 from sinklens.results.files import check_replaceable, write_atomically
 from sinklens.results.findings.claims import claims_of
-from sinklens.results.lookup import Results
+from sinklens.results.lookup import Given, Results, unpacked
 
 FORMATS = ("pdf", "svg", "png")
 # One column and both columns of a two-column paper. At this density, labels come out at 7 points.
@@ -40,7 +40,7 @@ _HASHES, _CAPTIONS = ".sinklens-figures", "captions.txt"
 
 def write_figures(
     folder: str | os.PathLike[str],
-    *results: xr.Dataset | go.Figure | Mapping[str, go.Figure],
+    *results: Given | go.Figure | Mapping[str, go.Figure],
     format: str = "pdf",
     width: float | None = None,
     heads: Heads | None = None,
@@ -67,7 +67,7 @@ def write_figures(
     if width is not None and not _LEAST_INCHES <= width <= _MOST_INCHES:
         raise SinklensError(f"Give the width in inches, from {_LEAST_INCHES} to {_MOST_INCHES}.")
     own = [chart for given in results for chart in _own_charts(given)]
-    measured = [given for given in results if not _own_charts(given)]
+    measured = unpacked(given for given in results if not _own_charts(given))
     blocks: list[Chart | Table] = [*own]
     if measured or not own:
         blocks += _report_blocks(

@@ -7,6 +7,7 @@ import xarray as xr
 
 from sinklens.errors import SinklensError
 from sinklens.report.blocks import Heads
+from sinklens.results.wording import ranges
 
 HEADS_PER_FIGURE = 4
 NUMBERING = "Heads count from 0 here, and from 1 in the paper (Shi et al. 2025)."
@@ -36,7 +37,7 @@ def choose_heads(result: xr.Dataset, variable: str, heads: Heads | None) -> list
         if layer not in layers or head not in measured:
             raise SinklensError(
                 f"Layer {layer}, head {head} was not measured: the {result.attrs['analysis']} "
-                f"result has layers {list_numbers(layers)} and heads {list_numbers(measured)}, "
+                f"result has layers {ranges(layers)} and heads {ranges(measured)}, "
                 "counted from 0. Choose among these, or measure that layer."
             )
     return named
@@ -54,12 +55,6 @@ def head_title(layer: int, head: int, named: bool = False) -> str:
     """Return a head's title. A `named` one is usually the paper's, which counts from 1."""
     title = f"Layer {layer}, head {head}"
     return f"{title} (paper's head {head + 1})" if named else title
-
-
-def list_numbers(numbers: list[int]) -> str:
-    if len(numbers) > 2 and numbers == list(range(numbers[0], numbers[-1] + 1)):
-        return f"{numbers[0]} to {numbers[-1]}"
-    return ", ".join(map(str, numbers))
 
 
 def has_examples(result: xr.Dataset, variable: str) -> bool:

@@ -6,7 +6,6 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import xarray as xr
 from markupsafe import Markup
 
 from sinklens.errors import SinklensError, SinklensWarning
@@ -25,7 +24,7 @@ from sinklens.results.experiment import experiment_of
 from sinklens.results.files import check_page_replaceable, write_atomically
 from sinklens.results.findings.claims import claims_of
 from sinklens.results.findings.finding import Finding, by_experiment
-from sinklens.results.lookup import Results
+from sinklens.results.lookup import Given, Results, unpacked
 from sinklens.results.notes import notes_of
 from sinklens.results.variables import Question
 
@@ -38,7 +37,7 @@ _DETAILS = Markup("<!-- heads and prompts -->")
 
 def write_report(
     path: str | os.PathLike[str],
-    *results: xr.Dataset,
+    *results: Given,
     title: str | None = None,
     heads: Heads | None = None,
     skip_first_token: bool = False,
@@ -72,7 +71,8 @@ def write_report(
     if not isinstance(path, str | os.PathLike):
         raise SinklensError('Give the file to write first: write_report("report.html", attention).')
     check_page_replaceable(Path(path), "report")
-    named = by_analysis(results)
+    datasets = unpacked(results)
+    named = by_analysis(datasets)
     if warning := mismatch(named):
         warnings.warn(warning, SinklensWarning, stacklevel=2)
     shown_settings = shareable(settings or {})
@@ -90,12 +90,12 @@ def write_report(
     failures, undefined = shareable_reasons(failures or {}), shareable_reasons(undefined or {})
     frame = render(
         "report.html",
-        title=title or f"{subject} in {heading_name(results[0].attrs['model'])}",
+        title=title or f"{subject} in {heading_name(datasets[0].attrs['model'])}",
         kind="report",
         warning=warning,
         failures=failures,
         undefined=undefined,
-        notes=list(dict.fromkeys(shareable([*notes, *notes_of(results)]))),
+        notes=list(dict.fromkeys(shareable([*notes, *notes_of(datasets)]))),
         overview=overview(named, findings, claims, {**failures, **undefined}),
         opening=opening(named, options),
         claims=claims,
@@ -104,7 +104,7 @@ def write_report(
         by_experiment=by_experiment,
         caveats=caveats(named),
         questions=questions,
-        model=short_name(results[0].attrs["model"]),
+        model=short_name(datasets[0].attrs["model"]),
         links=links or {},
         settings=settings_rows(named, shown_settings),
         has_filler=has_filler,

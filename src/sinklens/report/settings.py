@@ -6,11 +6,11 @@ from pathlib import Path, PureWindowsPath
 
 import xarray as xr
 
-from sinklens.report.heads import list_numbers
 from sinklens.results.built import PREFIX
 from sinklens.results.experiment import Experiment, experiment_of
 from sinklens.results.lookup import Results, is_result_of
-from sinklens.results.wording import condition_label
+from sinklens.results.provenance import PROMPT_DIGESTS
+from sinklens.results.wording import condition_label, ranges
 
 _LABELS = {
     "n_layers": "Layers",
@@ -30,6 +30,7 @@ _NEVER_LISTED = (
     "main_filler",
     "main_place",
     "interventions",
+    PROMPT_DIGESTS,
 )
 _OF_GENERATION = ("max_new_tokens", "n_samples", "temperature", "top_p", "seed")
 _HUB_ID = re.compile(r"\w[\w.-]*(/[\w.-]+)?")
@@ -105,7 +106,7 @@ def provenance_rows(
     if "prompt" in result.dims:
         rows["Prompts"] = f"{result.sizes['prompt']:,}"
     if "layer" in result.dims:
-        rows["Layers measured"] = list_numbers(result["layer"].values.tolist())
+        rows["Layers measured"] = ranges(result["layer"].values.tolist())
     if controls := controls_of(result):
         rows["Controls"] = _text([condition_label(name) for name in controls])
     if has_generations:

@@ -2,44 +2,81 @@
 
 import json
 import os
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
+from functools import cached_property
+from math import isfinite
+from numbers import Real
+from pathlib import Path, PurePath
 from typing import Any
 
 import pandas as pd
 import xarray as xr
 
 from sinklens.errors import SinklensError
-from sinklens.results.lookup import is_users
+from sinklens.results.lookup import Given, Results, is_users, unpacked
 from sinklens.results.no_filler import without_filler
 from sinklens.results.noise import one_letter_warning
 from sinklens.results.paired import paired_summary
-from sinklens.results.runs import load_run, read_manifest, read_run_prompts
+from sinklens.results.provenance import PROMPT_DIGESTS, prompt_digests
+from sinklens.results.runs import load_run, read_manifest
 from sinklens.results.statistics import pooled
+from sinklens.results.steps import is_checkpoint, step_of
+from sinklens.results.upgrade import as_current
 from sinklens.results.variables import Interval, interval_of
 
 _ROUNDING = 1e-6
+WEIGHTS_DIGEST = "digest of the weights"
 _NOT_COMPARED = {"title", "heads", "skip_first_token", "layer_ranges", "max_memory"}
+_NO_SETTINGS = {"analysis", "question", "topic", "interventions", PROMPT_DIGESTS}
+
+
+Run = str | os.PathLike[str] | Given | Sequence[xr.Dataset]
+"""A run's folder, or its results."""
+LabelledRuns = Mapping[Any, Run]
 
 
 @dataclass(frozen=True)
-class StoredRun:
-    name: str
-    folder: Path
-    results: Mapping[str, xr.Dataset]
+class ComparedRun:
+    """One of the runs of a comparison.
+
+    Attributes:
+        label: What the user calls it, or else the part of its path that tells it apart.
+        results: By name.
+        settings: Flat, with dotted keys.
+        number: Its place on a curve, such as its step of training, if every run has one.
+        folder: Where it is stored, if it is.
+    """
+
+    label: Any
+    results: Results
     settings: Mapping[str, Any]
-    prompts: Sequence[str]
-    """Each prompt as text, with a count that tells copies apart."""
+    number: float | None = None
+    folder: Path | None = None
+
+    @property
+    def name(self) -> str:
+        return str(self.label)
+
+    @cached_property
+    def prompts(self) -> set[str]:
+        """What stands for each of the run's prompts, and is equal for the same prompt."""
+        per_prompt = [result for result in self.results.values() if "prompt" in result.dims]
+        of_run = [result for result in per_prompt if "own_prompts" not in result.attrs]
+        return {key for result in of_run or per_prompt for key in _prompt_keys(result, self.name)}
 
 
 @dataclass(frozen=True)
 class Measure:
     title: str
     values: Mapping[str, xr.DataArray]
-    """By the run's name, over `prompt` (labelled by its text) and any `layer` and `head`."""
+    """By the run's name, over `prompt` (labelled by its digest) and any `layer` and `head`."""
     interval: Interval
+
+    @property
+    def heading(self) -> str:
+        return self.title[:1].upper() + self.title[1:]
 
     def estimate(self, name: str, keep: Sequence[str] = ()) -> xr.Dataset:
         """One run's mean and interval, over all dimensions but those to `keep`."""
@@ -64,28 +101,109 @@ class Measure:
         return paired_summary(_averaged(changes, keep), self.interval is Interval.WILSON)
 
 
-def open_runs(folders: Sequence[str | os.PathLike[str]]) -> list[StoredRun]:
-    paths = [Path(each).resolve() for each in folders]
-    if len(paths) < 2 or len(set(paths)) < len(paths):
-        raise SinklensError("Give two run folders or more to compare, each once.")
-    # As much of each path as it takes to tell them apart.
-    depth = next(n for n in range(1, 99) if len({each.parts[-n:] for each in paths}) == len(paths))
+def open_runs(given: Sequence[Run | LabelledRuns]) -> list[ComparedRun]:
+    """Read the runs of a comparison: several of them, or one mapping from labels to them."""
+    labelled = _labelled(given)
+    folders = {
+        label: Path(run).expanduser().resolve()
+        for label, run in labelled.items()
+        if isinstance(run, str | os.PathLike)
+    }
+    numbers = _numbers(list(labelled), folders)
+    runs = []
+    for label, run in labelled.items():
+        folder = folders.get(label)
+        results = _by_name(label, load_run(folder) if folder else run)
+        # Study files and results name their settings differently, so all runs take one kind.
+        if folder and len(folders) == len(labelled):
+            settings = _settings_of_study(read_manifest(folder))
+        else:
+            settings = _settings_of_results(results)
+        runs.append(ComparedRun(label, results, settings, numbers.get(label), folder))
+    return runs
+
+
+def _labelled(given: Sequence[Any]) -> LabelledRuns:
+    if len(given) == 1 and isinstance(given[0], Mapping) and not isinstance(given[0], xr.Dataset):
+        labelled = given[0]
+        if labelled and all(_is_named(run, label) for label, run in labelled.items()):
+            raise SinklensError(
+                "These are the results of one run. Give a label for each of two runs or more, as "
+                "in {1000: early, 2000: late}."
+            )
+    elif all(isinstance(run, str | os.PathLike) for run in given):
+        labelled = _by_telling_parts([Path(run).expanduser().resolve() for run in given])
+    else:
+        labelled = {f"run {number}": run for number, run in enumerate(given, 1)}
+    if len(labelled) < 2:
+        raise SinklensError("Give two run folders or more to compare, or their results, each once.")
+    if len(set(map(str, labelled))) < len(labelled):
+        raise SinklensError(f"Two of the labels {list(labelled)} read the same. Change one.")
+    return labelled
+
+
+def _is_named(run: object, label: object) -> bool:
+    return isinstance(run, xr.Dataset) and run.attrs.get("analysis") == label
+
+
+def _by_telling_parts(paths: Sequence[Path]) -> dict[str, Path]:
+    """Label each folder with as much of its path as it takes to tell them apart."""
+    if len(set(paths)) < len(paths):
+        return {}
+    depth = next(n for n in range(1, 99) if len({path.parts[-n:] for path in paths}) == len(paths))
     # Folders that they have in common are left out, so that no name is a whole path.
     telling = [n for n in range(depth, 1, -1) if len({path.parts[-n:][0] for path in paths}) > 1]
-    runs = []
-    for path in paths:
-        label = "/".join([*(path.parts[-n] for n in telling if n < len(path.parts)), path.name])
-        results = {name: without_filler(result) for name, result in load_run(path).items()}
-        manifest = read_manifest(path)
-        # A problem is the same with its reasoning as without.
-        records = [record | {"reasoning": None} for record in read_run_prompts(path)]
-        texts = pd.Series([json.dumps(record, sort_keys=True) for record in records])
-        prompts = (texts + texts.groupby(texts).cumcount().astype(str)).tolist()
-        settings = manifest["settings"] | {key: manifest[key] for key in ("revision", "dtype")}
-        settings |= {"versions": manifest["versions"], "weights": _weights(manifest)}
-        flat = pd.json_normalize({k: v for k, v in settings.items() if k not in _NOT_COMPARED})
-        runs.append(StoredRun(label, path, results, flat.iloc[0].to_dict(), prompts))
-    return runs
+    return {
+        "/".join([*(path.parts[-n] for n in telling if n < len(path.parts)), path.name]): path
+        for path in paths
+    }
+
+
+def _numbers(labels: Sequence[Any], folders: Mapping[Any, Path]) -> dict[Any, float]:
+    """Return each label's number, if all are numbers or name one training's checkpoints."""
+    if all(isinstance(label, Real) and not isinstance(label, bool) for label in labels):
+        if not all(map(isfinite, labels)):
+            raise SinklensError(f"A curve cannot be drawn over {labels}. Give finite numbers.")
+        return {label: int(label) if label == int(label) else float(label) for label in labels}
+    steps = {label: step_of(label) for label, path in folders.items() if label == path.name}
+    numbers: dict[Any, float] = {label: step for label, step in steps.items() if step is not None}
+    is_one_series = len({path.parent for path in folders.values()}) == 1
+    return numbers if is_one_series and len(set(numbers.values())) == len(labels) else {}
+
+
+def _by_name(label: object, run: Any) -> Results:
+    """Return a run's results under the names that it gives them, or else their analyses'."""
+    is_named = isinstance(run, Mapping) and not isinstance(run, xr.Dataset)
+    names = {id(result): str(name) for name, result in run.items()} if is_named else {}
+    results: dict[str, xr.Dataset] = {}
+    for result in unpacked([run]):
+        if not isinstance(result, xr.Dataset) or "analysis" not in result.attrs:
+            raise SinklensError(
+                f"{label} is a {type(result).__name__}, and no run. Give a run's folder, or what "
+                "an analysis such as audit_sinks returned."
+            )
+        name = names.get(id(result), result.attrs["analysis"])
+        if name in results:
+            raise SinklensError(f"{label} has two {name} results. Give each a label of its own.")
+        results[name] = without_filler(as_current(result))
+    if not results:
+        raise SinklensError(f"{label} has no results. Leave it out.")
+    return results
+
+
+def _settings_of_study(manifest: Mapping[str, Any]) -> dict[str, Any]:
+    settings = manifest["settings"] | {key: manifest[key] for key in ("revision", "dtype")}
+    settings |= {"versions": manifest["versions"], WEIGHTS_DIGEST: _weights(manifest)}
+    compared = {key: value for key, value in settings.items() if key not in _NOT_COMPARED}
+    return pd.json_normalize(compared).iloc[0].to_dict()
+
+
+def _settings_of_results(results: Results) -> dict[str, Any]:
+    """Return the attributes that tell how the results were made. The first to have one gives it."""
+    settings: dict[str, Any] = {}
+    for result in results.values():
+        settings |= {key: value for key, value in result.attrs.items() if key not in settings}
+    return {key: value for key, value in settings.items() if key not in _NO_SETTINGS}
 
 
 def _weights(manifest: Mapping[str, Any]) -> str:
@@ -94,7 +212,7 @@ def _weights(manifest: Mapping[str, Any]) -> str:
     return (weights if isinstance(weights, str) else [*weights.values()][:2][-1])[:12]
 
 
-def differing_settings(runs: Sequence[StoredRun]) -> dict[str, list[Any]]:
+def differing_settings(runs: Sequence[ComparedRun]) -> dict[str, list[Any]]:
     """Each setting on which the runs differ, with every run's value."""
     keys = dict.fromkeys(key for run in runs for key in run.settings)
     by_key = {key: [run.settings.get(key) for run in runs] for key in keys}
@@ -105,10 +223,10 @@ def differing_settings(runs: Sequence[StoredRun]) -> dict[str, list[Any]]:
     }
 
 
-def measures(runs: Sequence[StoredRun]) -> Iterator[Measure]:
+def measures(runs: Sequence[ComparedRun]) -> Iterator[Measure]:
     """Yield each measure that a variable's `compared` attribute asks for, in one run or more."""
     # A user's analysis in one run may have the name of a built-in one in another.
-    holders: dict[tuple[bool, str, str, str], list[StoredRun]] = defaultdict(list)
+    holders: dict[tuple[bool, str, str, str], list[ComparedRun]] = defaultdict(list)
     for run in runs:
         for name, result in run.results.items():
             for variable, values in result.data_vars.items():
@@ -135,24 +253,37 @@ def measures(runs: Sequence[StoredRun]) -> Iterator[Measure]:
         yield Measure(what + ending, by_run, interval)
 
 
-def _values(run: StoredRun, name: str, variable: str, which: str) -> xr.DataArray:
+def _values(run: ComparedRun, name: str, variable: str, which: str) -> xr.DataArray:
     result = run.results[name]
     values = result[variable].astype(float)
     if "condition" in values.dims:
         if which == "change":
             values = values - values.sel(condition="plain", drop=True)
         values = values.sel(condition="plain" if which == "plain" else "filled", drop=True)
-    if "own_prompts" in result.attrs:
-        # The run stores no text for these, but embedded sets of one name are the same in every run.
-        labels = [f"{result.attrs['prompt_set']} {at}" for at in values["prompt"].values]
-    else:
-        labels = [run.prompts[at] for at in values["prompt"].values]
     # Two runs have the same heads if they share their weights, a model's name or an adapter's base.
     base = str(result.attrs.get("adapter", "")).partition(", merged into ")[2]
-    names = {result.attrs["model"], base, run.settings["weights"]} - {""}
+    names = {result.attrs["model"], base, run.settings.get(WEIGHTS_DIGEST)} - {"", None}
+    if is_checkpoint((model := PurePath(result.attrs["model"])).name):
+        names.add(f"the checkpoints of {model.parent}")
     lineage = {(name, result.attrs["n_layers"], result.attrs["n_heads"]) for name in names}
     attrs = {"lineage": lineage, "warning": one_letter_warning(result)}
-    return _without_rounding(values).assign_coords(prompt=labels).assign_attrs(attrs)
+    keys = _prompt_keys(result, run.name)
+    return _without_rounding(values).assign_coords(prompt=keys).assign_attrs(attrs)
+
+
+def _prompt_keys(result: xr.Dataset, run_name: str) -> list[str]:
+    """Return each prompt's digest, with a count that tells copies apart."""
+    digests, seen, keys = prompt_digests(result), Counter[str](), []
+    # Embedded prompts of one name are the same in every run, but windows depend on the tokenizer.
+    is_embedded = "own_prompts" in result.attrs and "window_tokens" not in result.attrs
+    for label in result["prompt"].values.tolist():
+        if is_embedded:
+            key = f"{result.attrs['prompt_set']} {label}"
+        else:
+            key = digests.get(label, f"{run_name} {label}")
+        keys.append(f"{key} {seen[key]}")
+        seen[key] += 1
+    return keys
 
 
 def _without_rounding(values: xr.DataArray) -> xr.DataArray:
@@ -163,21 +294,23 @@ def _averaged(values: xr.DataArray, keep: Sequence[str] = ()) -> xr.DataArray:
     return values.mean([dim for dim in values.dims if dim not in ("prompt", *keep)])
 
 
-def compare_runs(*folders: str | os.PathLike[str]) -> pd.DataFrame:
+def compare_runs(*folders: Run | LabelledRuns) -> pd.DataFrame:
     """A row per measure and run: its mean, and its paired difference from the first run.
 
     Prompts are paired by their text. The differences are NaN where two runs have none in common.
 
     Args:
-        folders: Two or more folders that `sinklens run` wrote.
+        folders: Two or more runs, or one mapping from labels to runs. A run is a folder that
+            `sinklens run` wrote, one result, or several in a list or by name.
     """
     runs, rows = open_runs(folders), []
+    labels = {run.name: run.label for run in runs}
     for measure in measures(runs):
         for name in measure.values:
-            row = {key: each.item() for key, each in measure.estimate(name).items()}
+            row = {key: value.item() for key, value in measure.estimate(name).items()}
             if (paired := measure.difference(name, runs[0].name)) is not None:
-                row |= {f"difference_{key}": each.item() for key, each in paired.items()}
-            rows.append({"measure": measure.title, "run": name, **row})
+                row |= {f"difference_{key}": value.item() for key, value in paired.items()}
+            rows.append({"measure": measure.title, "run": labels[name], **row})
     statistics = ["mean", "ci_low", "ci_high", "n_prompts"]
     differences = [f"difference_{name}" for name in (*statistics, "p_value")]
     return pd.DataFrame(rows, columns=["measure", "run", *statistics, *differences])

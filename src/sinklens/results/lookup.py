@@ -1,7 +1,7 @@
 """Telling results apart. A name is not enough: a user's analysis may have a built-in one's."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, ValuesView
 from typing import Any
 
 import xarray as xr
@@ -10,6 +10,23 @@ from sinklens.results.variables import Question
 
 Results = Mapping[str, xr.Dataset]
 """Each analysis's name and its Dataset. Further ones are numbered, as in "name 2"."""
+Given = xr.Dataset | Results
+"""One result, or all of a run's as `load_run` gives them."""
+
+
+def unpacked(given: Iterable[Any]) -> list[Any]:
+    """Return these arguments, with a run's results in place of any mapping or list of them."""
+    found: list[Any] = []
+    for argument in given:
+        is_mapping = isinstance(argument, Mapping) and not isinstance(argument, xr.Dataset)
+        within = list(argument.values()) if is_mapping else argument
+        if isinstance(within, list | tuple | ValuesView) and all(
+            isinstance(result, xr.Dataset) for result in within
+        ):
+            found += within
+        else:
+            found.append(argument)
+    return found
 
 
 def is_users(result: xr.Dataset) -> bool:

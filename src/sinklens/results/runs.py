@@ -3,6 +3,7 @@
 import json
 import os
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,7 @@ from sinklens.errors import SinklensError, warn
 from sinklens.results.experiment import with_experiments
 from sinklens.results.files import is_page
 from sinklens.results.manifest import Manifest
+from sinklens.results.provenance import PROMPT_DIGESTS, digests_text, prompt_digests
 from sinklens.results.storage import from_bytes
 from sinklens.results.upgrade import up_to_date, up_to_date_manifest
 
@@ -48,7 +50,21 @@ def load_run(folder: str | os.PathLike[str]) -> dict[str, xr.Dataset]:
             warn(f"The run in {folder} has only its earlier {name}, as growing failed: {reason}")
         else:
             warn(f"The run in {folder} lacks {name}, which failed: {reason}")
-    return read_results(folder, manifest)
+    return _with_digests(read_results(folder, manifest), folder)
+
+
+def _with_digests(results: dict[str, xr.Dataset], folder: Path) -> dict[str, xr.Dataset]:
+    """Let the run's prompt file speak for any prompts whose digests a result does not hold."""
+    for result in results.values():
+        if "prompt" not in result.dims or "own_prompts" in result.attrs:
+            continue
+        labels = result["prompt"].values.tolist()
+        if not prompt_digests(result).keys() >= set(labels):
+            # Without that file the numbers are still whole, and only go unpaired.
+            with suppress(SinklensError, IndexError):
+                records = read_run_prompts(folder)
+                result.attrs[PROMPT_DIGESTS] = digests_text((at, records[at]) for at in labels)
+    return results
 
 
 def read_results(folder: Path, manifest: Manifest) -> dict[str, xr.Dataset]:

@@ -66,6 +66,10 @@ def has_sink(survey: xr.Dataset) -> bool:
     return max(sink_shares(survey).values()) >= LEAST_SHARE
 
 
+def has_massive(survey: xr.Dataset) -> bool:
+    return bool(survey["n_massive"].sel(layer=peaks_by_layer(survey)["layer"]).any())
+
+
 def main_sink_shares(survey: xr.Dataset) -> xr.DataArray:
     """Return, for each window, the share of heads that rest on the main sink."""
     if main_sink(survey) == LEARNED:

@@ -8,6 +8,7 @@ import numpy as np
 import xarray as xr
 
 from sinklens.errors import SinklensError
+from sinklens.results.provenance import PROMPT_DIGESTS
 from sinklens.results.upgrade import up_to_date
 
 _COMPRESS_FROM = 4096
@@ -56,6 +57,8 @@ def join_prompts(parts: Sequence[xr.Dataset]) -> xr.Dataset:
         is_partly_known = key == "dtype" and any("unknown" in value for value in values)
         if key == "device" or is_partly_known or (key.endswith("_version") and key not in _FIXED):
             attrs[key] = "; ".join(sorted({one for each in values for one in each.split("; ")}))
+        elif key == PROMPT_DIGESTS:
+            attrs[key] = " ".join(dict.fromkeys(" ".join(values).split()))
         elif key in _FIXED and len(distinct := list(dict.fromkeys(values))) > 1:
             raise SinklensError(
                 f"These results differ in their {key}: {distinct[0]!r} and {distinct[1]!r}. "

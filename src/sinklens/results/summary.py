@@ -4,6 +4,7 @@ import pandas as pd
 import xarray as xr
 
 from sinklens.errors import SinklensError
+from sinklens.results.lookup import Given, unpacked
 from sinklens.results.statistics import N_RESAMPLES, pooled
 from sinklens.results.upgrade import as_current
 
@@ -12,7 +13,7 @@ _STATISTICS = ["mean", "ci_low", "ci_high", "n_prompts"]
 
 
 def summarize(
-    *results: xr.Dataset, confidence: float = 0.95, n_resamples: int = N_RESAMPLES, seed: int = 0
+    *results: Given, confidence: float = 0.95, n_resamples: int = N_RESAMPLES, seed: int = 0
 ) -> pd.DataFrame:
     """The mean over prompts of every variable and head, with Student's t interval.
 
@@ -25,7 +26,7 @@ def summarize(
     types under `label`. No interval is drawn at random, so `n_resamples` and `seed` have no effect.
     """
     frames = []
-    for result in map(_checked, results):
+    for result in map(_checked, unpacked(results)):
         for name in map(str, result.data_vars):
             if _is_averaged(result[name]):
                 summary = pooled(result, name, confidence)

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterable, Sequence
+from itertools import groupby
 from math import nan
 
 import numpy as np
@@ -101,6 +102,15 @@ def count(n: int, noun: str) -> str:
 def listed(items: Iterable[str]) -> str:
     *first, last = items
     return f"{', '.join(first)} and {last}" if first else last
+
+
+def ranges(numbers: Sequence[int]) -> str:
+    """Write rising whole numbers in short, such as "0, 1, 4 to 9"."""
+    parts = []
+    for _, grouped in groupby(enumerate(numbers), lambda entry: entry[1] - entry[0]):
+        adjacent = [str(value) for _, value in grouped]
+        parts += [f"{adjacent[0]} to {adjacent[-1]}"] if len(adjacent) > 2 else adjacent
+    return ", ".join(parts)
 
 
 def with_share(n: int, total: int) -> str:

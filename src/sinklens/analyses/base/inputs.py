@@ -21,7 +21,7 @@ from sinklens.models.model import (
 from sinklens.prompts.pairs import Pair, check_fits, check_tokenizer
 from sinklens.prompts.tokens import storable
 from sinklens.prompts.windows import are_windows
-from sinklens.results.provenance import library_versions
+from sinklens.results.provenance import PROMPT_DIGESTS, digests_text, library_versions
 
 Attributes = dict[str, str | int | float]
 Layers = Iterable[int] | int | None
@@ -125,4 +125,7 @@ def provenance(model: Model, pairs: Sequence[Pair] = ()) -> Attributes:
         attrs[key] = values[0] if len(values) == 1 else "; ".join(map(str, values))
         if isinstance(text := attrs[key], str):
             attrs[key] = storable(text)
+    if pairs:
+        records = (pair.prompt.as_record() for pair in pairs)
+        attrs[PROMPT_DIGESTS] = digests_text(zip(prompt_labels(pairs), records, strict=True))
     return attrs | {f"{name}_version": version for name, version in library_versions().items()}

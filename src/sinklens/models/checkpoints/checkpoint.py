@@ -9,6 +9,7 @@ import hashlib
 import json
 import os
 from copy import deepcopy
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -26,6 +27,7 @@ from sinklens.models.hooked.families import family_of
 from sinklens.models.hooked.families.base.weights import StateDict
 from sinklens.models.hooked.library import HAS_HOOKED_TRANSFORMER, hooked_config
 from sinklens.models.wrapped.model import WrappedConfig, embedding_and_head_names
+from sinklens.results.steps import is_checkpoint
 
 BACKENDS = ("auto", "transformers")
 
@@ -68,6 +70,10 @@ class Checkpoint:
         self.tokenizer = _read_tokenizer(self.given, trust_remote_code)
         if self.tokenizer is None:
             self.tokenizer = _read_tokenizer(self.source, trust_remote_code)
+        if self.tokenizer is None and is_checkpoint(self.given.folder.name):
+            # A Trainer that was not given the tokenizer saves none with its checkpoints.
+            above = replace(self.given, folder=self.given.folder.resolve().parent)
+            self.tokenizer = _read_tokenizer(above, trust_remote_code)
         if self.adapter:
             self._fit(self.adapter)
 
@@ -280,9 +286,11 @@ def _read_config(source: Source, trust_remote_code: bool) -> Any:
         config_json = json.loads((source.folder / "config.json").read_bytes())
         model_type = config_json["model_type"]
     except (OSError, ValueError, KeyError, TypeError) as error:
+        fix = "Give a folder that transformers' save_pretrained wrote, or a hub id."
+        if any(source.folder.glob("checkpoint-*/")):
+            fix = "Name one of its checkpoints, or run them all by step with --checkpoints."
         raise SinklensError(
-            f"{source.name} has no readable config.json with a model_type. Give a folder that "
-            "transformers' save_pretrained wrote, or a hub id."
+            f"{source.name} has no readable config.json with a model_type. {fix}"
         ) from error
     if model_type not in CONFIG_MAPPING and not (config_json.get("auto_map") and trust_remote_code):
         fix = "Check its config.json, and whether this version of transformers knows it."

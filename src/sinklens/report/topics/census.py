@@ -15,7 +15,6 @@ from sinklens.report import style
 from sinklens.report.blocks import Block, Chart, LayerRanges, Options, Table
 from sinklens.report.charts import type_grid
 from sinklens.report.head.facts import head_values, measured_heads
-from sinklens.report.heads import list_numbers
 from sinklens.report.settings import short_name
 from sinklens.report.style import FUNCTION_LOOKS
 from sinklens.report.topic import Head, HeadFact, Topic
@@ -37,6 +36,7 @@ from sinklens.results.wording import (
     count,
     number,
     percent,
+    ranges,
     with_share,
 )
 
@@ -245,7 +245,7 @@ def _opening(results: Results, options: Options) -> list[Chart]:
         )
     layers = results["census"]["layer"].values.tolist()
     if len(layers) < results["census"].attrs["n_layers"]:
-        caption += f" The census covers only these layers: {list_numbers(layers)}."
+        caption += f" The census covers only these layers: {ranges(layers)}."
     figure = type_bars(results["census"], options.layer_ranges)
     return [Chart("Head types by layer range", caption, figure)]
 

@@ -10,13 +10,13 @@ from sinklens.errors import SinklensError, check_choice
 from sinklens.report import style
 from sinklens.report.blocks import Chart, Options
 from sinklens.report.charts import INTERVALS, Curve, layer_lines, line_chart, lines_of
-from sinklens.report.heads import list_numbers
 from sinklens.report.selections import with_dimensions
 from sinklens.report.settings import provenance_rows
 from sinklens.report.topic import Topic
 from sinklens.results.findings.activations import SCOPES, STATISTICS
 from sinklens.results.lookup import Results
 from sinklens.results.means import FALSE_DISCOVERY_RATE, can_discover_one, estimate
+from sinklens.results.wording import ranges
 
 # What each statistic is, and what the paper claims of it.
 _READING = {
@@ -62,7 +62,7 @@ def mlp_histogram(mlp: xr.Dataset, layer: int | None = None) -> go.Figure:
     layers = mlp["layer"].values.tolist()
     layer = min(layers) if layer is None else layer
     if layer not in layers:
-        raise SinklensError(f"Layer {layer} was not measured. Choose from {list_numbers(layers)}.")
+        raise SinklensError(f"Layer {layer} was not measured. Choose from {ranges(layers)}.")
     shares = estimate(mlp.sel(layer=layer), "histogram")
     if (used := np.flatnonzero((shares["mean"] > 0).any("condition"))).size:
         shares = shares.isel(size=slice(max(used[0] - 1, 0), used[-1] + 2))

@@ -7,7 +7,6 @@ from sinklens.errors import check_choice
 from sinklens.report import style
 from sinklens.report.blocks import Chart, Options
 from sinklens.report.charts import Line, line_chart, lines_of
-from sinklens.report.heads import list_numbers
 from sinklens.report.style import FUNCTION_LOOKS, RESPONSE_LOOKS
 from sinklens.report.topic import Topic
 from sinklens.results.head_types import (
@@ -21,7 +20,7 @@ from sinklens.results.head_types import (
 from sinklens.results.labels import FUNCTION_TYPES
 from sinklens.results.lookup import Results
 from sinklens.results.means import without_own_baseline
-from sinklens.results.wording import BASELINE_LABELS, with_share
+from sinklens.results.wording import BASELINE_LABELS, ranges, with_share
 
 
 def type_by_response(census: xr.Dataset, responses: xr.Dataset) -> go.Figure:
@@ -107,7 +106,7 @@ def _blocks(results: Results, options: Options) -> list[Chart]:
 
 def _scope(census: xr.Dataset, other: xr.Dataset) -> str:
     layers = in_common(census, other)[0]["layer"].values.tolist()
-    return f"Labelled heads of layer{'s' if layers[1:] else ''} {list_numbers(layers)}."
+    return f"Labelled heads of layer{'s' if layers[1:] else ''} {ranges(layers)}."
 
 
 TYPES_AND_FILLER = Topic("Types and the filler", ("census",), _blocks, order=140)

@@ -23,6 +23,7 @@ from sinklens.results.sink_audit import (
     POSITIONS,
     VARYING,
     first_tokens,
+    has_massive,
     has_sink,
     kept_windows,
     loss_changes,
@@ -183,15 +184,14 @@ def _sliding(survey: xr.Dataset) -> Finding:
 
 
 def _peak(survey: xr.Dataset) -> Finding:
-    peaks = peaks_by_layer(survey)
-    at_peak = survey.sel(layer=peaks.idxmax())
+    at_peak = survey.sel(layer=peaks_by_layer(survey).idxmax())
     (dimension,), _ = commonest(at_peak["largest_dimension"].sel(rank=0))
     (position,), n_there = commonest(at_peak["largest_position"].sel(rank=0))
     where = f"position {position}" if 2 * n_there > survey.sizes["prompt"] else "varying positions"
     return _about(survey)(
         key="massive_activation",
         question="Is there a massive activation?",
-        verdict="yes" if survey["n_massive"].sel(layer=peaks["layer"]).any() else "no",
+        verdict="yes" if has_massive(survey) else "no",
         measure="the mean of the windows' largest activations",
         estimate=Estimate.of(estimate(at_peak, "peak_activation")),
         controls=(Control("a median one", Estimate(float(at_peak["median_activation"].mean()))),),

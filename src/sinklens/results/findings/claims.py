@@ -15,7 +15,7 @@ from sinklens.prompts.reasoning import REASONING
 from sinklens.results.experiment import Experiment, experiment_of
 from sinklens.results.findings.accuracy import guessing
 from sinklens.results.findings.finding import Control, Estimate, Finding, Unit, is_built_in
-from sinklens.results.lookup import is_result_of
+from sinklens.results.lookup import Given, is_result_of, unpacked
 from sinklens.results.means import is_defined
 from sinklens.results.noise import (
     GAIN,
@@ -50,7 +50,7 @@ class _Claim:
     judge: Callable[[Sequence[xr.Dataset], Finding], Finding]
 
 
-def judge_claims(*results: xr.Dataset) -> pd.DataFrame:
+def judge_claims(*results: Given) -> pd.DataFrame:
     """A row per claim: its `figure`, interval and controls, and its `verdict`.
 
     That is "holds", "fails", "undecided" or "does not apply". A claim whose analysis is not among
@@ -69,7 +69,7 @@ def judge_claims(*results: xr.Dataset) -> pd.DataFrame:
             "note": claim.note,
             "rule": claim.rule,
         }
-        for claim in claims_of(results)
+        for claim in claims_of(unpacked(results))
     )
 
 

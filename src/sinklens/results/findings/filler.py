@@ -16,7 +16,7 @@ from sinklens.errors import SinklensError
 from sinklens.prompts.reasoning import REASONING
 from sinklens.results.experiment import Experiment, experiment_of
 from sinklens.results.findings.finding import Control, Estimate, Finding, Unit
-from sinklens.results.lookup import Results, is_result_of
+from sinklens.results.lookup import Given, Results, is_result_of, unpacked
 from sinklens.results.noise import GAIN, floor_or_ceiling
 from sinklens.results.paired import LEVEL, paired_summary
 from sinklens.results.statistics import share_interval
@@ -80,7 +80,7 @@ def unanswered(results: Results, reasons: Mapping[str, str]) -> list[Finding]:
     return found
 
 
-def judge_filler(*results: xr.Dataset | None) -> pd.DataFrame:
+def judge_filler(*results: Given | None) -> pd.DataFrame:
     """Return rows `helps`, `holds` and `uses`, whose `verdict` is "yes", "no" or "undecided".
 
     `reason` gives the evidence in plain sentences. `mean`, with any interval, is the change in
@@ -90,7 +90,7 @@ def judge_filler(*results: xr.Dataset | None) -> pd.DataFrame:
         results: Any of those of `measure_answers`, `measure_protocol`, `decode_filler` and
             `swap_filler`, in any order. A question whose results are missing is undecided.
     """
-    found = {finding.key: finding for finding in _verdicts(_by_analysis(results))}
+    found = {finding.key: finding for finding in _verdicts(_by_analysis(unpacked(results)))}
     rows = []
     for key, question in _QUESTIONS.items():
         lacking = f"It was not measured: that takes {question.takes}."
@@ -136,7 +136,7 @@ def _by_analysis(results: Iterable[object]) -> dict[str, xr.Dataset]:
         if not isinstance(result, xr.Dataset):
             raise SinklensError(
                 f"Got a {type(result).__name__}. Pass each result as an argument of its own, as in "
-                "judge_filler(answers, decoded, swapped), or judge_filler(*run.values())."
+                "judge_filler(answers, decoded, swapped), or judge_filler(run)."
             )
         result = as_current(result)
         if not is_result_of(result, *analyses):

@@ -2,8 +2,6 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
-from pathlib import Path
 from typing import Any
 
 from sinklens.analyses.base.declaration import Analysis, Obstacle
@@ -69,7 +67,7 @@ def plan_tasks(
                 "delimiter": None if study.prompts else study.delimiter,
             },
             has_server=any(parts.settings[other].remote() for other in parts.analyses),
-            checkpoint_at=partial(_checkpoint_at, study),
+            checkpoint_at=lambda revision: open_checkpoint(study.at_revision(revision)),
             load_function=_load_function,
             earlier={task.name: task for task in tasks if task.name in analysis.reads},
         )
@@ -123,16 +121,6 @@ def _on_own_prompts(task: Task) -> Task:
         }
 
     return replace(task, compute=compute)
-
-
-def _checkpoint_at(study: Study, revision: str) -> Checkpoint:
-    """Open a revision of the model. A local model's revisions are folders within its own."""
-    folder = Path(study.model).expanduser()
-    if folder.is_dir():
-        changes = {"model": str(folder / revision), "revision": None}
-    else:
-        changes = {"revision": revision}
-    return open_checkpoint(study.model_copy(update=changes))
 
 
 def _load_function(text: str) -> tuple[Callable[..., Any], dict[str, str]]:

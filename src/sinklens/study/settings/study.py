@@ -4,6 +4,7 @@ Each analysis declares a section of its own. Those are checked in `sections.py`,
 import the analyses, and torch with them.
 """
 
+from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from pydantic import (
@@ -148,6 +149,13 @@ class Study(Layout, ReadingSettings):
         if isinstance(given, dict) and given.get("analyses") in (["reasoning"], ("reasoning",)):
             return given | {"filler": {"kind": "reasoning"}}
         return given
+
+    def at_revision(self, revision: str) -> "Study":
+        """Return the study of a revision. A local model's revisions are folders within its own."""
+        folder = Path(self.model).expanduser()
+        if folder.is_dir():
+            return self.model_copy(update={"model": str(folder / revision), "revision": None})
+        return self.model_copy(update={"revision": revision})
 
     def names(self, part: str) -> bool:
         """Whether an analysis or a control was asked for by name, not by default or by "all"."""

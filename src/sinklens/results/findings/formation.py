@@ -1,0 +1,145 @@
+"""What audits at several steps of training say together: when the sink forms, and what is first.
+
+Only the audited steps are known, so an onset is given as lying between two of them.
+"""
+
+from collections.abc import Callable, Mapping
+from functools import partial
+
+import xarray as xr
+
+from sinklens.results.experiment import experiment_of
+from sinklens.results.findings.finding import Control, Estimate, Finding, Unit
+from sinklens.results.means import estimate
+from sinklens.results.sink_audit import (
+    LEAST_SHARE,
+    has_massive,
+    has_sink,
+    main_sink_shares,
+    peaks_by_layer,
+)
+from sinklens.results.statistics import mean_interval
+from sinklens.results.wording import listed, percent, ranges
+
+EVIDENCE = "curves"
+Surveys = Mapping[float, xr.Dataset]
+"""Each step's audit, by rising step."""
+
+
+def formation_findings(surveys: Surveys, unit: str = "step") -> list[Finding]:
+    """Return when the sink appears, in which layers, and whether a massive activation is first."""
+    sink_step = _onset(surveys, has_sink)
+    massive_step = _onset(surveys, has_massive)
+    last = surveys[max(surveys)]
+    finding = partial(
+        Finding,
+        experiment=experiment_of(last),
+        evidence=EVIDENCE,
+        is_headline=True,
+    )
+    shown = max(surveys) if sink_step is None else sink_step
+    found = [
+        finding(
+            key="sink_onset",
+            question="When does the sink appear?",
+            verdict=_when(surveys, sink_step, unit),
+            measure=f"the share of heads that rest on one token at {unit} {shown:,}",
+            estimate=sink_share(surveys[shown]),
+            unit=Unit.SHARE,
+            count=surveys[shown].sizes["prompt"],
+            controls=_just_before(surveys, shown, sink_share, unit),
+            note=f"A sink takes {percent(LEAST_SHARE)}. {_lapses(surveys, has_sink, unit)}".strip(),
+        )
+    ]
+    if sink_step is not None:
+        layers = ranges(sink_layers(surveys[sink_step]))
+        note = f"There {percent(LEAST_SHARE)} of the heads or more have a sink."
+        if sink_step != max(surveys):
+            at_last = ranges(sink_layers(last)) or "none"
+            note += f" At {unit} {max(surveys):,} those layers are: {at_last}."
+        verdict = f"first in layer{'' if layers.isdigit() else 's'} {layers}"
+        found.append(
+            finding(key="sink_layers", question="In which layers?", verdict=verdict, note=note)
+        )
+    verdict, note = _which_is_first(surveys, sink_step, massive_step, unit)
+    shown = max(surveys) if massive_step is None else massive_step
+    found.append(
+        finding(
+            key="massive_first",
+            question="Does a massive activation come before it?",
+            verdict=verdict,
+            measure=f"the largest activation at {unit} {shown:,}",
+            estimate=peak(surveys[shown]),
+            count=surveys[shown].sizes["prompt"],
+            controls=(Control("a median one", Estimate(median_at_peak(surveys[shown]))),),
+            note=f"{note} {_lapses(surveys, has_massive, unit)}".strip(),
+        )
+    )
+    return found
+
+
+def sink_share(survey: xr.Dataset) -> Estimate:
+    return Estimate.of(mean_interval(main_sink_shares(survey)).clip(0, 1))
+
+
+def sink_layers(survey: xr.Dataset) -> list[int]:
+    rates = survey["sink_rate"].mean("prompt")
+    # The rates are stored in single precision.
+    return rates["layer"].values[rates.values >= LEAST_SHARE - 1e-6].tolist()
+
+
+def peak(survey: xr.Dataset) -> Estimate:
+    at_peak = survey.sel(layer=peaks_by_layer(survey).idxmax())
+    return Estimate.of(estimate(at_peak, "peak_activation"))
+
+
+def median_at_peak(survey: xr.Dataset) -> float:
+    return float(survey["median_activation"].sel(layer=peaks_by_layer(survey).idxmax()).mean())
+
+
+def _onset(surveys: Surveys, has_it: Callable[[xr.Dataset], bool]) -> float | None:
+    return next((step for step, survey in surveys.items() if has_it(survey)), None)
+
+
+def _when(surveys: Surveys, onset: float | None, unit: str) -> str:
+    if onset is None:
+        return f"not by {unit} {max(surveys):,}"
+    if onset == min(surveys):
+        return f"by {unit} {onset:,}, the first that was audited"
+    return f"between {unit} {_before(surveys, onset):,} and {onset:,}"
+
+
+def _before(surveys: Surveys, step: float) -> float:
+    return max(earlier for earlier in surveys if earlier < step)
+
+
+def _just_before(
+    surveys: Surveys, step: float, measure: Callable[[xr.Dataset], Estimate], unit: str
+) -> tuple[Control, ...]:
+    if step == min(surveys):
+        return ()
+    earlier = _before(surveys, step)
+    return (Control(f"{unit} {earlier:,}", measure(surveys[earlier])),)
+
+
+def _lapses(surveys: Surveys, has_it: Callable[[xr.Dataset], bool], unit: str) -> str:
+    """Name the steps at which something is gone again, after it has appeared."""
+    if (onset := _onset(surveys, has_it)) is None:
+        return ""
+    gone = [f"{step:,}" for step, survey in surveys.items() if step > onset and not has_it(survey)]
+    return f"It is gone again at {unit} {listed(gone)}." if gone else ""
+
+
+def _which_is_first(
+    surveys: Surveys, sink_step: float | None, massive_step: float | None, unit: str
+) -> tuple[str, str]:
+    """Return the verdict on whether the massive activation comes first, and its reason."""
+    if massive_step is None:
+        verdict = "undecided" if sink_step is None else "no"
+        return verdict, f"None is massive by {unit} {max(surveys):,}."
+    appears = f"It appears {_when(surveys, massive_step, unit)}"
+    if sink_step is None:
+        return "undecided", f"{appears}, and no sink has followed."
+    if massive_step == sink_step:
+        return "undecided", f"{appears}, as the sink does. Audit more checkpoints before that."
+    return "yes" if massive_step < sink_step else "no", f"{appears}."
