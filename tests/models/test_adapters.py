@@ -207,11 +207,14 @@ def test_an_update_that_peft_would_not_apply_is_refused(tmp_path):
         sl.load_model(save_adapter(base, tmp_path / "skipped", target_modules=["dt_proj"]))
 
 
-def test_a_loaded_model_with_unmerged_layers_is_refused(llama):
+def test_the_weights_of_a_wrapped_model_have_its_adapter(llama):
     model = load_base(llama.folder)
-    model.add_adapter(peft.LoraConfig())
-    with pytest.raises(sl.SinklensError, match="not merged"):
-        sl.wrap_model(model, llama.model.tokenizer)
+    model.add_adapter(peft.LoraConfig(init_lora_weights=False))
+    values = model.model.layers[0].self_attn.v_proj
+    before = values.weight.clone()
+    matrix = sl.wrap_model(model, llama.model.tokenizer).matrix(0, "self_attn.v_proj")
+    torch.testing.assert_close(matrix, values(torch.eye(values.in_features)).T)
+    assert torch.equal(values.weight, before)
 
 
 def test_an_adapter_is_part_of_a_runs_identity(cli, llama, tmp_path):

@@ -16,6 +16,7 @@ from sinklens.models.hooked.library import HAS_HOOKED_TRANSFORMER, is_hooked_tra
 from sinklens.models.memory import Budget, Need, weight_bytes
 from sinklens.models.model import Model
 from sinklens.models.wrapped.model import TransformersModel, WrappedConfig, twin
+from sinklens.models.wrapped.wrappers import unwrap
 
 # A model keeps all its weights in memory if this many times their size fits, for its activations.
 _HEADROOM = 1.1
@@ -115,12 +116,15 @@ def wrap_model(model: Any, tokenizer: Any = None) -> Model:
     A short check compares that pass with the model's own, and refuses it if they differ.
 
     Args:
-        model: A transformers model with its language-model head, or a TransformerBridge.
+        model: A transformers model with its language-model head, or a TransformerBridge. It may be
+            compiled, wrapped in DDP or peft, and in train mode. An analysis takes its weights as
+            they are then, in eval mode, with any adapter merged into a copy of those it adapts.
         tokenizer: Its tokenizer. A TransformerBridge brings its own.
     """
     if isinstance(model, TransformersModel) or is_hooked_transformer(model):
         return model
-    original = getattr(model, "original_model", model)
+    is_bridge = hasattr(model, "original_model")
+    original = unwrap(model.original_model if is_bridge else model)
     if tokenizer is None and getattr(model, "tokenizer", None) is not None:
         tokenizer = _without_invented_bos(model.tokenizer)
     _check_wrappable(model, original)
@@ -133,7 +137,7 @@ def wrap_model(model: Any, tokenizer: Any = None) -> Model:
     cfg = WrappedConfig.of(plain, name, weight.dtype, weight.device)
     wrapped = TransformersModel(original, tokenizer, cfg)
     dissect_and_verify(wrapped)
-    if original is not model:
+    if is_bridge:
         verify_bridge(wrapped, bridge=model)
     return wrapped
 
@@ -148,19 +152,11 @@ def _without_invented_bos(tokenizer: Any) -> Any:
 
 
 def _check_wrappable(given: Any, original: Any) -> None:
-    """Refuse what cannot be wrapped. `original` is `given`, or the model inside a bridge."""
-    if hasattr(original, "get_base_model"):
-        raise SinklensError("This is a peft model. Pass what its merge_and_unload() gives.")
+    """Refuse what cannot be wrapped. `original` is `given`, or the model inside it."""
     if not hasattr(original, "get_output_embeddings") or original.get_output_embeddings() is None:
         raise SinklensError(
-            f"Got a {type(given).__name__}, which has no language-model head. Pass what "
+            f"Got a {type(original).__name__}, which has no language-model head. Pass what "
             "transformers' AutoModelForCausalLM loads, or TransformerBridge.boot_transformers."
-        )
-    # transformers puts peft's layers into a model in place. Their `weight` lacks the adapter.
-    if any(hasattr(module, "get_base_layer") for module in original.modules()):
-        raise SinklensError(
-            "This model holds a peft adapter that is not merged. Give the adapter's folder or hub "
-            "id to load_model, or pass what peft's merge_and_unload() gives."
         )
     if getattr(given, "_weights_processed", False):
         raise SinklensError(

@@ -21,6 +21,7 @@ from sinklens.models.parts import Part
 from sinklens.models.wrapped.anatomy import dissect
 from sinklens.models.wrapped.backend import TransformersBackend
 from sinklens.models.wrapped.model import TransformersModel, twin
+from sinklens.models.wrapped.wrappers import is_adapted, plain_attention
 
 _N_TOKENS = 13
 # The engine runs this many tokens first, and the rest from their KV cache.
@@ -66,8 +67,17 @@ def dissect_and_verify(model: TransformersModel) -> None:
     raise SinklensError(
         f"sinklens cannot run {cfg.model_name} a layer at a time: that pass differs from the "
         f"model's own, with sinklens's attention ({reasons[0]}) and with its own ({reasons[1]}). "
-        f"Its architecture, {cfg.original_architecture}, is not supported."
+        f"{_what_is_unsupported(model)}"
     )
+
+
+def _what_is_unsupported(model: TransformersModel) -> str:
+    if (attention := plain_attention(model.original.config)) != "eager":
+        return f"Its attention function, {attention!r}, is not supported."
+    architecture = f"architecture, {model.cfg.original_architecture}, is not supported."
+    if any(map(is_adapted, model.original.modules())):
+        return f"Either its peft adapter acts otherwise once it is merged, or its {architecture}"
+    return f"Its {architecture}"
 
 
 @torch.no_grad()
@@ -117,7 +127,7 @@ def _reference_logits(
 
     That tolerance comes from a second run, whose embeddings are moved by one rounding error.
     """
-    unhooked = twin(model.original, with_hooks=False)
+    unhooked = twin(model.original, with_hooks=False, merges_adapters=False)
     # transformers takes norms and softmax in float32, also in a float64 model.
     epsilon = max(torch.finfo(model.cfg.dtype).eps, torch.finfo(torch.float32).eps)
 

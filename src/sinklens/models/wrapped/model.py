@@ -3,18 +3,26 @@
 The user's model is never changed. Whatever runs it, or hooks it, works on a `twin`.
 """
 
-from copy import copy, deepcopy
+from copy import deepcopy
 from dataclasses import dataclass, field
 from functools import cached_property
+from types import MethodType
 from typing import Any
 
 import torch
 from jaxtyping import Float, Int
 from torch import Tensor, nn
 from transformer_lens.hook_points import HookPoint
+from transformers import PreTrainedConfig
 
 from sinklens.errors import SinklensError
 from sinklens.models.linears import Linear
+from sinklens.models.wrapped.wrappers import (
+    forward_method,
+    inner_module,
+    plain_attention,
+    with_adapter_merged,
+)
 
 # The context of a model whose config sets no limit.
 _LONGEST_CONTEXT = 2**17
@@ -167,7 +175,8 @@ class TransformersModel:
         self.hook_dict: dict[str, HookPoint] = {}
 
     def __call__(self, tokens: Int[Tensor, "batch pos"]) -> Float[Tensor, "batch pos vocab"]:
-        return twin(self.original)(input_ids=tokens.to(self.cfg.device), use_cache=False).logits
+        network = twin(self.original, merges_adapters=False)
+        return network(input_ids=tokens.to(self.cfg.device), use_cache=False).logits
 
     def __repr__(self) -> str:
         return f"<TransformersModel {self.cfg.model_name}: {self.cfg.original_architecture}>"
@@ -182,7 +191,7 @@ class TransformersModel:
         """Get a module of the original model, by its path within a layer."""
         module = self.original
         for name in f"{self._layers_path}.{layer}.{path}".split("."):
-            module = _without_bridge(module._modules[name])
+            module = inner_module(with_adapter_merged(module._modules[name]))
         return module
 
     def linears(self) -> list[Linear]:
@@ -196,60 +205,72 @@ class TransformersModel:
 
     @cached_property
     def _layers_path(self) -> str:
-        return layers_of(twin(self.original))
+        return layers_of(twin(self.original, merges_adapters=False))
 
 
-def twin(model: Any, attention: str = "eager", with_hooks: bool = True) -> Any:
+def twin(
+    model: Any, attention: str | None = None, with_hooks: bool = True, merges_adapters: bool = True
+) -> Any:
     """Copy a transformers model's modules, but not its weights, so that the copy can be changed.
 
-    The copy is in eval mode, and has none of a TransformerBridge's wrappers.
+    The copy is in eval mode, is not compiled, and has none of the wrappers of `wrappers.py`.
 
     Args:
-        attention: The name under which transformers knows the attention function to use.
+        attention: The name under which transformers knows the attention function to use. By
+            default it is the eager one, or one that the user registered and gave the model.
         with_hooks: Whether the user's torch hooks act on the copy too.
+        merges_adapters: Whether peft's layers become plain ones. Their weights are then copied.
     """
     # deepcopy notes here the copy of each nested config, under the id of its original.
     copied_configs: dict[int, Any] = {}
-    config = deepcopy(model.config, copied_configs)
-    config._attn_implementation = attention
-    config._experts_implementation = "eager"
 
-    def copy_module(module: Any, path: str) -> Any:
-        module = _without_bridge(module)
-        duplicate = copy(module)
-        if _is_transformer_lens_code(vars(module).get("forward")):
-            del duplicate.forward
-        if "forward" in vars(duplicate) and module._modules:
-            raise SinklensError(
-                f"The forward of {path or 'this model'} was replaced, as device_map does, so "
-                "sinklens cannot see inside it. Load the model on one device, and use hooks or a "
-                "subclass for changes of your own."
-            )
-        duplicate.training = False
+    def copy_config(config: Any) -> Any:
+        if id(config) not in copied_configs:
+            duplicate = deepcopy(config, copied_configs)
+            duplicate._attn_implementation = attention or plain_attention(config)
+            duplicate._experts_implementation = "eager"
+        return copied_configs[id(config)]
+
+    def copy_module(outer: Any, path: str) -> Any:
+        module = inner_module(with_adapter_merged(outer) if merges_adapters else outer)
+        # Not `copy`, which torch refuses for a module with a parametrised weight.
+        duplicate = object.__new__(type(module))
+        state = vars(duplicate)
+        state.update(vars(module), training=False, _compiled_call_impl=None)
+        if "forward" in state:
+            if method := forward_method(module):
+                state["forward"] = MethodType(method, duplicate)
+            elif module._modules:
+                raise _replaced_forward(module, path)
         for attribute, value in vars(module).items():
             if "hooks" in attribute and isinstance(value, dict):
-                vars(duplicate)[attribute] = type(value)(value if with_hooks else {})
-            elif id(value) in copied_configs and hasattr(value, "_attn_implementation"):
-                vars(duplicate)[attribute] = copied_configs[id(value)]
-        duplicate._modules = {
+                state[attribute] = type(value)(value if with_hooks else {})
+                # A hook on a compiled block or on a layer of peft's acts on what stands for it.
+                if with_hooks and "_original_component" not in outer._modules:
+                    state[attribute].update(vars(outer).get(attribute, {}))
+            elif PreTrainedConfig in type(value).__mro__:
+                state[attribute] = copy_config(value)
+        # A dynamic rotary embedding replaces its buffers as it runs.
+        state["_buffers"] = dict(module._buffers)
+        state["_modules"] = {
             name: None if child is None else copy_module(child, f"{path}.{name}".lstrip("."))
             for name, child in module._modules.items()
         }
         return duplicate
 
+    copy_config(model.config)
     return copy_module(model, "")
 
 
-def _without_bridge(module: nn.Module) -> Any:
-    """Get transformers' own module, where a TransformerBridge has put a wrapper in its place."""
-    inner = module._modules.get("_original_component")
-    return module if inner is None else _without_bridge(inner)
-
-
-def _is_transformer_lens_code(function: Any) -> bool:
-    """Whether TransformerLens defined this function, as a bridge does to patch some modules."""
-    # Not `__module__`, which `functools.wraps` overwrites.
-    return getattr(function, "__globals__", {}).get("__name__", "").startswith("transformer_lens.")
+def _replaced_forward(module: nn.Module, path: str) -> SinklensError:
+    if hasattr(module, "_hf_hook"):
+        cause, fix = ", as device_map does", "Load the model on one device."
+    else:
+        cause, fix = " by a function that holds on to the model", "Use a hook or a subclass."
+    return SinklensError(
+        f"The forward of {path or 'this model'} was replaced{cause}, so sinklens cannot see "
+        f"inside it. {fix}"
+    )
 
 
 def layers_of(model: Any) -> str:
