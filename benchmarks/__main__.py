@@ -16,6 +16,7 @@ BENCHMARKS = (
     "filler",
     "reasoning",
     "audit",
+    "training",
     "cache",
     "precision",
     "corpus",
