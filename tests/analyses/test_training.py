@@ -400,7 +400,8 @@ def test_what_cannot_be_right_is_refused_with_its_cause():
 
 
 def test_the_analyses_follow_a_wrapped_model_as_it_trains():
-    adapted, tokenizer = with_lora(make(num_hidden_layers=2)), tokenizer_of("llama")
+    adapted = with_lora(make(num_hidden_layers=2), trainable_token_indices=[*range(100)])
+    tokenizer = tokenizer_of("llama")
     plain = deepcopy(adapted)
     compiled_by_block(adapted.get_base_model())
     model = sl.wrap_model(all_at_once(adapted), tokenizer)

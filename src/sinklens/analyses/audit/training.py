@@ -143,7 +143,7 @@ def _rows_of(values: Any, name: str) -> list[Tensor]:
 
 def _strip_padding(row: Int[Tensor, " pos"], config: Any) -> Int[Tensor, " real"]:
     """Take the padding off both ends of a sequence that came with no mask."""
-    delimiters = set()
+    delimiters: set[int | None] = set()
     for name in ("bos_token_id", "eos_token_id"):
         token = getattr(config, name, None)
         delimiters.update(token if isinstance(token, list | tuple) else [token])

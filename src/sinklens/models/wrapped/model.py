@@ -242,11 +242,12 @@ def twin(
                 state["forward"] = MethodType(method, duplicate)
             elif module._modules:
                 raise _replaced_forward(module, path)
+        # A hook on a compiled block or on a layer of peft's acts on what stands for it.
+        inherits_hooks = outer is not module and "_original_component" not in outer._modules
         for attribute, value in vars(module).items():
             if "hooks" in attribute and isinstance(value, dict):
-                state[attribute] = type(value)(value if with_hooks else {})
-                # A hook on a compiled block or on a layer of peft's acts on what stands for it.
-                if with_hooks and "_original_component" not in outer._modules:
+                state[attribute] = value.copy() if with_hooks else type(value)()
+                if with_hooks and inherits_hooks:
                     state[attribute].update(vars(outer).get(attribute, {}))
             elif PreTrainedConfig in type(value).__mro__:
                 state[attribute] = copy_config(value)

@@ -6,7 +6,7 @@ Nothing here changes the model. `twin` uses it to leave the wrappers out of its 
 import inspect
 from collections.abc import Callable
 from copy import deepcopy
-from functools import cache, partial
+from functools import partial
 from types import FunctionType, MethodType
 from typing import Any
 
@@ -39,7 +39,7 @@ def unwrap(model: Any) -> Any:
         return model
     for module in model.modules():
         _check_whole(module)
-        if _wrapped_child(type(module)) == "base_model":
+        if _wrapped_child(module) == "base_model":
             _check_adapters(module)
     return inner_module(model)
 
@@ -68,17 +68,18 @@ def _check_adapters(peft_model: Any) -> None:
 
 def inner_module(module: Any) -> Any:
     """Get the module that does a wrapper's work. Any other module is returned as it is."""
-    if child := _wrapped_child(type(module)):
+    if child := _wrapped_child(module):
         return inner_module(module._modules[child])
     # A TransformerBridge keeps it as a child, and accelerate's regional compilation beside them.
     inner = module._modules.get("_original_component", vars(module).get("_orig_mod"))
     return module if inner is None else inner_module(inner)
 
 
-@cache
-def _wrapped_child(module_type: type) -> str | None:
-    names = [base.__name__ for base in module_type.__mro__]
-    return next((_WRAPPED_CHILD[name] for name in names if name in _WRAPPED_CHILD), None)
+def _wrapped_child(module: nn.Module) -> str | None:
+    for base in type(module).__mro__:
+        if base.__name__ in _WRAPPED_CHILD:
+            return _WRAPPED_CHILD[base.__name__]
+    return None
 
 
 def is_adapted(module: nn.Module) -> bool:
@@ -88,6 +89,8 @@ def is_adapted(module: nn.Module) -> bool:
 
 def with_adapter_merged(module: Any) -> Any:
     """Turn a layer of peft's into a plain one, whose weight is a copy with the adapter in it."""
+    # peft puts one more wrapper around an embedding of which only some tokens are trained.
+    module = module._modules.get("token_adapter", module)
     if not is_adapted(module):
         return module
     layer = deepcopy(module)
