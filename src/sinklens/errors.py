@@ -18,7 +18,15 @@ class SinklensError(ValueError):
 
 
 class Undefined(SinklensError):
-    """The quantity has no value on this model and these prompts. A study goes on without it."""
+    """The quantity has no value on this model and these prompts. A study goes on without it.
+
+    Attributes:
+        result: The name of the result that has none, where several are computed together.
+    """
+
+    def __init__(self, message: str, result: str = "") -> None:
+        super().__init__(message)
+        self.result = result
 
 
 class DoesNotFit(SinklensError):

@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
@@ -94,8 +96,9 @@ def test_the_plane_is_the_pca_of_both_runs(llama):
 
 
 def test_no_displacement_has_no_shares(llama):
-    pairs = sl.make_pairs(llama.model, ["What is 1 + 1?"], sl.Filler(n_tokens=0))
-    result = sl.measure_displacement(llama.model, pairs)
+    pair = llama.pairs[0]
+    unmoved = replace(pair, fillers={**pair.fillers, "filled": ()})
+    result = sl.measure_displacement(llama.model, [unmoved])
     assert (result.relative_norm == 0).all()
     assert result.share.isnull().all() and result.affine_error.isnull().all()
 

@@ -15,8 +15,7 @@ def test_one_repeated_token_makes_no_sink_in_a_rotary_model(real):
     pairs = sl.make_pairs(
         model, [" the" * 64], sl.Filler(n_tokens=0), template="{filler}{question}", bos=False
     )
-    with pytest.warns(sl.SinklensWarning, match="no new sinks"):
-        trace = sl.trace_sinks(model, pairs)
+    trace = sl.trace_sinks(model, pairs)
     assert trace["first_token_cosine"].min() > 0.9999 and trace["sink_rate"][..., 0].max() == 0
 
 

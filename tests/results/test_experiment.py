@@ -9,7 +9,8 @@ import sinklens as sl
 from sinklens.analyses.base.declaration import declared
 from sinklens.results.comparison import StoredRun, measures
 from sinklens.results.experiment import Experiment, experiment_of
-from sinklens.results.no_filler import without_filler
+from sinklens.results.no_filler import drop_filler_parts
+from sinklens.results.upgrade import as_current
 from sinklens.study.planning.parts import find_parts
 from sinklens.study.settings.study import Study
 from tests.test_compatibility import DATA
@@ -95,13 +96,20 @@ def test_a_stored_audit_has_its_windows_as_data():
     }
 
 
-@pytest.mark.parametrize("name", ["attention", "displacement", "sinks", "trace"])
+@pytest.mark.parametrize("name", ["attention", "displacement", "outputs", "sinks", "trace"])
 def test_stored_variables_need_a_filler_where_the_declared_ones_do(name):
     stored = sl.load_run(DATA / "version-0.2/run")[name]
-    needing = {variable.name for variable in declared(name).variables if variable.needs_filler}
-    assert needing == {key for key, values in stored.items() if "needs_filler" in values.attrs}
-    assert needing
-    assert not needing & set(without_filler(stored.assign_attrs(filler_tokens=0)))
+    variables = declared(name).variables
+    needing = {v.name for v in variables if v.needs_filler or v.needs_contrast}
+    stored = stored.drop_sel(condition="arm", errors="ignore").assign_attrs(filler_tokens=0)
+    own = {*stored.indexes.get("condition", ()), *stored.indexes.get("control", ())}
+    own -= {"plain", "filled", *sl.CONTROLS}
+    dims = [dim for dim in ("condition", "control") if dim in stored.dims]
+    stored = stored.drop_sel({dim: list(own) for dim in dims}, errors="ignore")
+    stored.attrs.pop("own_conditions", None)
+    dropped = set(stored) - set(drop_filler_parts(as_current(stored)))
+    assert needing & set(stored) == {key for key in dropped if not key.startswith("control_")}
+    assert dropped
 
 
 def test_an_analysis_comes_after_what_it_reads_whatever_their_names(monkeypatch):

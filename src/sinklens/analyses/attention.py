@@ -37,7 +37,6 @@ from sinklens.results.builder import ResultBuilder
 from sinklens.results.controls import split_controls
 from sinklens.results.variables import Question, Variable
 
-_CONDITIONS = ["plain", "filled"]
 # A large model's views would make the result too large, so it keeps the first example's alone.
 _MOST_VIEW_CELLS = 2**23
 # A head view takes seconds to draw per hundred tokens, so longer stretches are folded.
@@ -56,7 +55,7 @@ _PER_PROMPT = [
         _PER_HEAD,
         "JS divergence outside the filler (bits)",
         compared="filled",
-        needs_filler=True,
+        needs_contrast=True,
     ),
     Variable("first_token_mass", _PER_HEAD, "attention on the first token"),
     Variable(
@@ -68,8 +67,8 @@ _PER_PROMPT = [
 _PER_EXAMPLE = [
     Variable("profile", "example condition layer head position", "average attention weight"),
     Variable("token", "example condition position", "token", ""),
-    Variable("filler_start", "example", "first position of the filler", 0),
-    Variable("filler_stop", "example", "first position after the filler", 0),
+    Variable("filler_start", "example", "first position of the filler", 0, needs_filler=True),
+    Variable("filler_stop", "example", "first position after the filler", 0, needs_filler=True),
     Variable(
         "view_pattern", "view_example condition layer head view_query view_key", "folded pattern"
     ),
@@ -132,7 +131,8 @@ class Attention(Measurement):
 
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
-        self.examples = _Examples(self.model, self.pairs[: setup.n_examples], self.layers)
+        drawn = [name for name in self.conditions if name not in self.controls]
+        self.examples = _Examples(self.model, self.pairs[: setup.n_examples], self.layers, drawn)
         self.result = self.new_result(_PER_PROMPT)
         if has_learned_sinks(self.model.cfg):
             self.result.include(_LEARNED_SINK)
@@ -190,19 +190,22 @@ ATTENTION = Analysis(
 class _Examples:
     """What figures show of single prompts: profiles, and whole patterns for head views."""
 
-    def __init__(self, model: Model, pairs: Sequence[Pair], layers: Sequence[int]) -> None:
+    def __init__(
+        self, model: Model, pairs: Sequence[Pair], layers: Sequence[int], conditions: Sequence[str]
+    ) -> None:
         self.model, self.pairs, self.layers = model, pairs, list(layers)
+        self.conditions, longest = conditions, conditions[-1]
         shape = (len(layers), model.cfg.n_heads)
         self.received = {
             (row, name): torch.zeros(*shape, len(pair.ids(name)))
             for row, pair in enumerate(pairs)
-            for name in _CONDITIONS
+            for name in conditions
         }
         self.edges = {(row, name): view_edges(pairs[row], name) for row, name in self.received}
         self.views = {
             (row, name): torch.zeros(*shape, len(edges) - 1, len(edges) - 1)
             for (row, name), edges in self.edges.items()
-            if not row or math.prod(shape) * len(self.edges[row, "filled"]) ** 2 <= _MOST_VIEW_CELLS
+            if not row or math.prod(shape) * len(self.edges[row, longest]) ** 2 <= _MOST_VIEW_CELLS
         }
         self.members = {key: _members(self.edges[key]) for key in self.views}
 
@@ -229,7 +232,7 @@ class _Examples:
         result = ResultBuilder(
             _PER_EXAMPLE,
             example=labels,
-            condition=_CONDITIONS,
+            condition=self.conditions,
             layer=self.layers,
             head=range(self.model.cfg.n_heads),
             position=range(max(len(pair.filled_ids) for pair in self.pairs)),

@@ -13,9 +13,9 @@ import numpy as np
 import xarray as xr
 from pydantic import NonNegativeInt, PositiveInt
 
-from sinklens.analyses.base.conditions import Condition, Controls, as_conditions, noise_conditions
+from sinklens.analyses.base.conditions import Condition, Controls, noise_conditions, useful_controls
 from sinklens.analyses.base.declaration import Analysis
-from sinklens.analyses.base.inputs import Attributes, check_batch_size
+from sinklens.analyses.base.inputs import Attributes, check_batch_size, check_pairs
 from sinklens.analyses.base.interventions.arm import Arm
 from sinklens.analyses.base.measurement import Setup
 from sinklens.analyses.base.settings import AnalysisSettings, Unkeyed
@@ -139,15 +139,17 @@ def measure_behaviour(
     decoding = Decoding(max_new_tokens, n_samples, temperature, top_p, seed, stop)
     if not isinstance(server, Server | None):
         raise SinklensError("server takes a sinklens.Server. Write server=sinklens.Server(url).")
+    pairs = check_pairs(model, pairs)
+    are_default, controls = controls is CONTROLS, useful_controls(controls, pairs)
     if server:
-        named = [] if controls is CONTROLS else as_conditions(controls)
+        named = [] if are_default else controls
         named_arm = arm if isinstance(arm, Arm) else None
         check_servable(named, named_arm, user_hooks(model))
-        controls, arm = _servable(as_conditions(controls), bool(arm)), None
+        controls, arm = _servable(controls, bool(arm)), None
     if arm is True and hasattr(model, "cfg") and (why := Arm().obstacle(model)):
         warn(f"ARM is left out, as it cannot be done for this model: {why}.")
         arm = False
-    controls = [*as_conditions(controls), *noise_conditions(noise_seeds)]
+    controls = [*controls, *noise_conditions(noise_seeds)]
     setup = Setup(model, pairs, None, controls, arm)
     with showing("behaviour", len(setup.pairs), progress):
         return behaviour_under(setup, list(setup.changes), decoding, batch_size, server)

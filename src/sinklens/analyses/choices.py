@@ -33,7 +33,7 @@ from sinklens.errors import SinklensError, SinklensWarning, warn
 from sinklens.models.model import Model
 from sinklens.progress import showing
 from sinklens.prompts.answers import Answer, letter_ids
-from sinklens.prompts.pairs import Pair
+from sinklens.prompts.pairs import Pair, lack_filler
 from sinklens.prompts.reading.prompts import CHOICES_TEMPLATE, DEFAULT_CHOICES, read_prompts
 from sinklens.prompts.templates import DEFAULT_INSTRUCTION
 from sinklens.prompts.tokens import storable
@@ -110,7 +110,7 @@ def measure_choices(
     check_choices(pairs)
     if rotate and (fixed := [pair for pair in pairs if _names_other_choices(pair)]):
         warn(unrotated_note(len(fixed)))
-    if noise_seeds and pairs[0].settings.get("join") == "text":
+    if noise_seeds and not lack_filler(pairs) and pairs[0].settings.get("join") == "text":
         raise SinklensError(
             'Random filler is ids, which join="text" has no place for. Set noise_seeds to 0.'
         )
@@ -278,7 +278,7 @@ def _plan(job: Job) -> list[Task]:
     pairs, n_seeds = asking_for_letters(job.pairs[: settings.limit]), settings.noise_seeds
     check_choices(pairs)
     # Random filler is spliced in as ids, which joined text has no place for.
-    if n_seeds and job.layout["join"] == "text":
+    if n_seeds and not lack_filler(pairs) and job.layout["join"] == "text":
         warn('With join="text", the noise floor comes from the other filler, not from random ones.')
         n_seeds = 0
 

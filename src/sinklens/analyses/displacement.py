@@ -29,7 +29,7 @@ from sinklens.analyses.base.measurement import N_EXAMPLES, Measurement, Setup
 from sinklens.analyses.base.measuring import measure_alone
 from sinklens.engine.layers import VALUES
 from sinklens.engine.passes import QueryBlock, without
-from sinklens.errors import SinklensWarning, check_choice
+from sinklens.errors import SinklensWarning, Undefined, check_choice
 from sinklens.models.backend import PATTERN, SCORES, Z
 from sinklens.models.config import patternless
 from sinklens.models.devices import double
@@ -47,17 +47,30 @@ BASELINES = {condition.name: condition for condition in (PLAIN, POSITION)}
 TERMS = ("scale", "bias", "reweighting", "value")
 _PER_HEAD, _MISSED = "prompt condition layer head", "displacement that the affine claim misses"
 _PER_PROMPT = [
-    Variable("relative_norm", _PER_HEAD, "displacement over the output's norm", compared="filled"),
-    Variable("cosine", _PER_HEAD, "cosine between the two outputs"),
+    Variable(
+        "relative_norm",
+        _PER_HEAD,
+        "displacement over the output's norm",
+        compared="filled",
+        needs_contrast=True,
+    ),
+    Variable("cosine", _PER_HEAD, "cosine between the two outputs", needs_contrast=True),
     Variable("lambda", _PER_HEAD, "attention left outside the filler", needs_filler=True),
-    Variable("affine_error", _PER_HEAD, _MISSED, compared="filled"),
-    Variable("share", "prompt layer head term", "share of the displacement"),
-    Variable("affine_error_by_baseline", "prompt baseline layer head", _MISSED),
+    Variable("affine_error", _PER_HEAD, _MISSED, compared="filled", needs_filler=True),
+    Variable("share", "prompt layer head term", "share of the displacement", needs_filler=True),
+    Variable("affine_error_by_baseline", "prompt baseline layer head", _MISSED, needs_filler=True),
 ]
 _PER_EXAMPLE = [
-    Variable("plane", "example condition layer head query component", "PCA coordinate"),
-    Variable("explained_variance", "example layer head component", "explained variance"),
-    Variable("query_token", "example query", "question token", ""),
+    Variable(
+        "plane", "example condition layer head query component", "PCA coordinate", needs_filler=True
+    ),
+    Variable(
+        "explained_variance",
+        "example layer head component",
+        "explained variance",
+        needs_filler=True,
+    ),
+    Variable("query_token", "example query", "question token", "", needs_filler=True),
 ]
 
 
@@ -117,20 +130,30 @@ class Displacement(Measurement):
     def __init__(self, setup: Setup, baseline: str = "plain") -> None:
         check_choice("baseline", baseline, BASELINES)
         super().__init__(setup)
+        self.compared = [name for name in self.conditions if name != "plain"]
+        if not self.compared:
+            raise Undefined(
+                "Displacement is a change from the plain run, and there is no other. Give a filler "
+                "of one token or more, or a condition such as keep_window(32).",
+                result="displacement",
+            )
+        if not setup.has_filler:
+            baseline = "plain"
         warn_if_processed(self.model, "its values, and so its displacement")
         if BASELINES[baseline].interventions:
             require(self.model, [Part.KEY_MASKS], f"The {baseline} baseline")
         self.baseline = baseline
         baselines = list(BASELINES) if POSITION in setup.controls else [baseline]
-        self.conditions = list(dict.fromkeys([*baselines, "filled", *self.controls]))
-        self.comparisons = [(name, "filled") for name in baselines]
+        self.conditions = list(dict.fromkeys([*baselines, *self.compared]))
+        self.comparisons = [(name, "filled") for name in baselines] if setup.has_filler else []
         self.comparisons += [(baseline, name) for name in self.controls]
-        self.examples = _Examples(self.model, self.pairs[: setup.n_examples], self.layers)
+        n_examples = setup.n_examples if setup.has_filler else 0
+        self.examples = _Examples(self.model, self.pairs[:n_examples], self.layers)
         self.layers = [each for each in self.layers if each not in patternless(self.model.cfg)]
         self.broken: dict[int, set[int]] = defaultdict(set)
         self.result = self.new_result(
             _PER_PROMPT,
-            condition=["filled", *self.controls],
+            condition=self.compared,
             layer=setup.layers,
             term=TERMS,
             baseline=baselines,
@@ -139,9 +162,10 @@ class Displacement(Measurement):
     def read_question(self, row: int, runs: Mapping[str, QueryBlock]) -> None:
         for baseline, name in self.comparisons:
             self.add(row, (baseline, name), _inner_products(runs[baseline], runs[name]))
-        for name in ("filled", *self.controls):
+        for name in self.compared:
             self.add(row, name, runs[name].kept_mass.sum(-1))
-        self.examples.keep(row, runs[self.baseline], runs["filled"])
+        if self.setup.has_filler:
+            self.examples.keep(row, runs[self.baseline], runs["filled"])
 
     def finish_layer(self, row: int, layer: int) -> None:
         sums = self.sums.pop(row)

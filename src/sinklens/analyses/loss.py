@@ -12,7 +12,7 @@ from sinklens.analyses.base.measurement import Measurement, Setup
 from sinklens.analyses.base.measuring import measure_alone, run_under
 from sinklens.engine.passes import Observer
 from sinklens.models.model import Model
-from sinklens.prompts.pairs import ALL_CONTROLS, Pair
+from sinklens.prompts.pairs import Pair
 from sinklens.results.variables import Question, Variable
 
 
@@ -57,9 +57,6 @@ class Loss(Measurement):
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
         self.layers = []
-        if not any(pair.fillers["filled"] for pair in self.pairs):
-            # With no filler, these are all the plain run.
-            self.conditions = [x for x in self.conditions if x not in ("filled", *ALL_CONTROLS)]
         self.result = self.new_result(LOSS.variables)
 
     def read_loss(self, row: int, losses: Mapping[str, float]) -> None:

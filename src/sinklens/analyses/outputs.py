@@ -71,6 +71,7 @@ OUTPUTS = Analysis(
             "prompt condition",
             "KL from the plain run at the last token, nats",
             compared="filled",
+            needs_contrast=True,
         ),
         Variable(
             "answer_logprob",

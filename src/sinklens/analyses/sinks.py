@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -41,7 +42,7 @@ SINK_TOKENS = 64
 
 _LAYER, _HEAD = "prompt condition layer", "prompt condition layer head"
 _SLOT = "prompt condition slot"
-_VARIABLES = [
+_OF_EACH_RUN = [
     Variable(
         "sink_rate", _LAYER, "share of heads for which the first token is a sink", compared="change"
     ),
@@ -67,12 +68,10 @@ _VARIABLES = [
         "filler's share of norm-weighted attention",
         needs_filler=True,
     ),
+]
+_OF_NEW_SINKS = [
     Variable(
-        "n_new_sinks",
-        "prompt condition",
-        "question tokens that became sinks",
-        compared="filled",
-        needs_filler=True,
+        "n_new_sinks", "prompt condition", "question tokens that became sinks", compared="filled"
     ),
     Variable("new_sink_token", _SLOT, "the token, largest norm first", ""),
     Variable("new_sink_index", _SLOT, "its place among the question tokens", -1),
@@ -86,6 +85,10 @@ _VARIABLES = [
         summary=False,
     ),
     Variable("new_sink_plain_attention", _SLOT, "the same in the plain run", summary=False),
+]
+_VARIABLES = [
+    *_OF_EACH_RUN,
+    *(replace(variable, needs_contrast=True) for variable in _OF_NEW_SINKS),
     *TEXT_VARIABLES,
 ]
 

@@ -108,8 +108,9 @@ def _sweep(model: Model, grid: Grid, max_new_tokens: int, stop: str | Sequence[s
             if plain_ids not in plain_runs:
                 plain_runs[plain_ids] = _CellRun(Setup(model, pairs[rows]), "plain", decoding)
             plain = plain_runs[plain_ids]
-            filled = _CellRun(Setup(model, pairs[rows]), "filled", decoding)
-            for row, pair in enumerate(filled.pairs):
+            setup = Setup(model, pairs[rows])
+            filled = _CellRun(setup, "filled", decoding) if setup.has_filler else plain
+            for row, pair in enumerate(setup.pairs):
                 for name, value in filled.change_from(plain, row, with_choices).items():
                     result.put(name, value, prompt=pair.index, **dose._asdict())
     attrs = grid.attrs(model)

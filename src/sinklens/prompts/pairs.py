@@ -157,6 +157,11 @@ class Pair:
         return f"<Pair {self.index}: {before!r} ⟦{filler}⟧ {after!r}>"
 
 
+def lack_filler(pairs: Iterable[Pair]) -> bool:
+    """Whether these are windows of a text, or were made with a filler of no tokens."""
+    return all(pair.settings.get("filler_tokens") == 0 for pair in pairs)
+
+
 def check_fits(cfg: Any, pair: Pair, n_more: int = 0) -> None:
     """Refuse a pair that, with `n_more` tokens after it, is past the model's context."""
     length = max(len(pair.context(name)) for name in pair.fillers) + len(pair.question)

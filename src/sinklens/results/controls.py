@@ -19,13 +19,16 @@ def split_controls(
 
     The variables in `filled_only` mean nothing in the plain run, and so lose `condition` whole.
     """
-    variables = {}
+    variables, measured = {}, result["condition"].values.tolist()
     for name, values in result.data_vars.items():
         if "condition" not in values.dims:
             variables[name] = values
             continue
-        kept = values.sel(condition="filled" if name in filled_only else _PAIR, drop=True)
-        variables[name] = _with_its_dimensions(kept)
+        if name not in filled_only:
+            kept = values.sel(condition=[run for run in _PAIR if run in measured])
+            variables[name] = _with_its_dimensions(kept)
+        elif "filled" in measured:
+            variables[name] = _with_its_dimensions(values.sel(condition="filled", drop=True))
         if controls:
             moved = values.sel(condition=list(controls)).rename(condition="control")
             moved = _with_its_dimensions(moved)
@@ -36,6 +39,8 @@ def split_controls(
 
 def by_condition(result: xr.Dataset, name: str) -> xr.DataArray:
     """Return a variable over `condition`, with its controls, whichever layout the result has."""
+    if name not in result:
+        return result[f"{_PREFIX}{name}"].rename(control="condition")
     values = result[name]
     if "condition" not in values.dims:
         values = values.expand_dims(condition=["filled"])
@@ -43,6 +48,15 @@ def by_condition(result: xr.Dataset, name: str) -> xr.DataArray:
     if controls is not None and "control" in controls.dims:
         values = xr.concat([values, controls.rename(control="condition")], "condition")
     return values
+
+
+def measure_names(result: xr.Dataset) -> list[str]:
+    """Return the variables' names, with each `control_<name>` counted as `<name>`."""
+    names = (
+        str(name).removeprefix(_PREFIX) if "control" in values.dims else str(name)
+        for name, values in result.data_vars.items()
+    )
+    return list(dict.fromkeys(names))
 
 
 def _with_its_dimensions(values: xr.DataArray) -> xr.DataArray:

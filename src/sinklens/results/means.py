@@ -5,7 +5,8 @@ from collections import Counter
 import numpy as np
 import xarray as xr
 
-from sinklens.errors import check_choice
+from sinklens.errors import SinklensError, check_choice
+from sinklens.results.no_filler import has_no_filler
 from sinklens.results.paired import compare_conditions
 from sinklens.results.statistics import pooled
 from sinklens.results.variables import Interval, interval_of
@@ -43,6 +44,11 @@ def overall(result: xr.Dataset, variable: str) -> xr.Dataset:
 def changes(result: xr.Dataset, variable: str, over: tuple[str, ...] = ()) -> xr.Dataset:
     """As `estimate`, of each condition's paired change from plain, with its sign test."""
     result = _averaged(result, variable, over)
+    if has_no_filler(result) and result.sizes.get("condition") == 1:
+        raise SinklensError(
+            f"{variable} has no change to show, since only the plain run was measured. Give a "
+            "filler, or conditions of your own as controls."
+        )
     cells = [name for name in result[variable].dims if name != "prompt"]
     table = compare_conditions(result, variable).set_index(cells).to_xarray()
     return table.sel(condition=[name for name in result["condition"].values if name != "plain"])

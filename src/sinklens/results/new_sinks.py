@@ -9,10 +9,12 @@ import xarray as xr
 from sinklens.errors import SinklensError
 from sinklens.results.lookup import is_result_of
 from sinklens.results.means import commonest, estimate, highest
+from sinklens.results.no_filler import has_no_filler
 from sinklens.results.statistics import mean_interval
 from sinklens.results.wording import listed, percent
 
 _PREFIX = "new_sink_"
+_DETAILS = ("token", "index", "layer", "norm", "plain_norm", "attention", "plain_attention")
 Neurons = Sequence[tuple[int, int, float]]
 """Each neuron's layer, number and share, the largest first."""
 
@@ -21,9 +23,9 @@ def list_new_sinks(sinks: xr.Dataset) -> pd.DataFrame:
     """A row per prompt, condition and token that became a sink: up to 8 per prompt."""
     if not is_result_of(sinks, "sinks"):
         raise SinklensError("list_new_sinks takes what measure_sinks gives.")
-    names = {
-        name: str(name).removeprefix(_PREFIX) for name in sinks if str(name).startswith(_PREFIX)
-    }
+    if has_no_filler(sinks) and "n_new_sinks" not in sinks:
+        return pd.DataFrame(columns=["prompt", "condition", *_DETAILS])
+    names = {_PREFIX + detail: detail for detail in _DETAILS if _PREFIX + detail in sinks}
     table = sinks[list(names)].to_dataframe().rename(columns=names).reset_index()
     table = table.loc[table["index"] >= 0, ["prompt", "condition", *names.values()]]
     return table.reset_index(drop=True)

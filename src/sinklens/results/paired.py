@@ -7,6 +7,8 @@ from jaxtyping import Float
 from scipy import stats
 
 from sinklens.errors import SinklensError, check_choice
+from sinklens.results.controls import by_condition
+from sinklens.results.no_filler import has_no_filler
 from sinklens.results.statistics import by_cell, by_prompt, mean_interval, share_change_interval
 from sinklens.results.upgrade import as_current
 from sinklens.results.variables import Interval, interval_of
@@ -27,8 +29,12 @@ def compare_conditions(result: xr.Dataset, variable: str, baseline: str = "plain
     controls the false discovery rate over a condition's cells, such as layers or heads.
     `detectable` is the smallest true difference that this many prompts would show 4 times in 5.
     """
+    result = as_current(result)
     check_choice("variable", variable, list(map(str, result.data_vars)))
-    values = as_current(result)[variable]
+    values = result[variable]
+    # With no filled run, the user's conditions are what there is to compare, wherever they lie.
+    if has_no_filler(result) and "condition" in values.dims:
+        values = by_condition(result, variable)
     if not {"prompt", "condition"} <= set(values.dims):
         raise SinklensError(
             f"{variable} is not measured per prompt and condition, so has no pairs."

@@ -4,8 +4,9 @@ import numpy as np
 import xarray as xr
 from jaxtyping import Float, Int
 
-from sinklens.errors import SinklensError
+from sinklens.errors import SinklensError, Undefined
 from sinklens.results.lookup import is_result_of
+from sinklens.results.no_filler import has_no_filler
 from sinklens.results.statistics import resampled_means
 from sinklens.results.variables import Question, Variable
 
@@ -36,6 +37,8 @@ def classify_responses(
     """
     if not is_result_of(attention, "attention") or "prompt" not in attention.dims:
         raise SinklensError("classify_responses takes what measure_attention gives, per prompt.")
+    if has_no_filler(attention):
+        raise Undefined("A head's response needs a filler. Give it one token or more.")
     thresholds = {
         "absorb_ratio": absorb_ratio,
         "redistribute_js": redistribute_js,

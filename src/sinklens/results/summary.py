@@ -4,6 +4,8 @@ import pandas as pd
 import xarray as xr
 
 from sinklens.errors import SinklensError
+from sinklens.results.lookup import is_result_of
+from sinklens.results.no_filler import has_no_filler
 from sinklens.results.statistics import N_RESAMPLES, pooled
 from sinklens.results.upgrade import as_current
 
@@ -33,6 +35,13 @@ def summarize(
             elif result[name].attrs.get("summary") == "yes":
                 column = "mean" if result[name].dtype.kind == "f" else "label"
                 frames.append(_rows(result, name, result[name].to_dataset(name=column)))
+    # With no filler, a trace has nothing to average.
+    if (
+        not frames
+        and results
+        and all(is_result_of(result, "trace") and has_no_filler(result) for result in results)
+    ):
+        return pd.DataFrame(columns=_LEADING + _STATISTICS)
     if not frames:
         raise SinklensError(
             "There is nothing to summarise. Pass a result such as measure_attention's, with its "
@@ -65,7 +74,7 @@ def _rows(result: xr.Dataset, name: str, summary: xr.Dataset) -> pd.DataFrame:
     frame = summary.expand_dims(variable=[name]).to_dataframe()
     frame = frame.reset_index().rename(columns={"control": "condition"})
     if "condition" not in frame and "prompt" in result.dims and "source" not in result.attrs:
-        frame["condition"] = "plain" if result.attrs.get("filler_tokens") == 0 else "filled"
+        frame["condition"] = "plain" if has_no_filler(result) else "filled"
     if "site" not in frame and "site" in result.attrs:
         frame["site"] = result.attrs["site"]
     return frame.assign(analysis=result.attrs.get("analysis", ""))

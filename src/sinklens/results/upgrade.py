@@ -5,6 +5,7 @@ so a new analysis or variable adds nothing here. A new setting adds the value th
 """
 
 import json
+import re
 from collections.abc import Mapping
 from copy import deepcopy
 from pathlib import Path, PureWindowsPath
@@ -16,6 +17,7 @@ import xarray as xr
 from sinklens.digests import digest
 from sinklens.results.lookup import is_result_of
 from sinklens.results.manifest import Manifest
+from sinklens.results.no_filler import drop_filler_parts, has_no_filler
 from sinklens.results.variables import Interval, Question
 
 _SUBJECTS = {
@@ -64,12 +66,22 @@ _VARIABLE_ATTRS: dict[str, dict[str, dict[str, str]]] = {
     "relations": {"score": _SUMMARISED, "suppression": _SUMMARISED},
     "responses": {"response_type": _SUMMARISED, "prose_response_type": _SUMMARISED},
 }
-_NEED_A_FILLER = {
-    "attention": ("filler_mass", "js_divergence", "uniform_filler_mass"),
-    "displacement": ("lambda",),
-    "sinks": ("filler_value_drain", "filler_weighted_mass", "n_new_sinks"),
-    "swap": ("follows_donor", "keeps_own"),
-    "trace": ("n_sinks",),
+# By analysis, the variables that have each of these attributes, as do their controls.
+_NEEDS = {
+    "needs_filler": {
+        "attention": "filler_mass uniform_filler_mass text_filler filler_start filler_stop",
+        "displacement": "lambda share affine_error affine_error_by_baseline plane "
+        "explained_variance query_token",
+        "sinks": "filler_value_drain filler_weighted_mass text_filler",
+        "trace": "n_sinks",
+    },
+    "needs_contrast": {
+        "attention": "js_divergence",
+        "displacement": "relative_norm cosine",
+        "outputs": "kl",
+        "sinks": "n_new_sinks new_sink_token new_sink_index new_sink_layer new_sink_norm "
+        "new_sink_plain_norm new_sink_attention new_sink_plain_attention",
+    },
 }
 _EMBEDDED_TEXT = "sinklens's model-written text"
 _OWN_PROMPT_SETS = {
@@ -154,12 +166,40 @@ def up_to_date(name: str, result: xr.Dataset) -> xr.Dataset:
         result = result.assign_attrs(prompt_set=_OWN_PROMPT_SETS.get(own, own))
     if is_result_of(result, "sink_ablations") and "interventions" not in result.attrs:
         result = _with_windows(result)
-    if is_result_of(result, *_NEED_A_FILLER):
-        for variable in _NEED_A_FILLER[result.attrs["analysis"]]:
-            if variable in result and "needs_filler" not in result[variable].attrs:
-                result = result.copy()
-                result[variable].attrs["needs_filler"] = "yes"
+    if has_no_filler(result) and _has_filler_parts(result):
+        result = _without_filled_run(result)
     return result
+
+
+def _has_filler_parts(result: xr.Dataset) -> bool:
+    is_displacement = is_result_of(result, "displacement") and "relative_norm" in result
+    return is_displacement or "filler" in result.attrs or "filled" in result.get("condition", ())
+
+
+def _without_filled_run(result: xr.Dataset) -> xr.Dataset:
+    """Drop the runs and the variables of a filler, which up to 0.3 were stored without one too.
+
+    A result that held nothing else stays whole.
+    """
+    marked = result.copy()
+    for attribute, by_analysis in _NEEDS.items():
+        if is_result_of(result, *by_analysis):
+            names = by_analysis[result.attrs["analysis"]].split()
+            for name, values in marked.data_vars.items():
+                if str(name).removeprefix("control_") in names or "sink" in values.dims:
+                    values.attrs[attribute] = "yes"
+    described = result.attrs.get("own_conditions", "")
+    if own_fillers := re.findall(r"(?:^|; )([^;]+?): [1-9]\d* tokens of ", described):
+        marked.attrs.setdefault("own_fillers", ", ".join(own_fillers))
+    if is_result_of(result, "behaviour", "choices") and "condition" in result.dims:
+        noise = re.findall(r"(random_\d+): 0 tokens of ", described)
+        marked = marked.drop_sel(condition=noise, errors="ignore")
+        others = [part for part in described.split("; ") if part.partition(":")[0] not in noise]
+        marked.attrs["own_conditions"] = "; ".join(others)
+        if not marked.attrs["own_conditions"]:
+            del marked.attrs["own_conditions"]
+    rest = drop_filler_parts(marked)
+    return rest if rest.data_vars else marked
 
 
 def _with_subject(name: str, result: xr.Dataset) -> xr.Dataset:

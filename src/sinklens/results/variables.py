@@ -59,7 +59,9 @@ class Variable:
         caption: A sentence on how to read it. With one, the report draws it unaided.
         units: Such as "nats".
         pooled_by: For a ratio, the variable that holds its denominator.
-        needs_filler: Whether it means nothing in a run with no filler, whose report leaves it out.
+        needs_filler: Whether it measures the filler, so that a result with none leaves it out.
+        needs_contrast: Whether it compares a run with the plain one, so that a result with no
+            other run leaves it out.
         optional: Whether only some models or settings have it.
     """
 
@@ -74,6 +76,7 @@ class Variable:
     units: str = ""
     pooled_by: str = ""
     needs_filler: bool = False
+    needs_contrast: bool = False
     optional: bool = False
 
     def __post_init__(self) -> None:
@@ -98,6 +101,7 @@ class Variable:
             "units": self.units,
             "pooled_by": self.pooled_by,
             "needs_filler": "yes" if self.needs_filler else "",
+            "needs_contrast": "yes" if self.needs_contrast else "",
         }
         return {key: value for key, value in attrs.items() if value}
 

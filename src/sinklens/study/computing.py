@@ -96,7 +96,13 @@ class _Worker:
         # A user's code or a library can raise anything, and the other results are still wanted.
         except Exception as error:
             reason, is_undefined = reason_for(error), isinstance(error, Undefined)
-        if len(wanted) > 1:
+            at_fault = error.result if isinstance(error, Undefined) else ""
+        if at_fault in wanted:
+            outcome.undefined[at_fault] = reason
+            outcome.update(
+                self._attempt(task, pairs, [name for name in wanted if name != at_fault])
+            )
+        elif len(wanted) > 1:
             # Only running each alone tells whose fault it was.
             for name in wanted:
                 outcome.update(self._attempt(task, pairs, [name]))

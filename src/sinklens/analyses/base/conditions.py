@@ -24,11 +24,19 @@ from sinklens.models.masks import NO_MASK, KeyMask
 from sinklens.models.model import Model
 from sinklens.models.parts import ModelOrCheckpoint
 from sinklens.prompts.fillers import Filler
-from sinklens.prompts.pairs import ALL_CONTROLS, CONTROLS, Pair, check_aligned, check_fits
+from sinklens.prompts.pairs import (
+    ALL_CONTROLS,
+    CONTROLS,
+    Pair,
+    check_aligned,
+    check_fits,
+    lack_filler,
+)
 from sinklens.prompts.tokens import tokenizer_of
 from sinklens.results.noise import NOISE
 
 _BUILT_IN_NAMES = ("plain", "filled", "arm", *ALL_CONTROLS)
+_MOST_NOISE_SEEDS = 16
 
 
 @dataclass(frozen=True)
@@ -358,10 +366,19 @@ def as_conditions(controls: Controls) -> list[Condition]:
     return list(by_name.values())
 
 
+def useful_controls(controls: Controls, pairs: Sequence[Pair]) -> list[Condition]:
+    """Leave out the controls of a filler where there is none, as they would be the plain run."""
+    given = as_conditions(controls)
+    if not lack_filler(pairs):
+        return given
+    noise = noise_conditions(_MOST_NOISE_SEEDS)
+    return [control for control in given if not control.is_built_in and control not in noise]
+
+
 def spelled_controls(controls: Controls, pairs: Sequence[Pair]) -> list[Condition]:
     """Leave out, with a warning, the built-in controls whose text the tokenizer cannot spell."""
     kept = []
-    for control in as_conditions(controls):
+    for control in useful_controls(controls, pairs):
         if control.is_built_in and not control.is_spelled_in(pairs):
             warn(
                 f"The control {control.name} is left out: this tokenizer has no tokens for its "
@@ -374,8 +391,10 @@ def spelled_controls(controls: Controls, pairs: Sequence[Pair]) -> list[Conditio
 
 def noise_conditions(n_seeds: int) -> list[Condition]:
     """Make random fillers that differ in their seed alone, which should mean nothing."""
-    if n_seeds not in range(17) or n_seeds == 1:
-        raise SinklensError(f"noise_seeds must be 0, or from 2 to 16; got {n_seeds!r}.")
+    if n_seeds not in range(_MOST_NOISE_SEEDS + 1) or n_seeds == 1:
+        raise SinklensError(
+            f"noise_seeds must be 0, or from 2 to {_MOST_NOISE_SEEDS}; got {n_seeds!r}."
+        )
     # Far from any seed that the filler itself is likely to have.
     fillers = [Filler(kind="random", seed=10**9 + n) for n in range(n_seeds)]
     return [Condition(f"{NOISE}{n}", filler) for n, filler in enumerate(fillers, 1)]

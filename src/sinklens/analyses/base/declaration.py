@@ -22,6 +22,7 @@ from sinklens.models.parts import Part, require
 from sinklens.prompts.pairs import Pair, check_aligned
 from sinklens.prompts.prompt import Prompt
 from sinklens.results.builder import ResultBuilder
+from sinklens.results.no_filler import drop_filler_parts
 from sinklens.results.variables import Question, Variable
 
 
@@ -53,12 +54,15 @@ class ResultSpec:
         return ResultBuilder(required, **axes)
 
     def describe(self, result: xr.Dataset) -> xr.Dataset:
-        """Give a result the attributes by which it is summarised, compared and drawn."""
+        """Give a result the attributes by which it is summarised, compared and drawn.
+
+        If it was measured with no filler, it also loses the variables that need one.
+        """
         result = result.copy()
         for variable in self.variables:
             if variable.name in result and "long_name" not in result[variable.name].attrs:
                 result[variable.name].attrs = variable.attrs
-        return result.assign_attrs(
+        return drop_filler_parts(result).assign_attrs(
             analysis=self.name,
             question=self.question.value,
             topic=self.topic,

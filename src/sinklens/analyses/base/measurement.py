@@ -32,7 +32,7 @@ from sinklens.engine.passes import Observer
 from sinklens.errors import SinklensError, warn
 from sinklens.models.devices import double
 from sinklens.models.model import Model
-from sinklens.prompts.pairs import Pair
+from sinklens.prompts.pairs import Pair, lack_filler
 from sinklens.prompts.tokens import decode, storable, token_texts
 from sinklens.results.builder import ResultBuilder
 from sinklens.results.variables import Variable
@@ -40,7 +40,7 @@ from sinklens.results.variables import Variable
 N_EXAMPLES = 3
 TEXT_VARIABLES = [
     Variable("text_before", "prompt", "the prompt before the filler", ""),
-    Variable("text_filler", "prompt", "the filler", ""),
+    Variable("text_filler", "prompt", "the filler", "", needs_filler=True),
     Variable("text_tokens", "prompt", "the tokens after the filler, as a JSON list", ""),
 ]
 
@@ -49,6 +49,7 @@ class Setup:
     """What is measured, once it is checked: a model, pairs, layers and conditions.
 
     Attributes:
+        has_filler: Whether the pairs have one. If not, there is no filled run and no control of it.
         controls: The conditions besides plain, filled and ARM.
         changes: What plain, filled, each control and any ARM do to the model, by their names.
         prompts: Each pair's label along the `prompt` dimension.
@@ -66,9 +67,12 @@ class Setup:
     ) -> None:
         checked = check_pairs(model, pairs)
         self.model, self.layers = model, check_layers(model.cfg, layers)
+        self.has_filler = not lack_filler(checked)
         self.controls = spelled_controls(controls, checked)
         self.arm = arm if isinstance(arm, Arm) else Arm() if arm else None
-        for control in self.conditions[2:]:
+        for control in self.conditions:
+            if control in (PLAIN, FILLED):
+                continue
             if obstacle := control.obstacle(model, checked):
                 fix = "Leave it out" if control.is_built_in else "Change it to fit, or leave it out"
                 raise SinklensError(
@@ -90,7 +94,8 @@ class Setup:
 
     @property
     def conditions(self) -> list[Condition]:
-        conditions = [PLAIN, FILLED, *self.controls]
+        conditions = [PLAIN, FILLED] if self.has_filler else [PLAIN]
+        conditions += self.controls
         if self.arm:
             conditions.append(Condition("arm", interventions=[self.arm], tokens_of="arm"))
         return conditions
@@ -115,6 +120,13 @@ class Setup:
             attrs["own_conditions"] = "; ".join(
                 f"{control.name}: {control.describe(self.model, self.pairs[0])}" for control in own
             )
+        own_fillers = [
+            control.name
+            for control in own
+            if control.filler and self.pairs[0].fillers[control.name]
+        ]
+        if own_fillers and not self.has_filler:
+            attrs["own_fillers"] = ", ".join(own_fillers)
         parameters = {
             control.name: [intervention.parameters() for intervention in control.interventions]
             for control in own

@@ -12,7 +12,7 @@ from sinklens.analyses.base.declaration import Analysis, ResultSpec
 from sinklens.analyses.base.settings import AnalysisSettings, Unkeyed
 from sinklens.analyses.base.tasks import Job, Results, Task
 from sinklens.analyses.patching.aligned import Alignment
-from sinklens.analyses.patching.experiment import can_score_answers, prompt_digest
+from sinklens.analyses.patching.experiment import NEEDS_A_FILLER, can_score_answers, prompt_digest
 from sinklens.analyses.patching.filler import (
     ABLATIONS,
     FILLER_KV_HEADS,
@@ -181,7 +181,7 @@ class _Planner:
 
 def _plan(job: Job) -> list[Task]:
     if not job.pairs[0].fillers["filled"]:
-        raise SinklensError("Patching needs a filler. Give it one token or more.")
+        raise SinklensError(NEEDS_A_FILLER)
     planner = _Planner(job)
     heads = planner.heads()
     tasks = [heads, *planner.filler_sites(), *planner.filler_segments()]

@@ -26,7 +26,7 @@ from sinklens.analyses.base.inputs import (
 from sinklens.analyses.patching.metrics import Metric, Scorer
 from sinklens.engine.patches import Patch, Recording, Replacement, record, run_patches
 from sinklens.engine.sizing import patching_need
-from sinklens.errors import SinklensError, SinklensWarning
+from sinklens.errors import SinklensError, SinklensWarning, Undefined
 from sinklens.models.backend_choice import backend_for
 from sinklens.models.config import patternless
 from sinklens.models.devices import full_precision
@@ -36,7 +36,7 @@ from sinklens.models.model import Model
 from sinklens.models.parts import Part, require
 from sinklens.progress import showing, steps
 from sinklens.prompts.answers import read_positions
-from sinklens.prompts.pairs import Pair, check_aligned, check_answer_fits
+from sinklens.prompts.pairs import Pair, check_aligned, check_answer_fits, lack_filler
 from sinklens.results.builder import ResultBuilder
 from sinklens.results.variables import Variable
 
@@ -67,6 +67,7 @@ _BASELINES = [
     Variable("rounding_kl", "prompt", "KL(destination || a patch that changes nothing)"),
     Variable("prompt_digest", "prompt", "digest of the question", ""),
 ]
+NEEDS_A_FILLER = "Patching needs a filler. Give it one token or more."
 PATCHING_VARIABLES = [*_BASELINES, *_METRICS.values()]
 
 
@@ -97,6 +98,8 @@ class Experiment:
         progress: bool,
     ) -> None:
         self.pairs = check_pairs(model, pairs)
+        if lack_filler(self.pairs):
+            raise Undefined(NEEDS_A_FILLER)
         check_aligned(self.pairs)
         if batch_size is not None:
             check_batch_size(batch_size)

@@ -40,7 +40,7 @@ from sinklens.models.memory import key_value_bytes
 from sinklens.models.model import Model
 from sinklens.models.parts import Part
 from sinklens.progress import showing, steps
-from sinklens.prompts.pairs import Pair
+from sinklens.prompts.pairs import Pair, lack_filler
 from sinklens.prompts.tokens import storable
 from sinklens.results.builder import ResultBuilder
 from sinklens.results.findings.filler import holding_positions
@@ -57,6 +57,9 @@ _BY_POSITION = [
     _rate("holding_follows_donor", title="the same, with only the holding positions swapped"),
     _rate("other_follows_donor", title="the same, with only the other positions swapped"),
 ]
+_NO_FILLER = Obstacle(
+    "the prompts have no filler", "Give it a length with --filler-tokens (n_tokens= in Python)"
+)
 
 
 def swap_filler(
@@ -83,6 +86,8 @@ def swap_filler(
     """
     pairs = check_pairs(model, pairs)
     SWAP.check(model, pairs)
+    if lack_filler(pairs):
+        raise Undefined(f"The filler cannot be swapped: {_NO_FILLER}.")
     check_short_answers(pairs)
     donors = choose_donors(pairs, seed)
     if not any(donors):
@@ -227,6 +232,8 @@ class Settings(AnalysisSettings):
 
 
 def _obstacle(pairs: Sequence[Pair]) -> Obstacle | None:
+    if lack_filler(pairs):
+        return _NO_FILLER
     if not any(pair.filler_sees_question or pair.prompt.intermediates for pair in pairs):
         return Obstacle(
             "the filler comes before the question, so it is the same in every prompt",

@@ -76,15 +76,17 @@ def trace_sinks(
     Along `sink`: `neuron_layer`, `neuron` and `contribution`, largest first; the sink's `norm`, and
     `norm_patched` with those neurons at their plain values, beside `norm_random`; and `kl_patched`
     beside `kl`, which tell how much of the output's change goes with it. `first_token_*` traces the
-    first prompt's first token. `sink_rate` and `first_token_cosine` cover every position.
+    first prompt's first token. `sink_rate` and `first_token_cosine` cover every position. With no
+    filler, the result has only these last three.
 
     Args:
         model, pairs, progress: As for `measure_attention`.
         n_neurons: How many of the top neurons to list and to patch.
         seed: The seed from which the random neurons are drawn.
     """
-    result = traced(Setup(model, pairs), n_neurons, seed, progress)
-    if not result.sizes["sink"]:
+    setup = Setup(model, pairs)
+    result = traced(setup, n_neurons, seed, progress)
+    if setup.has_filler and not result.sizes["sink"]:
         warn("The filler makes no new sinks in these prompts, so there are none to trace.")
     return result
 
@@ -114,7 +116,8 @@ def traced(setup: Setup, n_neurons: int, seed: int, progress: bool = False) -> x
             for row, pair in steps(enumerate(pairs)):
                 if not (found := survey.new_sinks(row)) and row:
                     continue
-                runs = record(tracer.backend, [pair.plain_ids, pair.filled_ids], [-1], _SITES)
+                ids = [pair.ids(name) for name in survey.conditions]
+                runs = record(tracer.backend, ids, [-1], _SITES)
                 jump, draws = (
                     survey.first_token_jump(row),
                     np.random.default_rng([seed, pair.index]),
@@ -219,14 +222,15 @@ def _sink_variables() -> list[Variable]:
     """List what is stored of each new sink. The first token has some of the same."""
     variables = []
     for name, (title, fill) in _OF_A_SINK.items():
-        variables.append(Variable(name, "sink", title, fill))
+        variables.append(Variable(name, "sink", title, fill, needs_filler=True))
         if name in _ALSO_OF_THE_FIRST_TOKEN:
             title = f"first token: {title}".replace("their plain values", "zero")
             variables.append(Variable(f"first_token_{name}", "", title, fill))
     for names, title in _RANKED.items():
         parts = zip(names, ("layer", "index", "share"), (-1, -1, np.nan), strict=True)
         for name, part, fill in parts:
-            variables.append(Variable(name, "sink rank", f"{part} of each top {title}", fill))
+            of_sink = f"{part} of each top {title}"
+            variables.append(Variable(name, "sink rank", of_sink, fill, needs_filler=True))
             if names == _NEURONS:
                 of_first = f"first token: {part} of each top neuron"
                 variables.append(Variable(f"first_token_{name}", "rank", of_first, fill))

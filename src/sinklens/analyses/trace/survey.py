@@ -64,6 +64,8 @@ class Survey(Measurement):
 
     def new_sinks(self, row: int) -> list[tuple[int, int]]:
         """Each one's place in the question and the block where its norm jumps, largest first."""
+        if not self.setup.has_filler:
+            return []
         n_tokens = len(self.pairs[row].question)
         norms = [np.stack(self.norms[row, name])[:, -n_tokens:] for name in self.conditions]
         plain, filled = (each / np.median(each, axis=1, keepdims=True) for each in norms)

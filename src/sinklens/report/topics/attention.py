@@ -30,10 +30,11 @@ from sinklens.report.heads import (
 )
 from sinklens.report.settings import short_name
 from sinklens.report.topic import Head, HeadFigure, HeadMeasure, PromptMeasure, Topic
-from sinklens.report.viewer.patterns import Patterns, stored_patterns
+from sinklens.report.viewer.patterns import Patterns, ranking_mass, stored_patterns
 from sinklens.report.viewer.tokens import visible
 from sinklens.results.lookup import Results, results_of
 from sinklens.results.means import is_defined
+from sinklens.results.no_filler import has_no_filler
 from sinklens.results.wording import (
     number,
     percent,
@@ -109,7 +110,10 @@ def profile(
     skip_first_token: bool = False,
     example: int = 0,
 ) -> go.Figure:
-    """Draw attention per key token in the heads named, or in those with most filler mass."""
+    """Draw attention per key token in the heads named, or in those with most filler mass.
+
+    With no filler, they are those that attend most to the first token.
+    """
     return _draw_profiles(_columns(attention, heads, skip_first_token, example))
 
 
@@ -146,6 +150,8 @@ def _columns(
 ) -> list[_Column]:
     require_examples(attention, "profile", "attention")
     chosen = select_example(attention, example)
+    if has_no_filler(attention):
+        attention = attention.sel(condition="plain")
     note = "<br><i>first token left out</i>" if skip_first_token else ""
     return [
         _Column(
@@ -153,7 +159,7 @@ def _columns(
             chosen.sel(layer=layer, head=head),
             skip_first_token,
         )
-        for layer, head in choose_heads(attention, "filler_mass", heads)
+        for layer, head in choose_heads(attention, ranking_mass(attention), heads)
     ]
 
 
@@ -161,20 +167,26 @@ def _draw_profiles(columns: list[_Column]) -> go.Figure:
     n_columns, breaks = len(columns), max(column.title.count("<br>") for column in columns)
     titles = [column.title + "<br> " * (breaks - column.title.count("<br>")) for column in columns]
     spacing = {"horizontal_spacing": 0.2 / n_columns, "vertical_spacing": 0.2}
-    figure = style.panels(titles, False, rows=2, **spacing)
+    has_filler = not all(has_no_filler(column.example) for column in columns)
+    figure = style.panels(titles, False, rows=2 if has_filler else 1, **spacing)
     for place, column in enumerate(columns, start=1):
         _draw_column(figure, column, place)
     figure.update_traces(showlegend=True, row=1, col=1)
-    figure.update_xaxes(title="Token position, filler cut out", row=1)
-    figure.update_xaxes(title="Token position", row=2)
+    figure.update_xaxes(title="Token position")
+    if has_filler:
+        figure.update_xaxes(title="Token position, filler cut out", row=1)
     figure.update_yaxes(rangemode="tozero").update_yaxes(title="Average attention weight", col=1)
     top = 58 + 17 * breaks
     figure.update_layout(margin={"t": top}, legend=style.LEGEND_ABOVE_TITLES, hovermode="x")
-    return style.styled(figure, height=500 + top)
+    return style.styled(figure, height=(500 if has_filler else 280) + top)
 
 
 def _draw_column(figure: go.Figure, column: _Column, place: int) -> None:
     example, first = column.example, int(column.skip_first_token)
+    if has_no_filler(example):
+        positions = np.flatnonzero(example["profile"].sel(condition="plain").notnull())[first:]
+        figure.add_trace(_curve(example, "plain", positions, positions), row=1, col=place)
+        return
     start, stop = int(example["filler_start"]), int(example["filler_stop"])
     # The last token has no later queries, so its NaN goes with the padding.
     measured = np.flatnonzero(example["profile"].sel(condition="filled").notnull().values)

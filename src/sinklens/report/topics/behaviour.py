@@ -85,6 +85,11 @@ def answer_logprob_change(outputs: xr.Dataset) -> go.Figure:
 
 def output_kl(outputs: xr.Dataset) -> go.Figure:
     """Draw each condition's KL divergence from the plain run at the last prompt token."""
+    if "kl" not in outputs:
+        raise SinklensError(
+            "This result has no kl. It comes from measure_outputs, with a filler or with "
+            "conditions of your own."
+        )
     return _KL.figure(with_dimensions(outputs).drop_sel(condition="plain"))
 
 

@@ -13,7 +13,7 @@ import xarray as xr
 from jaxtyping import Float
 from scipy.spatial import ConvexHull, QhullError
 
-from sinklens.errors import SinklensError
+from sinklens.errors import SinklensError, check_choice
 from sinklens.report import style
 from sinklens.report.blocks import Block, Chart, Heads, Note, Options
 from sinklens.report.charts import Curve, Line, Map, draw, layer_lines
@@ -58,6 +58,7 @@ def terms(displacement: xr.Dataset) -> go.Figure:
 
 def affine_error(displacement: xr.Dataset) -> go.Figure:
     """Draw the affine map's error by layer, against each baseline and under each control."""
+    check_choice("variable", "affine_error", [str(name) for name in displacement.data_vars])
     lines = []
     for name, errors in affine_errors(displacement).items():
         means = estimate(errors, "affine_error", over=("head",))

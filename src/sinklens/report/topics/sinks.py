@@ -77,7 +77,7 @@ _PEAK = Curve(
 
 def sinks_by_layer(sinks: xr.Dataset, variable: str = "sink_rate") -> go.Figure:
     """The sink rate, a value drain or a share of norm-weighted attention, under each condition."""
-    check_choice("variable", variable, list(_CURVES))
+    check_choice("variable", variable, [name for name in _CURVES if name in sinks])
     return _CURVES[variable].figure(_runs_with(with_dimensions(sinks), variable))
 
 

@@ -6,6 +6,7 @@ import plotly.graph_objects as go
 import xarray as xr
 from markupsafe import Markup
 
+from sinklens.errors import SinklensError
 from sinklens.report import style
 from sinklens.report.blocks import Block, Chart, Options, Table
 from sinklens.report.cells import HeadsCell, PromptCell
@@ -34,6 +35,8 @@ _RUNS = {
 
 def sink_norms(trace: xr.Dataset) -> go.Figure:
     """The new sinks' mean norm: plain, filled, and with their top or random neurons patched."""
+    if "sink" not in trace.dims:
+        raise SinklensError("Only a filler makes new sinks, and this trace was made with none.")
     return _bars(trace, "norm", "Residual norm")
 
 
@@ -52,17 +55,19 @@ def sinks_by_position(trace: xr.Dataset, variable: str = "sink_rate") -> go.Figu
     The prompt is the first that has a new sink, or else the first. Layers are averaged, but the
     cosine is that of the layer where a new sink forms, since later layers can undo it.
     """
-    own, sinks = trace[variable].sel(prompt=[_shown(trace)]), _sinks_shown(trace)
+    own = trace[variable].sel(prompt=[_shown(trace)])
     if variable == "first_token_cosine" and (layer := _layer_shown(trace)) is not None:
         own = own.sel(layer=[layer])
     label = {"sink_rate": "Share of heads"}.get(variable, "Cosine to the first token")
     lines = lines_of(mean_interval(own.mean("layer").dropna("token", how="all")), "condition")
     figure = line_chart({"": lines}, "token", label, title="Position").update_traces(mode="lines")
-    at = sinks["position"].values
+    if not trace.sizes.get("sink"):
+        return figure
+    at = _sinks_shown(trace)["position"].values
     heights = own.mean("layer").sel(condition="filled", token=at).values.ravel()
     marker = {"symbol": "circle-open", "size": 11, "color": style.INK}
     ring = {"mode": "markers", "marker": marker, "cliponaxis": False}
-    return figure.add_scatter(name="new sink", x=at, y=heights, **ring) if len(at) else figure
+    return figure.add_scatter(name="new sink", x=at, y=heights, **ring)
 
 
 def _sinks_shown(trace: xr.Dataset) -> xr.Dataset:
@@ -70,12 +75,14 @@ def _sinks_shown(trace: xr.Dataset) -> xr.Dataset:
 
 
 def _layer_shown(trace: xr.Dataset) -> int | None:
+    if not trace.sizes.get("sink"):
+        return None
     layers = _sinks_shown(trace)["sink_layer"].values.tolist()
     return next((layer for layer in layers if layer in trace["layer"].values), None)
 
 
 def _shown(trace: xr.Dataset) -> int:
-    return int(trace["prompt_index" if trace.sizes["sink"] else "prompt"].values[0])
+    return int(trace["prompt_index" if trace.sizes.get("sink") else "prompt"].values[0])
 
 
 def _blocks(results: Results, options: Options) -> list[Block]:

@@ -14,6 +14,7 @@ from sinklens.errors import SinklensError
 from sinklens.report import style
 from sinklens.report.heads import choose_heads, has_examples, head_title, require_examples
 from sinklens.report.viewer.tokens import visible
+from sinklens.results.no_filler import has_no_filler
 from sinklens.results.upgrade import as_current
 
 STEPS = 1000  # a page holds weights in thousandths
@@ -23,7 +24,7 @@ _FOLD = re.compile(r" \[(\d+) (filler )?tokens\]")
 
 @dataclass(frozen=True)
 class Patterns:
-    """Every head's pattern on one prompt. The lists hold the plain run, then the filled one."""
+    """Every head's pattern on one prompt. The lists hold the plain run, then any filled one."""
 
     prompt: int
     weights: xr.DataArray
@@ -32,6 +33,10 @@ class Patterns:
     """Each cell's first position, and then the run's length."""
     filler_start: int
     """The filler's first cell in the filled run."""
+
+    @property
+    def labels(self) -> list[str]:
+        return [style.CONDITION_LABELS[name] for name in self.weights["condition"].values]
 
     def of(self, layer: int, head: int) -> list[Float[np.ndarray, "_query _key"]]:
         both = self.weights.sel(layer=layer, head=head).values.astype(float)
@@ -46,7 +51,6 @@ class Patterns:
     def runs(self) -> list[dict[str, Any]]:
         """For viewer.js: each run's name, its labels and the cells of its filler."""
         start, n_plain = self.filler_start, len(self.tokens[0])
-        labels = style.CONDITION_LABELS.values()
         return [
             {
                 "label": label,
@@ -54,7 +58,7 @@ class Patterns:
                 "starts": starts,
                 "filler": [start, start + len(run) - n_plain],
             }
-            for label, run, starts in zip(labels, self.tokens, self.starts, strict=True)
+            for label, run, starts in zip(self.labels, self.tokens, self.starts, strict=True)
         ]
 
 
@@ -85,7 +89,7 @@ def _read(
     prompt: int, weights: xr.DataArray, labels: xr.DataArray, example: xr.Dataset
 ) -> Patterns | None:
     """Return None if the patterns' labels are not the example's tokens."""
-    conditions = list(style.CONDITION_LABELS)
+    conditions = [name for name in style.CONDITION_LABELS if name in weights["condition"]]
     weights = weights.sel(condition=conditions).transpose("condition", "layer", "head", ...)
     # Padding is told by the pattern, since a real token can decode to "".
     sizes = np.isfinite(weights.values[..., 0]).any((1, 2)).sum(-1)
@@ -99,7 +103,7 @@ def _read(
     if not all(label in texts[0] or _FOLD.fullmatch(label) for label in tokens[0]):
         return None
     starts = list(map(_cell_starts, tokens, texts))
-    filler_start = int(np.searchsorted(starts[0], int(example["filler_start"])))
+    filler_start = int(np.searchsorted(starts[0], int(example.get("filler_start", 0))))
     return Patterns(prompt, weights, tokens, starts, filler_start)
 
 
@@ -113,13 +117,18 @@ def _cell_starts(labels: list[str], texts: list[str]) -> list[int]:
     return starts
 
 
+def ranking_mass(attention: xr.Dataset) -> str:
+    """Return the name of the variable by which figures choose their heads."""
+    return "first_token_mass" if has_no_filler(attention) else "filler_mass"
+
+
 def choose_patterns(attention: xr.Dataset, layer: int, head: int, prompt: int | None) -> Patterns:
     """Those of `prompt`, or else of the result's first prompt, once checked to hold the head."""
     require_examples(attention, "view_pattern", "attention")
-    shares = attention[["filler_mass"]]
+    shares = attention[[ranking_mass(attention)]]
     if "prompt" not in shares.dims:
         shares = shares.expand_dims("prompt")
-    choose_heads(shares, "filler_mass", [(layer, head)])
+    choose_heads(shares, ranking_mass(attention), [(layer, head)])
     stored = stored_patterns(attention)
     prompt = shares["prompt"].values[0].item() if prompt is None else prompt
     if prompt not in stored:
@@ -138,8 +147,8 @@ def attention_pattern(
 ) -> go.Figure:
     """What `head_view` shows, as a Plotly figure."""
     patterns = choose_patterns(attention, layer, head, prompt)
-    titles = [f"{head_title(layer, head)}, {label}" for label in style.CONDITION_LABELS.values()]
-    figure = make_subplots(cols=2, subplot_titles=titles, horizontal_spacing=0.14)
+    titles = [f"{head_title(layer, head)}, {label}" for label in patterns.labels]
+    figure = make_subplots(cols=len(titles), subplot_titles=titles, horizontal_spacing=0.14)
     runs = zip(patterns.tokens, patterns.of(layer, head), strict=True)
     for column, (tokens, pattern) in enumerate(runs, start=1):
         heatmap = go.Heatmap(

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
+from sinklens.analyses.base.conditions import useful_controls
 from sinklens.analyses.base.inputs import check_layers
 from sinklens.analyses.base.interventions.arm import Arm
 from sinklens.analyses.base.tasks import Task
@@ -15,7 +16,7 @@ from sinklens.models.checkpoints.checkpoint import Checkpoint
 from sinklens.models.checkpoints.source import Source
 from sinklens.models.hooked.library import HAS_HOOKED_TRANSFORMER
 from sinklens.models.memory import Budget
-from sinklens.prompts.pairs import Pair, check_aligned
+from sinklens.prompts.pairs import Pair, check_aligned, lack_filler
 from sinklens.prompts.prompt import Prompt
 from sinklens.prompts.tokens import storable
 from sinklens.results.head_types import check_layer_ranges
@@ -90,6 +91,8 @@ class Plan:
             if values := section.model_dump(mode="json"):
                 settings[name] = values
         results = list(self.identity["results"])
+        # What is derived is the heads' response to a filler.
+        derived = [] if lack_filler(self.pairs) else derived_from(results)
         return {
             "format_version": FORMAT_VERSION,
             "model": self.study.model,
@@ -100,7 +103,7 @@ class Plan:
             "prompt_set": storable(str(self.pairs[0].settings["prompt_set"])),
             "notes": self.notes,
             "identity": self.identity,
-            "expected_results": [*results, *derived_from(results)],
+            "expected_results": [*results, *derived],
             "results": [],
             "merged": [],
             "chunks": [],
@@ -151,9 +154,13 @@ def _drop_impossible_conditions(
     study: Study, parts: StudyParts, checkpoint: Checkpoint, pairs: list[Pair]
 ) -> Study:
     """Take the impossible controls out of `parts`, and return the study less an impossible ARM."""
+    useful = useful_controls(parts.controls, pairs)
     for control in list(parts.controls):
         obstacle = control.obstacle(checkpoint, pairs)
-        if not can_stay(control.name, obstacle, study.names(control.name), checkpoint):
+        if obstacle and control not in useful:
+            # It would not have been run, so there is nothing to warn of.
+            parts.controls.remove(control)
+        elif not can_stay(control.name, obstacle, study.names(control.name), checkpoint):
             parts.controls.remove(control)
     uses_arm = any("arm" not in analysis.ignores for analysis in parts.analyses.values())
     if study.arm.enabled and uses_arm:

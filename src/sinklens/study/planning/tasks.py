@@ -6,6 +6,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from sinklens.analyses.base.conditions import useful_controls
 from sinklens.analyses.base.declaration import Analysis, Obstacle
 from sinklens.analyses.base.interventions.arm import Arm
 from sinklens.analyses.base.tasks import Job, Results, Task
@@ -30,6 +31,7 @@ def plan_tasks(
 ) -> list[Task]:
     """Return the tasks. An analysis that is skipped leaves `parts`."""
     arm = Arm(**study.arm.model_dump(exclude={"enabled"})) if study.arm.enabled else None
+    controls = useful_controls(parts.controls, pairs)
     on_the_pass = []
     tasks: list[Task] = []
 
@@ -60,7 +62,7 @@ def plan_tasks(
             filler=asking.filler.make(),
             layout=asking.pair_options(),
             layers=None if "layers" in analysis.ignores else study.layers,
-            controls=[] if "controls" in analysis.ignores else parts.controls,
+            controls=[] if "controls" in analysis.ignores else controls,
             arm=None if "arm" in analysis.ignores else arm,
             chunk_size=study.chunk_size,
             # The delimiter is the prompt file's, where there is one.
@@ -86,7 +88,7 @@ def plan_tasks(
     if not parts.analyses:
         raise SinklensError(f"None of these analyses can be done for {checkpoint.cfg.model_name}.")
     if on_the_pass:
-        shared = pass_task(study, on_the_pass, parts.controls, arm, checkpoint, budget, pairs)
+        shared = pass_task(study, on_the_pass, controls, arm, checkpoint, budget, pairs)
         tasks.insert(0, shared)
     return tasks
 

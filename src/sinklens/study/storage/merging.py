@@ -8,7 +8,7 @@ from typing import Any
 
 import xarray as xr
 
-from sinklens.errors import SinklensError, noting_warnings, warn
+from sinklens.errors import SinklensError, Undefined, noting_warnings, warn
 from sinklens.results.csv import write_csv
 from sinklens.results.experiment import with_experiments
 from sinklens.results.exports import EXPORTED_FILES, write_exports
@@ -147,7 +147,10 @@ def _joined(manifest: Manifest, chunks: Sequence[Outcome]) -> Outcome:
     for name in derived_from(whole.results):
         if name in manifest["expected_results"]:
             needed, derive = DERIVED_RESULTS[name]
-            whole.results[name] = derive(whole.results[needed[0]])
+            try:
+                whole.results[name] = derive(whole.results[needed[0]])
+            except Undefined as error:
+                whole.undefined[name] = str(error)
     whole.results = with_experiments(whole.results, manifest["prompt_set"])
     return whole
 
