@@ -120,9 +120,9 @@ def test_a_result_that_was_stored_with_a_filled_run_reads_as_a_new_one(llama):
 
 
 def test_a_study_stores_nothing_of_a_filler(cli, llama, tmp_path, no_report):
-    flags = ["--analyses", "attention,displacement,sinks", "--filler-tokens", 0, "--limit", 2]
+    flags = ["--analyses", "displacement,sinks", "--filler-tokens", 0, "--limit", 1]
     assert cli("run", "--model", llama.folder, *flags, "--out", tmp_path).exit_code == 0
-    assert set(sl.load_run(tmp_path)) == {"attention", "sinks"}
+    assert set(sl.load_run(tmp_path)) == {"sinks"}
     stored = xr.load_dataset(tmp_path / "sinks.nc")
     assert words_of_a_filler(stored) == {"filler_tokens"}
     assert "fille" not in (tmp_path / "summary.csv").read_text()

@@ -65,6 +65,9 @@ def without_filler(result: xr.Dataset) -> xr.Dataset:
         attrs["question"] = Question.ALONE.value
     variables = {}
     for name in measure_names(result):
+        # A page sets each measure against its plain value, where the result has a plain run.
+        if name not in result and "condition" in result.dims:
+            continue
         is_by_run = name not in result or "condition" in result[name].dims
         values = by_condition(result, name) if is_by_run else result[name]
         if is_users(result) or _is_shown(values):

@@ -17,6 +17,7 @@ from sinklens.models.model import Model
 from sinklens.results.manifest import Chunk
 from sinklens.results.runs import read_result
 from sinklens.results.storage import some_prompts
+from sinklens.results.upgrade import up_to_date
 from sinklens.study.planning.plan import Plan
 from sinklens.study.settings.user_code import DIGEST_OF
 from sinklens.study.storage.chunks import ChunkStore
@@ -53,7 +54,8 @@ def altered_results(plan: Plan, model: Model, folder: Path, growth: Growth) -> l
 def _stored(store: ChunkStore, name: str, folder: Path, growth: Growth) -> dict[str, xr.Dataset]:
     """Read a chunk from its file, or else from the results that it was merged into."""
     if store.is_sound(name):
-        return store.read(name).results
+        stored = store.read(name).results
+        return {result: up_to_date(result, part) for result, part in stored.items()}
     if name not in growth.manifest["merged"]:
         return {}
     chunk = store.contents[name]
