@@ -210,7 +210,8 @@ def test_a_sweep_equals_single_runs_and_computes_the_plain_run_once(llama, monke
         places=["between", "after"],
         max_new_tokens=2,
     )
-    assert passes == ["plain"] + ["filled"] * 8
+    # A length of 0 is the plain run.
+    assert passes == ["plain"] + ["filled"] * 4
     assert abs(sweep.sel(length=0).to_array()).max() < 1e-4
     pairs = sl.make_pairs(llama.model, prompts, sl.Filler(" ?", 6), place="after")
     outputs, dose = (
