@@ -61,7 +61,8 @@ def test_checkpoints_are_audited_by_step_and_the_series_grows(
     assert second.exit_code == 3 and "checkpoint-400" in second.output
     assert "Between step 20 and 100" in second.output and "gone again at step 300" in second.output
     assert chunks and chunks == {path: path.stat().st_mtime_ns for path in chunks}
-    assert "3 runs, from step 20 to 300" in (out / "comparison.html").read_text()
+    page = (out / "comparison.html").read_text()
+    assert "3 runs, from step 20 to 300" in page and "checkpoint-400 failed" in page
 
     # A stored run and one in memory pair up by their windows' text.
     table = sl.compare_runs({"stored": out / "checkpoint-100", "in memory": audits[100]})
@@ -75,6 +76,10 @@ def test_results_in_memory_are_compared_under_their_labels(audits, tmp_path):
     assert table["run"].tolist() == [20, 100]
     np.testing.assert_allclose(table["mean"], [early, late], atol=1e-6)
     assert table["difference_mean"].iloc[1] == pytest.approx(late - early, abs=1e-6)
+    page = sl.write_comparison(tmp_path / "c.html", {"20": audits[20], "100": audits[100]})
+    assert (
+        "Between step 20 and 100" in page.read_text() and "runs differ in" not in page.read_text()
+    )
     assert len(sl.summarize(audits[100])) == len(sl.summarize(*audits[100].values()))
     assert "Where are the sinks?" in sl.write_report(tmp_path / "r.html", audits[20]).read_text()
 

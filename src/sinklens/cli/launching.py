@@ -59,7 +59,7 @@ def launch_series(
     if dry_run:
         _preview({step.name: step.study for step in steps}, out, share, overwrite, apart=True)
         return
-    from sinklens.report.compare import series_answers, write_comparison
+    from sinklens.report.compare import series_answers, write_opened
     from sinklens.results.comparison import open_runs
     from sinklens.results.files import check_page_replaceable
     from sinklens.results.runs import COMPARISON, REPORT
@@ -67,8 +67,9 @@ def launch_series(
     check_page_replaceable(out / COMPARISON, "comparison")
     finished, failures = run_series(steps, out, overwrite, jobs)
     if len(finished) > 1:
-        page = write_comparison(out / COMPARISON, finished)
-        for answer in series_answers(open_runs([finished])):
+        runs = open_runs([finished])
+        page = write_opened(out / COMPARISON, runs, failures=failures)
+        for answer in series_answers(runs):
             typer.echo(f"\n{answer}")
         typer.echo(f"\nBy step: {page}")
     elif finished:

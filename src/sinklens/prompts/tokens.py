@@ -21,7 +21,7 @@ def tokenizer_of(model: Any) -> Any:
     if getattr(model, "tokenizer", None) is None:
         raise SinklensError(
             "This model has no tokenizer. Save one in its folder, or for checkpoints in the folder "
-            "above them, or set model.tokenizer."
+            "above them, with tokenizer.save_pretrained. In Python, set model.tokenizer."
         )
     return model.tokenizer
 

@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import chain
 from pathlib import Path
 
@@ -11,10 +11,10 @@ import xarray as xr
 from sinklens.errors import SinklensError
 from sinklens.report.blocks import Block, Chart, Table
 from sinklens.report.charts import INTERVALS, Line, layer_head_map, layer_lines
-from sinklens.report.curves import formation_blocks, measure_charts, surveys_of
+from sinklens.report.curves import formation_blocks, measure_curve, measure_maps, surveys_of
 from sinklens.report.finding_tables import claims_table, compared_table
 from sinklens.report.headline import across, by_key
-from sinklens.report.privacy import shareable, shareable_result
+from sinklens.report.privacy import shareable, shareable_reasons, shareable_result
 from sinklens.report.rendering import render
 from sinklens.report.sections import by_analysis, findings_in, side_by_side, written_topics
 from sinklens.results.comparison import (
@@ -39,7 +39,7 @@ from sinklens.results.wording import count, is_clear, listed, p_cell
 _FEWEST_PROMPTS = 6
 _MOST_TOLD, _MOST_SETTINGS = 3, 5
 _MOST_PARTS_OF_LINK = 4
-_OF_A_STEP = ("model", "revision", "adapter", WEIGHTS_DIGEST, "control_position", "why_no_mean")
+_OF_A_STEP = ("model", "revision", "adapter", WEIGHTS_DIGEST)
 # The units of a measure's mean and of a difference in it.
 _UNITS = {
     Interval.STUDENT: (Unit.NUMBER, Unit.CHANGE),
@@ -64,7 +64,16 @@ def write_comparison(
     if not isinstance(path, str | os.PathLike):
         raise SinklensError('Give the file to write first: write_comparison("steps.html", runs).')
     check_page_replaceable(Path(path), "comparison")
-    runs = open_runs(folders)
+    return write_opened(Path(path), open_runs(folders), by)
+
+
+def write_opened(
+    path: Path,
+    runs: Sequence[ComparedRun],
+    by: str = "step",
+    failures: Mapping[str, str] | None = None,
+) -> Path:
+    """Write the comparison of these runs. It names the `failures`, each with its reason."""
     base, measured = runs[0].name, list(measures(runs))
     drawn = [
         measure
@@ -74,9 +83,7 @@ def write_comparison(
     named = {run.name: by_analysis(list(run.results.values())) for run in runs}
     found = [(name, findings_in(results)) for name, results in named.items()]
     reports = {
-        run.name: link
-        for run in runs
-        if run.folder and (link := _link(Path(path), run.folder / REPORT))
+        run.name: link for run in runs if run.folder and (link := _link(path, run.folder / REPORT))
     }
     tables = compared_table(chain.from_iterable(by_key(found)), reports)
     if measured:
@@ -107,7 +114,7 @@ def write_comparison(
         sections = _over_numbers(runs, drawn, by) | {"Each run": tables}
         links = {f"{by.capitalize()} {name}": link for name, link in reports.items()}
     index = index_above(runs[0].folder) if runs[0].folder else None
-    if index and (link := _link(Path(path), index)):
+    if index and (link := _link(path, index)):
         links = {"All studies": link} | links
     page = render(
         "blocks_page.html",
@@ -115,10 +122,11 @@ def write_comparison(
         kind="comparison",
         links=links,
         intro=intro,
+        failures=shareable_reasons(failures or {}),
         sections=[(heading, blocks) for heading, blocks in sections.items() if blocks],
     )
-    write_atomically(Path(path), page)
-    return Path(path)
+    write_atomically(path, page)
+    return path
 
 
 def series_answers(runs: Sequence[ComparedRun], by: str = "step") -> list[str]:
@@ -144,8 +152,13 @@ def _over_numbers(
 ) -> dict[str, Sequence[Block]]:
     """A line or a column for each run would not be read past a few, so each measure is a curve."""
     surveys = surveys_of(runs)
-    charts = [chart for measure in drawn for chart in measure_charts(measure, runs, by)]
-    return {"Curves": [*(formation_blocks(surveys, by) if len(surveys) > 1 else ()), *charts]}
+    blocks = formation_blocks(surveys, by) if len(surveys) > 1 else []
+    for measure in drawn:
+        # The audit has curves of its own, beside which its means over layers would confuse.
+        if measure.analysis != "audit" or len(surveys) < 2:
+            blocks.append(measure_curve(measure, runs, by))
+        blocks += measure_maps(measure, runs, by)
+    return {"Curves": blocks}
 
 
 def _link(page: Path, target: Path) -> str | None:

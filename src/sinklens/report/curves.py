@@ -59,7 +59,7 @@ def formation_blocks(surveys: Surveys, unit: str) -> list[Block]:
         for step, survey in surveys.items()
     ]
     columns = [
-        *(unit.capitalize(), "Has a sink", "Heads on it", "Gu et al.'s sink rate"),
+        *(unit.capitalize(), "Has a sink", "Heads on the main sink", "Gu et al.'s sink rate"),
         *("Layers with sinks", "Has a massive activation", "Largest activation", "Median"),
     ]
     bands = "Bands are 95% intervals over windows."
@@ -73,8 +73,10 @@ def formation_blocks(surveys: Surveys, unit: str) -> list[Block]:
         ),
         Chart(
             f"The largest activation, by {unit}",
-            "The largest entry of any block's output, and the median size in that block. It is "
-            f"massive if it is above 100, and above 1,000 times the median. {bands}",
+            "The mean of the windows' largest entries, in the block where that is largest, and the "
+            "median size there. The last block's output is large at many tokens, so it counts only "
+            "where it alone has a massive activation: one above 100, and above 1,000 times the "
+            f"median. {bands}",
             of_peak,
             half_width=True,
         ),
@@ -88,21 +90,29 @@ def _gu_sink_rate(survey: xr.Dataset) -> object:
     return Estimate.of(overall(survey, "gu_sink_rate").clip(0, 1)).as_cell(Unit.SHARE)
 
 
-def measure_charts(measure: Measure, runs: Sequence[ComparedRun], unit: str) -> list[Chart]:
-    """Return a measure's curve over the runs' numbers, and a map of it by layer if it has one."""
-    numbers = {run.name: run.number for run in runs if run.name in measure.values}
-    names = sorted(numbers, key=lambda name: numbers[name] or 0)
-    means = {numbers[name] or 0: Estimate.of(measure.estimate(name)) for name in names}
+def measure_curve(measure: Measure, runs: Sequence[ComparedRun], unit: str) -> Chart:
+    names = _names_by_number(measure, runs)
+    means = {number: Estimate.of(measure.estimate(name)) for number, name in names.items()}
     caption = "Means over any layers and heads. Bands are 95% intervals over prompts or windows."
     figure = _curves({"mean": means}, unit, measure.title)
-    charts = [Chart(f"{measure.heading}, by {unit}", caption, figure, True, starts_row=True)]
-    if all("layer" in values.dims for values in measure.values.values()):
-        by_run = [measure.estimate(name, ["layer"])["mean"] for name in names]
-        by_layer = xr.concat(by_run, unit, join="outer").assign_coords({unit: list(means)})
-        figure = layer_head_map(by_layer, measure.title, ("layer", unit))
-        title = f"{measure.heading}, by layer and {unit}"
-        charts.append(Chart(title, "Cells are means over any heads.", figure, half_width=True))
-    return charts
+    return Chart(f"{measure.heading}, by {unit}", caption, figure, half_width=True)
+
+
+def measure_maps(measure: Measure, runs: Sequence[ComparedRun], unit: str) -> list[Chart]:
+    """Return a map of the measure by layer and by the runs' numbers, if it has layers."""
+    if not all("layer" in values.dims for values in measure.values.values()):
+        return []
+    names = _names_by_number(measure, runs)
+    by_run = [measure.estimate(name, ["layer"])["mean"] for name in names.values()]
+    by_layer = xr.concat(by_run, unit, join="outer").assign_coords({unit: list(names)})
+    figure = layer_head_map(by_layer, measure.title, ("layer", unit))
+    title = f"{measure.heading}, by layer and {unit}"
+    return [Chart(title, "Cells are means over any heads.", figure, half_width=True)]
+
+
+def _names_by_number(measure: Measure, runs: Sequence[ComparedRun]) -> dict[float, str]:
+    having = [run for run in runs if run.name in measure.values]
+    return dict(sorted((run.number or 0, run.name) for run in having))
 
 
 def _curves(estimates: Mapping[str, Mapping[float, Estimate]], unit: str, label: str) -> go.Figure:

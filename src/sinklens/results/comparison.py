@@ -30,6 +30,7 @@ _ROUNDING = 1e-6
 WEIGHTS_DIGEST = "digest of the weights"
 _NOT_COMPARED = {"title", "heads", "skip_first_token", "layer_ranges", "max_memory"}
 _NO_SETTINGS = {"analysis", "question", "topic", "interventions", PROMPT_DIGESTS}
+_NO_SETTINGS |= {"control_position", "why_no_mean"}
 
 
 Run = str | os.PathLike[str] | Given | Sequence[xr.Dataset]
@@ -70,6 +71,7 @@ class ComparedRun:
 @dataclass(frozen=True)
 class Measure:
     title: str
+    analysis: str
     values: Mapping[str, xr.DataArray]
     """By the run's name, over `prompt` (labelled by its digest) and any `layer` and `head`."""
     interval: Interval
@@ -110,20 +112,29 @@ def open_runs(given: Sequence[Run | LabelledRuns]) -> list[ComparedRun]:
         if isinstance(run, str | os.PathLike)
     }
     numbers = _numbers(list(labelled), folders)
-    runs = []
-    for label, run in labelled.items():
-        folder = folders.get(label)
-        results = _by_name(label, load_run(folder) if folder else run)
-        # Study files and results name their settings differently, so all runs take one kind.
-        if folder and len(folders) == len(labelled):
-            settings = _settings_of_study(read_manifest(folder))
-        else:
-            settings = _settings_of_results(results)
-        runs.append(ComparedRun(label, results, settings, numbers.get(label), folder))
-    return runs
+    results = {
+        label: _by_name(label, load_run(folders[label]) if label in folders else run)
+        for label, run in labelled.items()
+    }
+    # Study files and results name their settings differently, so all runs take one kind.
+    if len(folders) == len(labelled):
+        settings = {label: _settings_of_study(read_manifest(folders[label])) for label in folders}
+    else:
+        # That a run lacks a result, as one with no sink lacks the ablations, is no setting.
+        shared = set.intersection(*map(set, results.values()))
+        settings = {
+            label: _settings_of_results([own[name] for name in own if name in shared or not shared])
+            for label, own in results.items()
+        }
+    return [
+        ComparedRun(label, results[label], settings[label], numbers.get(label), folders.get(label))
+        for label in labelled
+    ]
 
 
 def _labelled(given: Sequence[Any]) -> LabelledRuns:
+    if len(given) == 1 and isinstance(given[0], list | tuple):
+        given = given[0]
     if len(given) == 1 and isinstance(given[0], Mapping) and not isinstance(given[0], xr.Dataset):
         labelled = given[0]
         if labelled and all(_is_named(run, label) for label, run in labelled.items()):
@@ -165,6 +176,9 @@ def _numbers(labels: Sequence[Any], folders: Mapping[Any, Path]) -> dict[Any, fl
         if not all(map(isfinite, labels)):
             raise SinklensError(f"A curve cannot be drawn over {labels}. Give finite numbers.")
         return {label: int(label) if label == int(label) else float(label) for label in labels}
+    # The keys of a mapping that was read from JSON are texts.
+    if not folders and all(isinstance(label, str) and label.isdecimal() for label in labels):
+        return {label: int(label) for label in labels}
     steps = {label: step_of(label) for label, path in folders.items() if label == path.name}
     numbers: dict[Any, float] = {label: step for label, step in steps.items() if step is not None}
     is_one_series = len({path.parent for path in folders.values()}) == 1
@@ -198,10 +212,10 @@ def _settings_of_study(manifest: Mapping[str, Any]) -> dict[str, Any]:
     return pd.json_normalize(compared).iloc[0].to_dict()
 
 
-def _settings_of_results(results: Results) -> dict[str, Any]:
+def _settings_of_results(results: Sequence[xr.Dataset]) -> dict[str, Any]:
     """Return the attributes that tell how the results were made. The first to have one gives it."""
     settings: dict[str, Any] = {}
-    for result in results.values():
+    for result in results:
         settings |= {key: value for key, value in result.attrs.items() if key not in settings}
     return {key: value for key, value in settings.items() if key not in _NO_SETTINGS}
 
@@ -250,7 +264,7 @@ def measures(runs: Sequence[ComparedRun]) -> Iterator[Measure]:
         interval = interval_of(result[variable])
         if interval is Interval.WILSON and which == "change":
             interval = Interval.BONETT_PRICE
-        yield Measure(what + ending, by_run, interval)
+        yield Measure(what + ending, name, by_run, interval)
 
 
 def _values(run: ComparedRun, name: str, variable: str, which: str) -> xr.DataArray:

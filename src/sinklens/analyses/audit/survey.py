@@ -33,7 +33,9 @@ FEWEST_QUERIES = 32
 GU_TOKENS = 64
 
 _HEAD, _LAYER, _RANKED = "prompt layer head", "prompt layer", "prompt layer rank"
-_GU_SINK_RATE = Variable("gu_sink_rate", _LAYER, "Gu et al.'s sink rate, of the first token")
+_GU_SINK_RATE = Variable(
+    "gu_sink_rate", _LAYER, "Gu et al.'s sink rate, of the first token", compared="plain"
+)
 SURVEY_VARIABLES = [
     Variable("sink_score", _HEAD, "attention on the head's most attended token", compared="plain"),
     Variable("sink_position", _HEAD, "that token's position", -1),

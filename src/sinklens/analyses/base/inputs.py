@@ -34,7 +34,7 @@ def check_pairs(model: Any, pairs: Iterable[object] | Pair) -> list[Pair]:
         if not isinstance(pair, Pair):
             raise SinklensError(
                 f"Expected pairs, got a {type(pair).__name__}. Pass what "
-                "sinklens.make_pairs(model, prompts) gives."
+                "sinklens.make_pairs(model, prompts) or sinklens.make_windows(model, text) gives."
             )
         check_fits(model.cfg, pair)
         check_tokenizer(model.tokenizer, pair)

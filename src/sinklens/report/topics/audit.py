@@ -21,6 +21,7 @@ from sinklens.results.sink_audit import (
     CONTROL,
     FORMED_AFTER,
     LEAST_MARKED,
+    has_massive,
     kept_windows,
     loss_changes,
     massive_layer,
@@ -272,7 +273,9 @@ def _in_figures(results: Results) -> dict[str, object]:
     cells: dict[str, object] = {
         "Heads with a sink": quote(overall(survey, "sink_rate"), percent),
         "Largest activation": number(float(peaks_by_layer(survey).max())),
-        "The layer where it appears": massive_layer(survey),
+        "The layer where it is first massive": massive_layer(survey)
+        if has_massive(survey)
+        else None,
     }
     if "gu_sink_rate" in survey:
         cells["Gu et al.'s sink rate"] = quote(overall(survey, "gu_sink_rate"), percent)

@@ -4,6 +4,7 @@ Only the audited steps are known, so an onset is given as lying between two of t
 """
 
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from functools import partial
 
 import xarray as xr
@@ -22,6 +23,8 @@ from sinklens.results.statistics import mean_interval
 from sinklens.results.wording import listed, percent, ranges
 
 EVIDENCE = "curves"
+_THRESHOLD = f"A token counts as the sink from {percent(LEAST_SHARE)} of the heads on."
+_LAST_BLOCK = "The last block counts only where it alone has one."
 Surveys = Mapping[float, xr.Dataset]
 """Each step's audit, by rising step."""
 
@@ -48,7 +51,7 @@ def formation_findings(surveys: Surveys, unit: str = "step") -> list[Finding]:
             unit=Unit.SHARE,
             count=surveys[shown].sizes["prompt"],
             controls=_just_before(surveys, shown, sink_share, unit),
-            note=f"A sink takes {percent(LEAST_SHARE)}. {_lapses(surveys, has_sink, unit)}".strip(),
+            note=f"{_THRESHOLD} {_lapses(surveys, has_sink, unit)}".strip(),
         )
     ]
     if sink_step is not None:
@@ -61,18 +64,21 @@ def formation_findings(surveys: Surveys, unit: str = "step") -> list[Finding]:
         found.append(
             finding(key="sink_layers", question="In which layers?", verdict=verdict, note=note)
         )
+    elif massive_step is None:
+        # With neither, there is no order to tell.
+        return [replace(found[0], note=f"{found[0].note} No activation is massive either.")]
     verdict, note = _which_is_first(surveys, sink_step, massive_step, unit)
     shown = max(surveys) if massive_step is None else massive_step
     found.append(
         finding(
             key="massive_first",
-            question="Does a massive activation come before it?",
+            question="Does a massive activation come before the sink?",
             verdict=verdict,
             measure=f"the largest activation at {unit} {shown:,}",
             estimate=peak(surveys[shown]),
             count=surveys[shown].sizes["prompt"],
             controls=(Control("a median one", Estimate(median_at_peak(surveys[shown]))),),
-            note=f"{note} {_lapses(surveys, has_massive, unit)}".strip(),
+            note=" ".join(filter(None, [note, _lapses(surveys, has_massive, unit), _LAST_BLOCK])),
         )
     )
     return found
@@ -135,9 +141,8 @@ def _which_is_first(
 ) -> tuple[str, str]:
     """Return the verdict on whether the massive activation comes first, and its reason."""
     if massive_step is None:
-        verdict = "undecided" if sink_step is None else "no"
-        return verdict, f"None is massive by {unit} {max(surveys):,}."
-    appears = f"It appears {_when(surveys, massive_step, unit)}"
+        return "no", f"None is massive by {unit} {max(surveys):,}."
+    appears = f"A massive one appears {_when(surveys, massive_step, unit)}"
     if sink_step is None:
         return "undecided", f"{appears}, and no sink has followed."
     if massive_step == sink_step:
