@@ -7,7 +7,7 @@ import xarray as xr
 
 import sinklens as sl
 from sinklens.analyses.base.declaration import declared
-from sinklens.results.comparison import StoredRun, measures
+from sinklens.results.comparison import ComparedRun, measures
 from sinklens.results.experiment import Experiment, experiment_of
 from sinklens.results.no_filler import drop_filler_parts
 from sinklens.results.upgrade import as_current
@@ -125,7 +125,7 @@ def test_runs_are_paired_only_on_the_same_embedded_text(other, n_paired):
         attrs |= {"model": "any", "n_layers": 1, "n_heads": 1}
         rates = ("prompt", [0.5, 0.7], {"compared": "plain"})
         result = xr.Dataset({"sink_rate": rates}, {"prompt": [0, 1]}, attrs)
-        return StoredRun(name, DATA, {"audit": result}, {"weights": "same"}, [])
+        return ComparedRun(name, {"audit": result}, {})
 
     (measure,) = measures([run_on("first", "a chronicle"), run_on("second", other)])
     paired = measure.difference("second", "first")
