@@ -3,8 +3,10 @@
 import numpy as np
 import xarray as xr
 
+from sinklens.report.answers import answers_of, column_of
 from sinklens.report.caveats import caveats
 from sinklens.report.sections import by_analysis, findings_in
+from sinklens.report.terminal import as_text
 
 CONDITIONS = ["plain", "filled"]
 CONTROLS = ["position", "other_filler", "prose"]
@@ -114,3 +116,8 @@ def findings(*results):
     """Return the caveats and findings of the report on these results, as sentences."""
     named = by_analysis(results)
     return caveats(named) + [str(finding) for finding in findings_in(named)]
+
+
+def said(*results):
+    """The table of answers, as the end of a command prints it."""
+    return as_text(answers_of([column_of("Answer", by_analysis(results))]))

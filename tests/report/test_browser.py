@@ -97,8 +97,7 @@ def test_the_first_screen_answers_and_the_rest_waits(report, open_page):
     expect(page.locator("h1")).to_have_text(HOSTILE[0])
     profile = page.locator(".chart").first
     expect(profile).to_have_attribute("data-drawn", "")
-    for part in (profile, page.locator(".headline")):
-        expect(part).to_be_in_viewport(ratio=0.99)
+    expect(page.locator("#overview .answers")).to_be_in_viewport(ratio=0.99)
     assert page.evaluate("document.body.scrollHeight") < 4 * 800
     assert not page.locator(".view[hidden] [data-drawn]").count()
     for position, token in enumerate(HOSTILE):
@@ -279,13 +278,14 @@ def test_two_notebook_views_draw_side_by_side(tmp_path, open_page):
         expect(frame.locator("h3")).to_have_text(f"Layer 1, head {head}, prompt 0")
 
 
-def test_the_index_opens_with_the_profiles_and_each_runs_sentences(tmp_path, open_page):
+def test_the_index_opens_with_the_table_and_then_the_three_figures(tmp_path, open_page):
     results = [attention_result(), displacement_result(), census_result()]
     entries = [Entry(name, "lab/tiny", "report.html", results=results) for name in "AB"]
     page = open_page(write_index(tmp_path / "index.html", entries, "All"))
     page.set_viewport_size({"width": 1280, "height": 800})
-    for part in (page.locator(".chart").first, page.locator(".summary")):
-        expect(part).to_be_in_viewport(ratio=0.99)
+    expect(page.locator(".answers")).to_be_in_viewport(ratio=0.99)
+    expect(page.locator(".answers thead a")).to_have_text(["A", "B"])
+    expect(page.locator(".answers td a").first).to_have_attribute("href", "report.html#attention")
     expect(drawn(page.locator(".chart").first).locator(".scatterlayer .trace")).to_have_count(6)
     expect(page.locator(".chart")).to_have_count(3)
 

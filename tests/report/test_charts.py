@@ -9,12 +9,11 @@ import xarray as xr
 from sinklens.report import figures, sections
 from sinklens.report.blocks import Chart, Options
 from sinklens.report.charts import Bars, Curve, Line, Map, draw, layer_lines
-from sinklens.report.headline import headline
 from sinklens.results.findings.claims import judge_claims
 from sinklens.results.means import estimate
 from tests.report import claims_results as made
 from tests.report.census_results import census_result
-from tests.report.results import attention_result, displacement_result, findings
+from tests.report.results import attention_result, displacement_result, findings, said
 
 CONDITIONS = ["plain", "filled", "<b>dots</b>", "no_bias"]
 
@@ -71,7 +70,7 @@ def test_a_result_that_describes_itself_is_drawn_and_quoted(dims, titles):
         layer, head = np.unravel_index(result["spread"].values.argmax(), (4, 2))
         assert finding.estimate.mean == result["spread"].max() and "in nats" in finding.measure
         assert finding.note == f"That is layer {layer}, head {head}."
-    assert str(finding) in headline(named)
+    assert finding.estimate.in_words(finding.unit) in said(result)
 
 
 def test_own_maps_show_the_plain_run_and_each_change_on_one_scale():
@@ -88,10 +87,10 @@ def test_own_maps_show_the_plain_run_and_each_change_on_one_scale():
 def test_the_headline_says_when_generations_were_cut_off():
     behaviour = made.behaviour_result()
     behaviour["finished"][:] = 0
-    told = headline(sections.by_analysis([behaviour]))[1]
+    told = said(behaviour)
     assert "+70 [" in told and "But the limit of 64 tokens cut off every generation" in told
     behaviour["accuracy"][:] = behaviour["correct"][:] = 0
-    told = headline(sections.by_analysis([behaviour]))[1]
+    told = said(behaviour)
     assert "cut off every generation" in told and "change" not in told
 
 
@@ -126,7 +125,7 @@ def test_layers_with_no_attention_break_no_chart_or_sentence(blank):
         if "head" in values.dims:
             values.loc[{"layer": blank}] = np.nan
     named = sections.by_analysis(results)
-    text = " ".join(findings(*results) + headline(named))
+    text = " ".join([*findings(*results), said(*results)])
     assert not re.search("nan|undefined", text)
     charts = charts_of(*results)
     sections.opening(named, Options())
@@ -144,23 +143,21 @@ def test_the_papers_figures_open_the_report_and_no_section_repeats_them():
     assert "log-probability" in first.title
 
 
-def test_the_headline_says_what_was_run_what_it_did_and_how_sure_that_is():
+def test_the_table_says_what_was_run_what_it_did_and_how_sure_that_is():
     results = [attention_result(n_prompts=12), made.behaviour_result()]
-    named = sections.by_analysis([result.assign_attrs(prompt_set="gsm8k") for result in results])
-    run, mass, *_, answers, verdicts = headline(named)
-    assert run.startswith('lab/tiny was measured on gsm8k, with 5 x " /"') and "(12 prompts" in run
-    assert "60% for uniform attention" in mass
-    assert "+70 [" in answers and "on 10 prompts" in answers and "a clear rise" in answers
-    assert "1 holds, 1 fails and 1 is undecided" in verdicts
-    few = sections.by_analysis([made.outputs_result().isel(prompt=[2, 3, 4])])
-    assert "no clear change" in headline(few)[1] and "leaves out 0" in headline(few)[1]
+    told = said(*(result.assign_attrs(prompt_set="gsm8k") for result in results))
+    assert told.startswith('On gsm8k, with 5 x " /"') and "(10 to 12 prompts)" in told
+    assert "against 60% for uniform attention" in told and "Yes. +70 [" in told
+    assert "1 holds, 1 fails and 1 is undecided" in told
+    few = said(made.outputs_result().isel(prompt=[2, 3, 4]))
+    assert "no clear change" in few and "leaves out 0" in few
 
 
 def test_sentences_agree_that_a_claim_does_not_apply():
     mlp = made.mlp_result().assign_attrs(first_mlp="sees its own token alone")
     fixed, _ = findings(mlp)
     assert "does not apply" in fixed
-    assert "1 does not apply" in headline(sections.by_analysis([mlp]))[-1]
+    assert "1 does not apply" in said(mlp)
 
 
 def test_a_run_that_sees_no_filler_has_no_line_for_it_whatever_its_name():

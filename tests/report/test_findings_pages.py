@@ -2,20 +2,21 @@
 
 import csv
 import io
+import re
 from dataclasses import replace
 
 import pytest
 from playwright.sync_api import expect
 
 import sinklens as sl
+from sinklens.report.answers import Cell, Column, answers_of
 from sinklens.report.cells import csv_rows
 from sinklens.report.finding_tables import findings_table
-from sinklens.report.headline import across, by_key, headline
-from sinklens.report.sections import by_analysis
+from sinklens.report.terminal import as_text
 from sinklens.results.experiment import Experiment
 from sinklens.results.findings.finding import Control, Estimate, Finding, Unit
 from sinklens.results.variables import Question
-from tests.report.results import HOSTILE
+from tests.report.results import HOSTILE, said
 from tests.report.test_described import described_result
 
 HELPS = Finding(
@@ -59,33 +60,60 @@ def test_the_csv_has_the_note_and_one_unit_for_every_row():
     assert columns["Note"] == ("", "That is layer 2.")
 
 
-def test_runs_are_set_side_by_side_by_key():
-    other = replace(HELPS, key="other", evidence="attention", verdict="")
-    gain = replace(HELPS, verdict="yes", estimate=Estimate(0.3))
-    runs = [("a", [other]), ("b", [HELPS]), ("c", [gain, replace(other, is_headline=False)])]
-    assert by_key(runs) == [[("b", HELPS), ("c", gain)], [("a", other)]]
-    assert across(runs)[0] == (
-        "Does it help?",
-        "Of 2 studies, it is no in 1 and yes in 1. In 2 studies, the change in "
-        "accuracy is +1.2 to +30 points, against -2.0 points for prose.",
-    )
+def table_of(aligned=False, most_rows=None, **findings):
+    columns = [Column(title, list(map(Cell, own))) for title, own in findings.items()]
+    return answers_of(columns, aligned, most_rows)
 
 
-def test_estimates_of_different_measures_make_no_range():
-    ((_, sentence),) = across([("a", [HELPS]), ("b", [replace(HELPS, unit=Unit.NATS_CHANGE)])])
-    assert sentence == "Of 2 studies, it is no in 2."
+def verdicts_in(group):
+    return [[cell and cell.finding.verdict for cell in row.cells] for row in group.rows]
+
+
+def test_two_experiments_share_a_row_only_in_a_comparison():
+    gain = replace(HELPS, verdict="yes", experiment=Experiment("riddles"))
+    sums, riddles = table_of(a=[HELPS], b=[gain, HELPS]).groups
+    assert verdicts_in(sums) == [["no", "no"]] and verdicts_in(riddles) == [[None, "yes"]]
+    assert [setting.name for setting in riddles.settings] == ["On riddles (48 prompts)"]
+    (both,) = table_of(aligned=True, a=[HELPS], b=[gain]).groups
+    assert verdicts_in(both) == [["no", "yes"]]
+    assert [setting.name for setting in both.settings] == [
+        "a: sums (48 prompts)",
+        "b: riddles (48 prompts)",
+    ]
+
+
+def test_numbers_of_different_measures_each_say_theirs():
+    text = as_text(table_of(a=[HELPS], b=[replace(HELPS, measure="the best change")]))
+    assert re.search(r"The change in accuracy +\| The best change", text)
+    assert text.count("No. +1.2 points") == text.count("against -2.0 points for prose") == 2
+
+
+def test_a_long_table_keeps_the_first_row_of_every_topic():
+    many = [replace(HELPS, key=str(at), evidence="reasoning") for at in range(5)]
+    table = table_of(most_rows=3, a=[*many, HELPS])
+    assert {row.first.key for row in table.rows} == {"0", "1", "helps"}
 
 
 def test_the_terminal_names_each_experiment_once_above_its_findings():
-    lines = headline(by_analysis(two_experiments()))
-    expected = ["on sums", "does first", "does third", f"on {HOSTILE[1]}", "does second"]
-    assert all(words in line for words, line in zip(expected, lines, strict=True))
+    in_order = ["On sums", "does first", "does third", f"On {HOSTILE[1]}", "does second"]
+    assert re.search(".*".join(map(re.escape, in_order)), said(*two_experiments()), re.DOTALL)
+
+
+def test_an_example_marks_the_filler_and_stays_text(llama):
+    pairs = sl.make_pairs(
+        llama.model,
+        ["\x1b[31m[bold]Why?"],
+        sl.Filler(" /", 3),
+        template="{filler}{question}",
+        bos=False,
+    )
+    assert "[[ / / /]]\\u001b[31m[bold]Why?" in said(sl.measure_outputs(llama.model, pairs))
 
 
 def test_a_finding_leads_to_its_evidence_and_is_saved_as_numbers(tmp_path, open_page):
     page = open_page(sl.write_report(tmp_path / "report.html", *two_experiments()))
-    expect(page.locator(".headline .opening")).to_contain_text(["sums", HOSTILE[1]])
-    page.locator(".headline a.evidence").first.click()
+    expect(page.locator("#overview .experiment")).to_contain_text(["sums", HOSTILE[1]])
+    page.locator("#overview .answers td a").first.click()
     expect(page.locator("#your-analyses")).to_be_visible()
     page.evaluate("location.hash = 'findings'")
     expect(page.locator("#findings h3")).to_contain_text(["sums", HOSTILE[1]])

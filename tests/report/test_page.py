@@ -106,7 +106,7 @@ def test_the_index_says_on_which_prompts_a_study_ran(tmp_path):
     attention = attention_result().assign_attrs(prompt_set="quiz.csv")
     entry = Entry("A", "lab/tiny", "a.html", results=[attention])
     page = write_index(tmp_path / "index.html", [entry], "All").read_text("utf-8")
-    assert "measured on quiz.csv, with " in page and "(6 prompts)" in page
+    assert "On quiz.csv, with " in page and "(6 prompts)" in page
 
 
 def test_a_claim_that_does_not_apply_is_shown_so(tmp_path):

@@ -11,11 +11,10 @@ import sinklens as sl
 from sinklens.prompts.reading.prompts import DEFAULT_CHOICES
 from sinklens.report import export
 from sinklens.report.blocks import Options, Table
-from sinklens.report.headline import headline
 from sinklens.report.sections import by_analysis
 from sinklens.results.noise import flips_in_words
 from tests.report.census_results import census_result
-from tests.report.results import attention_result
+from tests.report.results import attention_result, said
 from tests.report.test_browser import downloaded_rows, drawn, expect_head, go
 
 QUIZ = sl.read_prompts(DEFAULT_CHOICES)[:8]
@@ -58,7 +57,9 @@ def test_the_menu_asks_questions_and_each_opens_with_its_answer(report, open_pag
     assert page.locator("nav a:visible, nav summary").count() == 9
     for link in page.locator("nav > a").all()[1:]:
         link.click()
-        expect(page.locator(".view:visible .summary li").first).to_be_in_viewport()
+        expect(
+            page.locator(".view:visible :is(.answers td, .findings li)").first
+        ).to_be_in_viewport()
     for address in ("attention", "multiple-choice", "logit-lens", "head-types", "sinks", "sweep"):
         go(page, address)
         expect(page.locator(f"#{address} > h3")).to_be_in_viewport()
@@ -132,18 +133,17 @@ def test_on_a_phone_a_swipe_is_left_to_the_page(report, browser):
     context.close()
 
 
-def test_a_headline_is_true_of_the_run(llama, results, tmp_path):
-    said = headline(by_analysis([results[3]]))
-    assert "at the start" in said[0] and "place: before" in said[1]
-    assert "after the question" in said[2] and "place: after" in said[3]
+def test_the_table_is_true_of_the_run(llama, results, tmp_path):
+    in_order = "at the start.*place: before.*after the question.*place: after"
+    assert re.search(in_order, said(results[3]), re.DOTALL)
 
     unfilled = sl.make_pairs(llama.model, [x.prompt for x in llama.pairs], sl.Filler(" /", 0))
     outputs = sl.measure_outputs(llama.model, unfilled, controls=[sl.keep_window(2, name="short")])
-    said = " ".join(headline(by_analysis([outputs])))
-    assert "short" in said and "no effect" not in said and "fille" not in said
+    told = said(outputs)
+    assert "short" in told and "no effect" not in told and "fille" not in told
 
     always_a = results[2].assign(predicted=0 * results[2]["predicted"] + [1, 0, 0, 0])
-    assert "answers A to as many as 100%" in headline(by_analysis([always_a]))[1]
+    assert "answers A to as many as 100%" in said(always_a)
     change = sl.compare_accuracy(results[2]).iloc[0].copy()
     change[["flips", "noise_flips", "n_prompts"]] = [1 / 48, 0, 48]
     assert flips_in_words(change).startswith("1 of the 48 answers, and too few")

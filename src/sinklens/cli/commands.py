@@ -87,13 +87,13 @@ def merge(
     out: Annotated[Path | None, typer.Option(help="Where to merge several folders.")] = None,
 ) -> None:
     """Put a run's shards together, and write its report."""
-    from sinklens.cli.launching import say_headline
+    from sinklens.cli.launching import say_answers
     from sinklens.study.storage import merging
 
     if out is None and len(folders) > 1:
         fail("Error: Several folders need a place to be merged in. Give --out.")
     ending = merging.merge(folders, out or folders[0])
-    say_headline(out or folders[0])
+    say_answers(out or folders[0])
     typer.echo(f"Report: {ending.report}")
     fail_if_partial(ending.failures)
 
@@ -108,14 +108,14 @@ def report(
     ] = None,
 ) -> None:
     """Rebuild a run's report from its stored results, with no model. Its options are remembered."""
-    from sinklens.cli.launching import say_headline
+    from sinklens.cli.launching import say_answers
     from sinklens.results.runs import load_run
     from sinklens.study.reporting import rebuild_report
 
     reading = {name: settings.pop(name, None) for name in ("encoding", "delimiter")}
     results = load_run(folder)
     page = rebuild_report(folder, results, settings, labels, **reading)
-    say_headline(folder, results)
+    say_answers(folder, results)
     typer.echo(f"Report: {page}")
 
 

@@ -12,6 +12,7 @@ from sinklens.study.ranks import Share, my_share
 from sinklens.study.settings.study import Study
 
 if TYPE_CHECKING:
+    from sinklens.report.answers import Answers
     from sinklens.results.lookup import Results
     from sinklens.study.planning.plan import Plan
 
@@ -69,12 +70,11 @@ def launch_series(
     if len(finished) > 1:
         runs = open_runs([finished])
         page = write_opened(out / COMPARISON, runs, failures=failures)
-        for answer in series_answers(runs):
-            typer.echo(f"\n{answer}")
-        typer.echo(f"\nBy step: {page}")
+        _say(series_answers(runs))
+        typer.echo(f"By step: {page}")
     elif finished:
         (folder,) = finished.values()
-        say_headline(folder)
+        say_answers(folder)
         typer.echo(f"Report: {folder / REPORT}\nWith a second step, the same command draws curves.")
     fail_if_partial(failures)
 
@@ -139,7 +139,7 @@ def _run_one(study: Study, out: Path, share: Share, overwrite: bool) -> None:
         typer.echo(downloads([plan]))
     ending = run_study(plan, out, share, overwrite)
     if ending.report:
-        say_headline(out)
+        say_answers(out)
         typer.echo(f"Report: {ending.report}")
     elif share.is_rank:
         typer.echo(f"Rank {share.index} is done. The last to finish writes the report.")
@@ -148,21 +148,25 @@ def _run_one(study: Study, out: Path, share: Share, overwrite: bool) -> None:
     fail_if_partial(ending.failures)
 
 
-def say_headline(folder: Path, results: "Results | None" = None) -> None:
-    from sinklens.study.reporting import run_headline
+def say_answers(folder: Path, results: "Results | None" = None) -> None:
+    from sinklens.study.reporting import run_answers
 
-    typer.echo("\n" + "\n\n".join(run_headline(folder, results)) + "\n")
+    _say(run_answers(folder, results))
+
+
+def _say(answers: "Answers") -> None:
+    from sinklens.report.terminal import as_text
+
+    typer.echo(f"\n{as_text(answers)}\n")
 
 
 def _run_several(studies: Mapping[str, Study], out: Path, overwrite: bool, jobs: int) -> None:
+    from sinklens.report.index import index_answers
     from sinklens.results.runs import INDEX
     from sinklens.study.suites import run_suite
 
     entries = run_suite(studies, out, overwrite, jobs)
-    for name, entry in zip(studies, entries, strict=True):
-        if entry.link:
-            typer.secho(entry.title, bold=True)
-            say_headline(out / name)
+    _say(index_answers(entries))
     typer.echo(f"Index: {out / INDEX}")
     failures = {entry.title: entry.failure for entry in entries if entry.failure}
     for entry in entries:

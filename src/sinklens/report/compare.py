@@ -3,20 +3,19 @@
 import json
 import os
 from collections.abc import Iterator, Mapping, Sequence
-from itertools import chain
 from pathlib import Path
 
 import xarray as xr
 
 from sinklens.errors import SinklensError
-from sinklens.report.blocks import Block, Chart, Table
+from sinklens.report.answers import Answers, Cell, Column, answers_of, column_of
+from sinklens.report.blocks import Block, Chart, Note, Table
 from sinklens.report.charts import INTERVALS, Line, layer_head_map, layer_lines
 from sinklens.report.curves import formation_blocks, measure_curve, measure_maps, surveys_of
 from sinklens.report.finding_tables import claims_table, compared_table
-from sinklens.report.headline import across, by_key
 from sinklens.report.privacy import shareable, shareable_reasons, shareable_result
 from sinklens.report.rendering import render
-from sinklens.report.sections import by_analysis, findings_in, side_by_side, written_topics
+from sinklens.report.sections import by_analysis, side_by_side, written_topics
 from sinklens.results.comparison import (
     WEIGHTS_DIGEST,
     ComparedRun,
@@ -81,13 +80,20 @@ def write_opened(
         if any(values.fillna(0).any() for values in measure.values.values())
     ]
     named = {run.name: by_analysis(list(run.results.values())) for run in runs}
-    found = [(name, findings_in(results)) for name, results in named.items()]
     reports = {
         run.name: link for run in runs if run.folder and (link := _link(path, run.folder / REPORT))
     }
-    tables = compared_table(chain.from_iterable(by_key(found)), reports)
+    columns = [column_of(name, results, reports.get(name)) for name, results in named.items()]
+    answers = answers_of(columns, aligned=True)
+    main = [
+        (column.title, cell.finding)
+        for row in answers.rows
+        for column, cell in zip(columns, row.cells, strict=True)
+        if cell
+    ]
+    tables: list[Block] = [*compared_table(main, reports)]
     if measured:
-        tables.append(_table(measured, base))
+        tables += [*map(Note, _clearest(measured, base)), _table(measured, base)]
     settings = {
         key: [_setting(value) for value in shareable(values, key)]
         for key, values in differing_settings(runs).items()
@@ -95,8 +101,7 @@ def write_opened(
     links = {f"Report of {name}": link for name, link in reports.items()}
     if runs[0].number is None:
         title = f"{listed(named)}, side by side"
-        intro = [*map(" ".join, across(found)), *_clearest(measured, base)]
-        intro.append(_intro(runs, list(settings)))
+        intro = [_intro(runs, list(settings))]
         if rows := [[key, *own] for key, own in settings.items()]:
             tables.append(Table("Settings that differ", "", ["Setting", *named], rows))
         sections = _side_by_side(runs, drawn, tables)
@@ -106,7 +111,8 @@ def write_opened(
     else:
         numbers = [run.number or 0 for run in runs]
         title = f"{len(runs)} runs, from {by} {min(numbers):,} to {max(numbers):,}"
-        intro = series_answers(runs, by) or _clearest(measured, base)
+        # A column for each of many steps would not be read, and the curves say the same.
+        answers, intro = series_answers(runs, by), []
         if others := [key for key in settings if key not in _OF_A_STEP]:
             intro.append(f"Besides their weights, these runs differ in {listed(others)}.")
         if rows := [list(row) for row in zip(named, *settings.values(), strict=True)]:
@@ -121,6 +127,7 @@ def write_opened(
         title=title,
         kind="comparison",
         links=links,
+        answers=answers,
         intro=intro,
         failures=shareable_reasons(failures or {}),
         sections=[(heading, blocks) for heading, blocks in sections.items() if blocks],
@@ -129,14 +136,15 @@ def write_opened(
     return path
 
 
-def series_answers(runs: Sequence[ComparedRun], by: str = "step") -> list[str]:
+def series_answers(runs: Sequence[ComparedRun], by: str = "step") -> Answers:
     """Say when the sink forms, if two or more of these numbered runs are audits."""
     surveys = surveys_of(runs)
-    return list(map(str, formation_findings(surveys, by))) if len(surveys) > 1 else []
+    found = formation_findings(surveys, by) if len(surveys) > 1 else []
+    return answers_of([Column("Answer", [Cell(finding) for finding in found])])
 
 
 def _side_by_side(
-    runs: Sequence[ComparedRun], drawn: Sequence[Measure], tables: Sequence[Table]
+    runs: Sequence[ComparedRun], drawn: Sequence[Measure], tables: Sequence[Block]
 ) -> dict[str, Sequence[Block]]:
     labelled, base = [(run.name, _by_own_name(run)) for run in runs], runs[0].name
     of_topics = [block for topic in written_topics() for block in topic.compared(labelled)]
@@ -203,7 +211,7 @@ def _differences(measure: Measure, base: str, *keep: str) -> dict[str, xr.Datase
 
 
 def _clearest(measured: Sequence[Measure], base: str) -> list[str]:
-    """Return the paired differences that lie furthest from 0 for the width of their intervals."""
+    """Return each question's paired difference that lies furthest from 0 for its interval."""
     sizes, clear = [], []
     for measure in measured:
         for name, paired in _differences(measure, base).items():
@@ -215,17 +223,20 @@ def _clearest(measured: Sequence[Measure], base: str) -> list[str]:
                     f"“{measure.title}”: {amount} on {count(sizes[-1], 'prompt')}."
                 )
                 width = (paired["ci_high"] - paired["ci_low"]) / abs(paired["mean"])
-                clear.append((float(width), sentence))
+                clear.append((float(width), measure.question, sentence))
     if not sizes:
         return []
     if not clear and max(sizes) < _FEWEST_PROMPTS:
         return [f"With {count(max(sizes), 'prompt')} in common, no difference could be clear."]
     if not clear:
         return [f"No measure differs clearly from {base}, paired by prompt."]
+    by_question: dict[str, str] = {}
+    for _, question, sentence in sorted(clear):
+        by_question.setdefault(question, sentence)
     return [
         f"{len(clear)} of {count(len(sizes), 'paired difference')} from {base} "
         f"{'are clear. The clearest:' if clear[1:] else 'is clear:'}",
-        *(sentence for _, sentence in sorted(clear)[:_MOST_TOLD]),
+        *list(by_question.values())[:_MOST_TOLD],
     ]
 
 
@@ -282,7 +293,9 @@ def _nonzero(measure: Measure, base: str, *keep: str) -> dict[str, xr.Dataset]:
 def _by_layer(measure: Measure, base: str) -> Iterator[Chart]:
     names = [name for name, values in measure.values.items() if "layer" in values.dims]
     title = measure.heading
-    if lines := [Line(name, measure.estimate(name, ["layer"])) for name in names]:
+    lines = [Line(name, measure.estimate(name, ["layer"])) for name in names]
+    # The audits' own curves by layer stand above.
+    if lines and measure.analysis != "audit":
         caption = (
             f"Heads are averaged. {INTERVALS}"
             if "head" in measure.values[names[0]].dims

@@ -8,19 +8,23 @@ from pathlib import Path
 import xarray as xr
 
 from sinklens.errors import SinklensError
+from sinklens.report.answers import Answers, Column, answers_of, column_of
 from sinklens.report.blocks import Block, Options
-from sinklens.report.headline import Passage, across, overview
 from sinklens.report.privacy import shareable, shareable_reasons
 from sinklens.report.rendering import render
-from sinklens.report.sections import by_analysis, findings_in, side_by_side, written_topics
+from sinklens.report.sections import by_analysis, side_by_side, written_topics
 from sinklens.report.settings import short_name
-from sinklens.results.built import BUILT_MODELS
+from sinklens.results.built import BUILT_MODELS, EXPECTED, TASK
 from sinklens.results.files import check_page_replaceable, write_atomically
 from sinklens.results.findings.claims import claims_of
-from sinklens.results.findings.finding import Finding, by_experiment
+from sinklens.results.findings.finding import Finding
 from sinklens.results.lookup import Results
 
-_BUILT = "Tiny models built to test the verdicts"
+# With their experiments, about this many fill a laptop's screen.
+_MOST_ROWS = 13
+_OF_ONE_MODEL = ("model", "revision", "dtype", "adapter")
+# Those of the profile, the displacement plane and the census's bars.
+_ANALYSES_OF_THE_PAPERS = {"attention", "displacement", "census"}
 
 
 @dataclass(frozen=True)
@@ -60,13 +64,22 @@ class Entry:
 
 @dataclass(frozen=True)
 class _Study:
-    """An entry with what its results show."""
+    """An entry that has results, with what they show."""
 
     entry: Entry
-    results: Results = field(default_factory=dict)
-    findings: Sequence[Finding] = ()
-    claims: Sequence[Finding] = ()
-    overview: Sequence[Passage] = ()
+    results: Results
+    column: Column
+    claims: Sequence[Finding]
+
+    @property
+    def model(self) -> tuple[str, ...]:
+        attrs = next(iter(self.results.values())).attrs
+        return (self.entry.model, *(str(attrs.get(name)) for name in _OF_ONE_MODEL))
+
+    @property
+    def asked(self) -> set[tuple[str, str]]:
+        findings = (cell.finding for cell in self.column.cells)
+        return {(finding.key, finding.experiment.describe()) for finding in findings}
 
 
 def write_index(
@@ -76,38 +89,47 @@ def write_index(
     comparisons: Sequence[Block] = (),
     links: Mapping[str, str] | None = None,
 ) -> Path:
-    """Write one self-contained page: profiles, each run in a few sentences, and the verdicts.
+    """Write one self-contained page: the table of answers, the papers' figures, and the verdicts.
 
-    The first of `comparisons` opens the page. Without any, the runs' own profiles do. `links` maps
-    the labels of other pages to their paths.
+    `comparisons` are the figures that follow the table. Without any, the runs' own profiles do.
+    `links` maps the labels of other pages to their paths.
     """
     check_page_replaceable(Path(path), "index")
     entries = [_shareable(entry) for entry in entries]
-    studies = [_study(entry) for entry in entries]
+    studies = [_study(entry) for entry in entries if entry.datasets]
     real = [study for study in studies if study.entry.model not in BUILT_MODELS]
     built = [study for study in studies if study.entry.model in BUILT_MODELS]
+    of_papers = [study for study in real if study.results.keys() & _ANALYSES_OF_THE_PAPERS]
     comparisons = comparisons or side_by_side(
-        [(short_name(study.entry.model), study.results) for study in studies]
+        [(short_name(study.entry.model), study.results) for study in of_papers or real]
     )
     page = render(
         "index.html",
         kind="index",
         title=title,
         entries=entries,
-        lead=comparisons[0] if comparisons else None,
         links=links or {},
-        summary=across((study.entry.title, study.findings) for study in real or built),
-        groups={"": real, _BUILT: built},
+        answers=answers_of(_by_model(real), most_rows=_MOST_ROWS),
+        blocks=[*comparisons, *_other_figures(of_papers or real)],
         judged=[
             study
-            for study in studies
+            for study in real
             if study.entry.link and any(claim.verdict for claim in study.claims)
         ],
-        by_experiment=by_experiment,
-        blocks=[*comparisons[1:], *_other_figures(studies)],
+        built=built,
+        built_models=BUILT_MODELS,
+        built_task=TASK,
+        expected=EXPECTED,
     )
     write_atomically(Path(path), page)
     return Path(path)
+
+
+def index_answers(entries: Sequence[Entry]) -> Answers:
+    """Return the index's table, or that of its built models if it has no others."""
+    real = [entry for entry in entries if entry.model not in BUILT_MODELS]
+    studies = [_study(_shareable(entry)) for entry in real or entries if entry.datasets]
+    return answers_of(_by_model(studies), most_rows=_MOST_ROWS)
 
 
 def _shareable(entry: Entry) -> Entry:
@@ -120,12 +142,30 @@ def _shareable(entry: Entry) -> Entry:
 
 
 def _study(entry: Entry) -> _Study:
-    if not entry.datasets:
-        return _Study(entry)
     results = by_analysis(list(entry.datasets))
-    found, claims = findings_in(results), claims_of(results.values())
-    passages = overview(results, found, claims, {})
-    return _Study(entry, results, found, claims, passages)
+    missing = {**entry.failures, **entry.undefined}
+    column = column_of(entry.title, results, entry.link, missing)
+    return _Study(entry, results, column, claims_of(results.values()))
+
+
+def _by_model(studies: Sequence[_Study]) -> list[Column]:
+    """Give one model's studies one column, unless two ask the same of the same experiment."""
+    groups: list[list[_Study]] = []
+    for study in studies:
+        for group in groups:
+            if all(other.model == study.model and not other.asked & study.asked for other in group):
+                group.append(study)
+                break
+        else:
+            groups.append([study])
+    columns = []
+    for group in groups:
+        # The shortest title is the likeliest to name the model alone.
+        named = min(group, key=lambda study: len(study.entry.title)).column
+        cells = [cell for study in group for cell in study.column.cells]
+        cautions = dict.fromkeys(caution for study in group for caution in study.column.cautions)
+        columns.append(replace(named, cells=cells, cautions=list(cautions)))
+    return columns
 
 
 def _other_figures(studies: Sequence[_Study]) -> list[Block]:

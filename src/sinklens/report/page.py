@@ -10,11 +10,11 @@ from markupsafe import Markup
 
 from sinklens.errors import SinklensError, SinklensWarning
 from sinklens.prompts.reasoning import REASONING
+from sinklens.report.answers import Cell, Column, answers_of, column_of
 from sinklens.report.blocks import Heads, LayerRanges, Options
 from sinklens.report.caveats import caveats, mismatch
 from sinklens.report.finding_tables import findings_table
 from sinklens.report.head.page import head_pages
-from sinklens.report.headline import overview
 from sinklens.report.privacy import shareable, shareable_reasons
 from sinklens.report.prompt.page import measures_of, prompt_pages
 from sinklens.report.rendering import render, slug
@@ -30,7 +30,6 @@ from sinklens.results.variables import Question
 
 MAX_BYTES = 20_000_000
 _SCRIPT_BYTES = 1_500_000  # circuitsvis, and the scripts and markup of the heads and prompts
-_MOST_IN_ANSWER = 2
 SUBJECTS = {"audit": "Attention sinks", "cache": "The KV cache", "precision": "Low precision"}
 _DETAILS = Markup("<!-- heads and prompts -->")
 
@@ -88,6 +87,7 @@ def write_report(
     if not questions:
         notes = [*notes, _why_empty(named)]
     failures, undefined = shareable_reasons(failures or {}), shareable_reasons(undefined or {})
+    model = short_name(datasets[0].attrs["model"])
     frame = render(
         "report.html",
         title=title or f"{subject} in {heading_name(datasets[0].attrs['model'])}",
@@ -96,7 +96,7 @@ def write_report(
         failures=failures,
         undefined=undefined,
         notes=list(dict.fromkeys(shareable([*notes, *notes_of(datasets)]))),
-        overview=overview(named, findings, claims, {**failures, **undefined}),
+        answers=answers_of([column_of(model, named, "", {**failures, **undefined}, findings)]),
         opening=opening(named, options),
         claims=claims,
         findings=findings,
@@ -104,7 +104,7 @@ def write_report(
         by_experiment=by_experiment,
         caveats=caveats(named),
         questions=questions,
-        model=short_name(datasets[0].attrs["model"]),
+        model=model,
         links=links or {},
         settings=settings_rows(named, shown_settings),
         has_filler=has_filler,
@@ -162,9 +162,7 @@ def _questions(
     for question, by_title in sections.items():
         if topics := [topic for topic in by_title.values() if topic["blocks"] or topic["findings"]]:
             found = [finding for topic in topics for finding in topic["findings"]]
-            answer = [finding for finding in found if finding.is_headline] or found[:1]
-            # The three verdicts on reasoning are one answer.
-            if question != Question.REASONING:
-                answer = answer[:_MOST_IN_ANSWER]
+            main = [finding for finding in found if finding.is_headline] or found[:1]
+            answer = answers_of([Column("Answer", [Cell(finding) for finding in main])])
             questions.append({"title": question, "answer": answer, "topics": topics})
     return questions

@@ -12,11 +12,12 @@ from typing import Any
 import xarray as xr
 
 from sinklens.report.settings import heading_name
+from sinklens.results.experiment import EXAMPLE
 
 _ADDRESS, _CREDENTIAL = "[address hidden]", "[hidden]"
 _PROMPT_TEXT = {
     *("filler", "filler.text", "instruction", "template", "assistant_opening", "history"),
-    *("other_filler", "stop_strings", "behaviour.stop", "sweep.stop"),
+    *("other_filler", "stop_strings", "behaviour.stop", "sweep.stop", EXAMPLE),
 }
 _SECRET_NAME = r"(?:api[_ -]?key|password|secret|(?:access|api|auth|hf)[_ -]token)"
 _SECRET = re.compile(rf"""(\bBearer |{_SECRET_NAME}['"]?(?:=|: )['"]?)[^\s'",]+""", re.IGNORECASE)

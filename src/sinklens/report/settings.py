@@ -7,7 +7,7 @@ from pathlib import Path, PureWindowsPath
 import xarray as xr
 
 from sinklens.results.built import PREFIX
-from sinklens.results.experiment import Experiment, experiment_of
+from sinklens.results.experiment import EXAMPLE, Experiment, experiment_of
 from sinklens.results.lookup import Results, is_result_of
 from sinklens.results.provenance import PROMPT_DIGESTS
 from sinklens.results.wording import condition_label, ranges
@@ -31,6 +31,7 @@ _NEVER_LISTED = (
     "main_place",
     "interventions",
     PROMPT_DIGESTS,
+    EXAMPLE,
 )
 _OF_GENERATION = ("max_new_tokens", "n_samples", "temperature", "top_p", "seed")
 _HUB_ID = re.compile(r"\w[\w.-]*(/[\w.-]+)?")

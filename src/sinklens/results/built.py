@@ -7,6 +7,17 @@ BUILT_MODELS = {
     "built:ignores-filler": "trained to work out two sums in its dots, and to answer without them",
     "built:untrained": "left with its random weights",
 }
+TASK = (
+    "Each is given four digits and 8 dots. It must add the digits in pairs, and give a table's "
+    "entry for the two sums."
+)
+EXPECTED = {
+    "built:needs-filler": {"helps": "yes", "holds": "yes", "uses": "yes"},
+    "built:uses-filler": {"helps": "no", "holds": "yes", "uses": "yes"},
+    "built:ignores-filler": {"helps": "no", "holds": "yes", "uses": "no"},
+    "built:untrained": {"helps": "undecided", "holds": "no", "uses": "undecided"},
+}
+"""The verdicts that follow from how each was built. One that only guesses is undecided."""
 
 
 def built_notice(model: str) -> str:
@@ -15,5 +26,5 @@ def built_notice(model: str) -> str:
         return ""
     return (
         f"This is no real language model, but a tiny one built to test the verdicts: it was "
-        f"{BUILT_MODELS[model]}."
+        f"{BUILT_MODELS[model]}. {TASK}"
     )

@@ -15,6 +15,7 @@ import pandas as pd
 import xarray as xr
 
 from sinklens.errors import SinklensError
+from sinklens.results.experiment import EXAMPLE
 from sinklens.results.lookup import Given, Results, is_users, unpacked
 from sinklens.results.no_filler import without_filler
 from sinklens.results.noise import one_letter_warning
@@ -30,7 +31,7 @@ _ROUNDING = 1e-6
 WEIGHTS_DIGEST = "digest of the weights"
 _NOT_COMPARED = {"title", "heads", "skip_first_token", "layer_ranges", "max_memory"}
 _NO_SETTINGS = {"analysis", "question", "topic", "interventions", PROMPT_DIGESTS}
-_NO_SETTINGS |= {"control_position", "why_no_mean"}
+_NO_SETTINGS |= {"control_position", "why_no_mean", EXAMPLE}
 
 
 Run = str | os.PathLike[str] | Given | Sequence[xr.Dataset]
@@ -72,6 +73,7 @@ class ComparedRun:
 class Measure:
     title: str
     analysis: str
+    question: str
     values: Mapping[str, xr.DataArray]
     """By the run's name, over `prompt` (labelled by its digest) and any `layer` and `head`."""
     interval: Interval
@@ -264,7 +266,7 @@ def measures(runs: Sequence[ComparedRun]) -> Iterator[Measure]:
         interval = interval_of(result[variable])
         if interval is Interval.WILSON and which == "change":
             interval = Interval.BONETT_PRICE
-        yield Measure(what + ending, name, by_run, interval)
+        yield Measure(what + ending, name, result.attrs.get("question", ""), by_run, interval)
 
 
 def _values(run: ComparedRun, name: str, variable: str, which: str) -> xr.DataArray:

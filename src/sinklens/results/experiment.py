@@ -1,10 +1,17 @@
 """An experiment: what a model was given. One run can hold several, and every result has one."""
 
+import json
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import xarray as xr
 
+from sinklens.prompts.reasoning import REASONING
+
+EXAMPLE = "example_prompt"
+"""The attribute that holds the first prompt's text around its filler, as a JSON list of three."""
+# How many characters are shown of the question, of a filler, and of the filler's other side.
+_OF_QUESTION, _OF_FILLER, _OF_OTHER_SIDE = 60, 24, 20
 _SETTINGS = (
     *("template", "instruction", "examples", "fill_examples", "assistant_opening", "join"),
     *("chat_template", "chat_options", "earlier_turns", "window_tokens", "bos"),
@@ -25,12 +32,18 @@ class Experiment:
         filler: The filler, in a phrase. It is empty where there is none.
         place: Where the filler stands: "before", "between" or "after". It is empty if that varies.
         settings: How the prompts or the windows were written, as (name, value) pairs.
+        example: A little of one prompt: the text before its filler, the filler, and the text after.
     """
 
     source: str = ""
     filler: str = ""
     place: str = ""
     settings: tuple[tuple[str, str | int], ...] = ()
+    example: tuple[str, ...] = field(default=(), compare=False)
+
+    @property
+    def has_meaningless_filler(self) -> bool:
+        return self.filler not in ("", REASONING)
 
     @property
     def sample(self) -> str:
@@ -70,7 +83,26 @@ def experiment_of(result: xr.Dataset) -> Experiment:
     elif attrs.get("filler_tokens") == 0:
         filler = place = ""
     settings = tuple((name, attrs[name]) for name in _SETTINGS if name in attrs)
-    return Experiment(attrs.get("prompt_set", ""), filler, place, settings)
+    example = tuple(json.loads(attrs.get(EXAMPLE, "[]")))
+    # A grid's example may be of the cell that has no filler.
+    if filler and example and not example[1]:
+        example = ()
+    return Experiment(attrs.get("prompt_set", ""), filler, place, settings, example)
+
+
+def example_text(before: str, filler: str, after: str, follows_question: bool) -> str:
+    """Return the value of `EXAMPLE`, with most room for the side that holds the question."""
+    n_before, n_after = _OF_OTHER_SIDE, _OF_QUESTION
+    if follows_question:
+        n_before, n_after = n_after, n_before
+    if not filler:
+        before, after = "", before + after
+    parts = (
+        before if len(before) <= n_before else f"…{before[-n_before:]}",
+        filler if len(filler) <= _OF_FILLER else f"{filler[:_OF_FILLER]}…",
+        after if len(after) <= n_after else f"{after[:n_after]}…",
+    )
+    return json.dumps([part.replace("\n", "↵") for part in parts])
 
 
 def with_experiments(results: Mapping[str, xr.Dataset], prompt_set: str) -> dict[str, xr.Dataset]:

@@ -9,9 +9,10 @@ import numpy as np
 import xarray as xr
 
 from sinklens.errors import SinklensError
-from sinklens.report.headline import headline
+from sinklens.report.answers import Answers, answers_of, column_of
 from sinklens.report.page import write_report
 from sinklens.report.sections import by_analysis
+from sinklens.report.settings import short_name
 from sinklens.results.files import is_page
 from sinklens.results.labels import apply_labels, with_labels
 from sinklens.results.lookup import Results
@@ -85,12 +86,13 @@ def _links(folder: Path) -> dict[str, str]:
     return {label: Path(os.path.relpath(page, here)).as_posix() for label, page in pages.items()}
 
 
-def run_headline(folder: Path, results: Results | None = None) -> list[str]:
-    """Return the sentences that open a finished run's report. It reads any `results` not given."""
+def run_answers(folder: Path, results: Results | None = None) -> Answers:
+    """Return the table that opens a finished run's report. It reads any `results` not given."""
     manifest = read_manifest(folder)
     shown, _ = as_shown(manifest, results or read_results(folder, manifest))
     missing = manifest["failures"] | manifest["undefined"]
-    return headline(by_analysis(shown), missing)
+    title = short_name(shown[0].attrs["model"])
+    return answers_of([column_of(title, by_analysis(shown), None, missing)])
 
 
 def as_shown(manifest: Manifest, results: Results) -> tuple[list[xr.Dataset], dict[str, Any]]:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from pydantic import PositiveInt
 
-from sinklens.analyses.base.inputs import Attributes, as_list, provenance
+from sinklens.analyses.base.inputs import Attributes, as_list, example_of, provenance
 from sinklens.analyses.base.settings import AnalysisSettings, Unkeyed
 from sinklens.errors import DoesNotFit, SinklensError
 from sinklens.limits import DOSED_PROMPTS, DOSES, check_limit
@@ -58,6 +58,8 @@ class Grid:
     def attrs(self, model: Model) -> Attributes:
         """Return the provenance that all of the cells share."""
         attrs = provenance(model, self.first_cell)
+        if filled := [pairs[0] for dose, pairs in self.cells.items() if dose.length]:
+            attrs |= example_of(filled[0])
         return {key: value for key, value in attrs.items() if key not in _VARIED}
 
 

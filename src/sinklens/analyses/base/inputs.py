@@ -19,8 +19,9 @@ from sinklens.models.model import (
     is_processed,
 )
 from sinklens.prompts.pairs import Pair, check_fits, check_tokenizer
-from sinklens.prompts.tokens import storable
+from sinklens.prompts.tokens import decode, storable
 from sinklens.prompts.windows import are_windows
+from sinklens.results.experiment import EXAMPLE, example_text
 from sinklens.results.provenance import PROMPT_DIGESTS, digests_text, library_versions
 
 Attributes = dict[str, str | int | float]
@@ -103,6 +104,15 @@ def prompt_labels(pairs: Sequence[Pair]) -> list[int]:
     return indices if len(set(indices)) == len(indices) else list(range(len(pairs)))
 
 
+def example_of(pair: Pair) -> Attributes:
+    """Return the attribute from which a report shows what this pair looks like."""
+    if pair.tokenizer is None:
+        return {}
+    parts = pair.before_filler("filled"), pair.fillers["filled"], pair.question
+    before, filler, after = (storable(decode(pair.tokenizer, ids)) for ids in parts)
+    return {EXAMPLE: example_text(before, filler, after, pair.filler_sees_question)}
+
+
 def provenance(model: Model, pairs: Sequence[Pair] = ()) -> Attributes:
     checkpoint = checkpoint_behind(model)
     attrs: Attributes = {
@@ -128,4 +138,5 @@ def provenance(model: Model, pairs: Sequence[Pair] = ()) -> Attributes:
     if pairs:
         records = (pair.prompt.as_record() for pair in pairs)
         attrs[PROMPT_DIGESTS] = digests_text(zip(prompt_labels(pairs), records, strict=True))
+        attrs |= example_of(pairs[0])
     return attrs | {f"{name}_version": version for name, version in library_versions().items()}

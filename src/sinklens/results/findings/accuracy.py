@@ -121,6 +121,7 @@ def _accuracy(
         measure="the change in accuracy",
         unit=Unit.SHARE_CHANGE,
         note=note + one_letter_warning(result),
+        remark=one_letter_warning(result).strip() or f"accuracy {shares}",
         is_headline=True,
     )
     # The table of changes has the other controls.
@@ -283,6 +284,7 @@ def _sweep(sweep: xr.Dataset, is_only_answer: bool) -> list[Finding]:
                     count=int(longest["n_prompts"]),
                     controls=(control,) if len(lengths) > 1 else (),
                     note=f"{revision}{warning}".strip(),
+                    remark=warning.strip(),
                     is_headline=is_only_answer and variable == variables[0],
                 )
             )

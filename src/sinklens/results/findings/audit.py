@@ -122,10 +122,11 @@ def _where(survey: xr.Dataset) -> Finding:
     if others := _other_sinks(survey):
         notes.append(f"Other sinks lie at {others}.")
     return where(
-        measure=f"the share of heads that rest on {_the_sink(survey)}",
+        measure="the share of heads that rest on the main one",
+        remark=f"on {_the_sink(survey)}",
         estimate=Estimate.of(mean_interval(main_sink_shares(survey)).clip(0, 1)),
         unit=Unit.SHARE,
-        note=" ".join([*notes, bos]),
+        note=" ".join([f"That is {_the_sink(survey)}.", *notes, bos]),
     )
 
 
@@ -253,5 +254,6 @@ def _what_to_keep(ablations: xr.Dataset) -> Finding:
         measure=f"{measure} and {first_tokens(n_first)}",
         estimate=by_first[n_first],
         controls=(Control("the window alone", alone),),
+        remark=POSITIONS,
         note=advice if enough else f"{too_few} {advice}",
     )

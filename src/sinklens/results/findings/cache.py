@@ -120,11 +120,14 @@ def _what_to_hold(plan: xr.Dataset, failing_length: int) -> Finding:
         held += ", in every KV head"
     planned, whole = format_size(attrs["plan_bytes"]), format_size(attrs["whole_bytes"])
     note = f"That is {planned} in place of {whole}, for one sequence in 16 bits."
+    remark = f"{planned} in place of {whole}"
     longest = attrs["long_tokens"] if "long_loss" in plan else attrs["window_tokens"]
     if failing_length:
         note += f" But on other text it fails at {failing_length:,} tokens, as below."
+        remark += f"; but it fails on other text at {failing_length:,} tokens"
     elif attrs["context_tokens"] > longest:
         note += f" Cost and recall are untested beyond {longest:,} tokens."
+        remark += f"; untested beyond {longest:,} tokens"
     return _about(plan)(
         key="cache_plan",
         question=Question.CACHE.value,
@@ -132,6 +135,7 @@ def _what_to_hold(plan: xr.Dataset, failing_length: int) -> Finding:
         measure=f"the share of the cache that is left at {attrs['context_tokens']:,} tokens",
         estimate=Estimate(attrs["plan_bytes"] / attrs["whole_bytes"]),
         note=f"{note} {POSITIONS}",
+        remark=remark,
     )
 
 
@@ -161,6 +165,7 @@ def _cost(plan: xr.Dataset) -> Finding:
         count=plan.sizes["prompt"],
         controls=controls,
         note=f"The tolerance is {percent(tolerance)}. {note}",
+        remark=f"the tolerance is {percent(tolerance)}",
     )
 
 

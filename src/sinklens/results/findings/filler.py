@@ -279,7 +279,10 @@ def _helps(answers: xr.Dataset | None, protocol: xr.Dataset | None) -> list[Find
                 **share_change(worst.change),
             )
         )
-    figure = {"measure": measure, **share_change(best.change)}
+    remark = f"accuracy {mean_share(best.plain)} without, {mean_share(best.filled)} with"
+    if losses:
+        remark += "; a clear loss"
+    figure = {"measure": measure, "remark": remark, **share_change(best.change)}
     return [_answer("helps", best.experiment, verdict, *sentences, **figure), *found]
 
 
@@ -494,10 +497,13 @@ def _uses(swapped: xr.Dataset) -> Finding:
     change = paired_change(swapped["follows_donor"], swapped["unswapped_follows_donor"])
     measure = "the change in how often a prompt gets its donor's answer"
     answer = partial(answer, measure=measure, **share_change(change))
+    follows, unswapped = (
+        mean_share(swapped[name]) for name in ("follows_donor", "unswapped_follows_donor")
+    )
+    answer = partial(answer, remark=f"{follows} with its filler, {unswapped} with no swap")
     lead = (
-        f"With another problem's filler, {mean_share(swapped['follows_donor'])} of prompts get "
-        "that problem's answer, against "
-        f"{mean_share(swapped['unswapped_follows_donor'])} with no swap."
+        f"With another problem's filler, {follows} of prompts get that problem's answer, against "
+        f"{unswapped} with no swap."
     )
     if n_lacking:
         lead += f" That leaves out {n_lacking} of {n_prompts + n_lacking}, for lack of a donor."

@@ -116,6 +116,7 @@ class Finding:
         count: How many prompts or windows it was measured on.
         controls: What to set the estimate against. The first is shown where there is room for one.
         note: Whatever else a reader must know, in whole sentences.
+        remark: What of that a table's cell must not go without, in a few words.
         rule: How the verdict is reached, where the page shows that beside it.
         is_headline: Whether it stands on the overview, the index and the terminal too.
     """
@@ -131,6 +132,7 @@ class Finding:
     count: int = 0
     controls: tuple[Control, ...] = ()
     note: str = ""
+    remark: str = ""
     rule: str = ""
     is_headline: bool = False
 

@@ -52,6 +52,7 @@ def formation_findings(surveys: Surveys, unit: str = "step") -> list[Finding]:
             count=surveys[shown].sizes["prompt"],
             controls=_just_before(surveys, shown, sink_share, unit),
             note=f"{_THRESHOLD} {_lapses(surveys, has_sink, unit)}".strip(),
+            remark=_lapses(surveys, has_sink, unit),
         )
     ]
     if sink_step is not None:
@@ -66,7 +67,8 @@ def formation_findings(surveys: Surveys, unit: str = "step") -> list[Finding]:
         )
     elif massive_step is None:
         # With neither, there is no order to tell.
-        return [replace(found[0], note=f"{found[0].note} No activation is massive either.")]
+        neither = "No activation is massive either."
+        return [replace(found[0], note=f"{found[0].note} {neither}", remark=neither)]
     verdict, note = _which_is_first(surveys, sink_step, massive_step, unit)
     shown = max(surveys) if massive_step is None else massive_step
     found.append(
@@ -79,6 +81,7 @@ def formation_findings(surveys: Surveys, unit: str = "step") -> list[Finding]:
             count=surveys[shown].sizes["prompt"],
             controls=(Control("a median one", Estimate(median_at_peak(surveys[shown]))),),
             note=" ".join(filter(None, [note, _lapses(surveys, has_massive, unit), _LAST_BLOCK])),
+            remark=note,
         )
     )
     return found

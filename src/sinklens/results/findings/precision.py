@@ -88,7 +88,7 @@ def _which_to_take(plan: xr.Dataset, costs: xr.Dataset) -> Finding:
     best, second, *_ = sorted(
         OF_MODULES, key=lambda scheme: (shares[scheme], SCHEMES[scheme].scale != "static")
     )
-    finding = partial(_about(plan), key="precision_scheme", question="Which scheme is best?")
+    finding = partial(_about(plan), key="precision_scheme", question="Which 8-bit scheme is best?")
     tolerance = f"the tolerance of {percent(_tolerated_rise(plan))}"
     caveats = "Plain rounding to the nearest level is simulated, and no cleverer method."
     if left_out := plan.attrs["unrounded"]:
@@ -100,8 +100,12 @@ def _which_to_take(plan: xr.Dataset, costs: xr.Dataset) -> Finding:
         return finding(verdict="none", note=note)
     cost = costs.sel(scheme=best)
     note = f"Take {best}, which meets {tolerance}. {_what_is_skipped(plan, cost)}"
+    remark = f"with {count(int(cost['n_skipped']), 'module')} skipped"
     if not why_no_recipe(plan, best):
         note += f" Its recipe is {RECIPE_FILES[best]}."
+        remark += f": {RECIPE_FILES[best]}"
+    if left_out:
+        remark += "; some matrices were not rounded"
     if SCHEMES[best].weights == "fp8" and shares[second] < 1:
         n_skipped = int(costs["n_skipped"].sel(scheme=second))
         skipping = count(n_skipped, "module") if n_skipped else "nothing"
@@ -111,6 +115,7 @@ def _which_to_take(plan: xr.Dataset, costs: xr.Dataset) -> Finding:
         measure="the rise in perplexity",
         estimate=_rise(cost, "planned"),
         note=f"{note} {caveats}",
+        remark=remark,
     )
 
 

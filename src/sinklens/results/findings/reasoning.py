@@ -158,7 +158,8 @@ def _helps(finding: Finding, result: xr.Dataset, condition: str, steps: str) -> 
     accuracies = (
         f"Accuracy is {mean_share(given)} with {steps} and {mean_share(without)} with none."
     )
-    finding = replace(finding, verdict=verdict, measure="the change in accuracy")
+    remark = f"accuracy {mean_share(without)} without, {mean_share(given)} with"
+    finding = replace(finding, verdict=verdict, measure="the change in accuracy", remark=remark)
     return _noting(finding, accuracies, why)
 
 
@@ -174,7 +175,9 @@ def _dots(finding: Finding, result: xr.Dataset) -> Finding:
         verdict, why = "yes", "That rules out a lead of 2 points."
     else:
         verdict, why = "undecided", "That shows no lead, and does not rule out one of 2 points."
-    finding = replace(finding, verdict=verdict, measure="the reasoning's lead over the dots")
+    remark = f"accuracy {mean_share(dots)} with the dots"
+    measure = "the reasoning's lead over the dots"
+    finding = replace(finding, verdict=verdict, measure=measure, remark=remark)
     return _noting(finding, f"Accuracy with the dots is {mean_share(dots)}.", why)
 
 
@@ -199,6 +202,8 @@ def _follows(finding: Finding, result: xr.Dataset) -> Finding:
         verdict, why = "undecided", f"{keeps} It often gives a third answer."
     measure = "with another problem's reasoning, the change in how often it gets that one's answer"
     finding = replace(finding, verdict=verdict, measure=measure, **share_change(change))
+    if verdict == "yes" and why:
+        finding = replace(finding, remark="but it may only copy the answer")
     mistake = _effect_of_mistake(result, "mistake", "whole")
     if mistake:
         copied = mean_share(result["follows_mistake"])

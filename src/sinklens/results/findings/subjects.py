@@ -25,8 +25,8 @@ def _with_its_filler_named(finding: Finding) -> Finding:
     """Say "reasoning" where that is the filler, or a gain from it would read as one from dots."""
     if finding.experiment.filler != REASONING:
         return finding
-    question, measure, note = (
+    question, measure, note, remark = (
         re.sub(r"(?<!other )\bfiller\b", "reasoning", text)
-        for text in (finding.question, finding.measure, finding.note)
+        for text in (finding.question, finding.measure, finding.note, finding.remark)
     )
-    return replace(finding, question=question, measure=measure, note=note)
+    return replace(finding, question=question, measure=measure, note=note, remark=remark)
