@@ -118,6 +118,14 @@ def test_every_example_runs(cli, desk, page):
     assert len(re.findall(r"```\w+\n", page.read_text())) == page.read_text().count("```") // 2
 
 
+def test_the_readmes_command_for_each_reader_is_planned(cli, desk):
+    commands = re.findall(r"\| `sinklens (run [^`]+)` \|", (ROOT / "README.md").read_text())
+    assert len(commands) == 4
+    for command in commands:
+        result = cli(*command.split(), "--out", "DIR", "--dry-run")
+        assert result.exit_code == 0, result.output
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_no_example_is_written_where_it_would_not_be_run(page):
     """Only blocks between backticks are run, so none may be indented or between tildes."""

@@ -146,7 +146,7 @@ def test_the_papers_figures_open_the_report_and_no_section_repeats_them():
 def test_the_table_says_what_was_run_what_it_did_and_how_sure_that_is():
     results = [attention_result(n_prompts=12), made.behaviour_result()]
     told = said(*(result.assign_attrs(prompt_set="gsm8k") for result in results))
-    assert told.startswith('On gsm8k, with 5 x " /"') and "(10 to 12 prompts)" in told
+    assert told.startswith('On gsm8k, with 5 x " /"') and "(12 prompts)" in told
     assert "against 60% for uniform attention" in told and "Yes. +70 [" in told
     assert "1 holds, 1 fails and 1 is undecided" in told
     few = said(made.outputs_result().isel(prompt=[2, 3, 4]))

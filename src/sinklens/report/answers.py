@@ -16,7 +16,7 @@ from sinklens.results.findings.claims import claims_of
 from sinklens.results.findings.filler import unanswered
 from sinklens.results.findings.finding import Finding, Unit
 from sinklens.results.lookup import Results
-from sinklens.results.wording import count, listed, span
+from sinklens.results.wording import count, listed
 
 _MOST_WITHOUT_HEADLINES = 3
 _VERDICTS = {
@@ -114,9 +114,8 @@ class Setting:
     def name(self) -> str:
         name = self.experiment.describe()
         if self.sizes:
-            most = count(max(self.sizes), self.experiment.sample)
-            fewest = span(self.sizes, "{:,}".format).rpartition(" to ")[0]
-            name += f" ({fewest} to {most})" if fewest else f" ({most})"
+            up_to = "up to " if len(set(self.sizes)) > 1 else ""
+            name += f" ({up_to}{count(max(self.sizes), self.experiment.sample)})"
         return f"{listed(self.columns)}: {name}" if self.columns else f"On {name}"
 
 

@@ -3,13 +3,14 @@
 import os
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
 
 import xarray as xr
 
 from sinklens.errors import SinklensError
 from sinklens.report.answers import Answers, Column, answers_of, column_of
-from sinklens.report.blocks import Block, Options
+from sinklens.report.blocks import Block, Chart, Options
 from sinklens.report.privacy import shareable, shareable_reasons
 from sinklens.report.rendering import render
 from sinklens.report.sections import by_analysis, side_by_side, written_topics
@@ -61,6 +62,13 @@ class Entry:
     def datasets(self) -> Collection[xr.Dataset]:
         return self.results.values() if isinstance(self.results, Mapping) else self.results
 
+    @cached_property
+    def _study(self) -> "_Study":
+        """What its results show. It is kept, since the index is written again for every study."""
+        entry, results = _shareable(self), by_analysis(list(self.datasets))
+        column = column_of(entry.title, results, entry.link, {**entry.failures, **entry.undefined})
+        return _Study(entry, results, column, claims_of(results.values()))
+
 
 @dataclass(frozen=True)
 class _Study:
@@ -75,6 +83,15 @@ class _Study:
     def model(self) -> tuple[str, ...]:
         attrs = next(iter(self.results.values())).attrs
         return (self.entry.model, *(str(attrs.get(name)) for name in _OF_ONE_MODEL))
+
+    @cached_property
+    def openings(self) -> dict[str, list[Chart]]:
+        """Its overview's figures by their topic's title, but for those drawn side by side."""
+        return {
+            topic.title: topic.opening(self.results, Options())
+            for topic in written_topics()
+            if self.results.keys() & set(topic.analyses) and not topic.side_by_side
+        }
 
     @property
     def asked(self) -> set[tuple[str, str]]:
@@ -95,8 +112,7 @@ def write_index(
     `links` maps the labels of other pages to their paths.
     """
     check_page_replaceable(Path(path), "index")
-    entries = [_shareable(entry) for entry in entries]
-    studies = [_study(entry) for entry in entries if entry.datasets]
+    studies = [entry._study for entry in entries if entry.datasets]
     real = [study for study in studies if study.entry.model not in BUILT_MODELS]
     built = [study for study in studies if study.entry.model in BUILT_MODELS]
     of_papers = [study for study in real if study.results.keys() & _ANALYSES_OF_THE_PAPERS]
@@ -107,7 +123,7 @@ def write_index(
         "index.html",
         kind="index",
         title=title,
-        entries=entries,
+        entries=list(map(_shareable, entries)),
         links=links or {},
         answers=answers_of(_by_model(real), most_rows=_MOST_ROWS),
         blocks=[*comparisons, *_other_figures(of_papers or real)],
@@ -128,7 +144,7 @@ def write_index(
 def index_answers(entries: Sequence[Entry]) -> Answers:
     """Return the index's table, or that of its built models if it has no others."""
     real = [entry for entry in entries if entry.model not in BUILT_MODELS]
-    studies = [_study(_shareable(entry)) for entry in real or entries if entry.datasets]
+    studies = [entry._study for entry in real or entries if entry.datasets]
     return answers_of(_by_model(studies), most_rows=_MOST_ROWS)
 
 
@@ -139,13 +155,6 @@ def _shareable(entry: Entry) -> Entry:
         failures=shareable_reasons(entry.failures),
         undefined=shareable_reasons(entry.undefined),
     )
-
-
-def _study(entry: Entry) -> _Study:
-    results = by_analysis(list(entry.datasets))
-    missing = {**entry.failures, **entry.undefined}
-    column = column_of(entry.title, results, entry.link, missing)
-    return _Study(entry, results, column, claims_of(results.values()))
 
 
 def _by_model(studies: Sequence[_Study]) -> list[Column]:
@@ -173,7 +182,7 @@ def _other_figures(studies: Sequence[_Study]) -> list[Block]:
     charts: list[Block] = []
     for topic in written_topics():
         having = [study for study in studies if study.results.keys() & set(topic.analyses)]
-        if having and not topic.side_by_side:
-            for chart in topic.opening(having[0].results, Options()):
+        if having:
+            for chart in having[0].openings.get(topic.title, ()):
                 charts.append(replace(chart, title=f"{chart.title}: {having[0].entry.title}"))
     return charts

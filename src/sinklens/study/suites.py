@@ -1,7 +1,7 @@
 """Several studies under one landing page, which is written again as each finishes."""
 
 import warnings
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -127,12 +127,15 @@ def _assignments(
 
 
 def _compare_alike(studies: Mapping[str, Study], entries: Mapping[str, Entry], out: Path) -> bool:
-    """Compare the most finished studies that ran the same analyses, and say whether any were."""
-    alike = defaultdict(list)
-    for name, study in studies.items():
-        if entries[name].link and not is_built(study.model):
-            alike[study.analyses].append(out / name)
-    folders = max(alike.values(), key=len, default=[])
+    """Compare the most finished studies that share their analyses, and say whether any were."""
+    finished = {
+        name: frozenset(study.analyses)
+        for name, study in studies.items()
+        if entries[name].link and not is_built(study.model)
+    }
+    # A study may have further analyses, as where only one model is good enough for them.
+    commonest = Counter(finished.values()).most_common(1)
+    folders = [out / name for name, own in finished.items() if own >= commonest[0][0]]
     is_free = not (out / COMPARISON).exists() or is_page(out / COMPARISON, "comparison")
     if len(folders) < 2 or not is_free:
         return False

@@ -227,6 +227,7 @@ def _when_longer(plan: xr.Dataset) -> Finding:
         measure=f"the rise in perplexity at {plan.attrs['long_tokens']:,} tokens",
         estimate=rise,
         count=longer.sizes["prompt"],
+        remark=f"on {count(longer.sizes['prompt'], 'window')}",
         note=note,
     )
 

@@ -100,7 +100,8 @@ def _which_to_take(plan: xr.Dataset, costs: xr.Dataset) -> Finding:
         return finding(verdict="none", note=note)
     cost = costs.sel(scheme=best)
     note = f"Take {best}, which meets {tolerance}. {_what_is_skipped(plan, cost)}"
-    remark = f"with {count(int(cost['n_skipped']), 'module')} skipped"
+    n_skipped = int(cost["n_skipped"])
+    remark = f"with {count(n_skipped, 'module') if n_skipped else 'nothing'} skipped"
     if not why_no_recipe(plan, best):
         note += f" Its recipe is {RECIPE_FILES[best]}."
         remark += f": {RECIPE_FILES[best]}"
@@ -205,4 +206,5 @@ def _float16(plan: xr.Dataset) -> Finding:
         estimate=Estimate(largest),
         unit=Unit.NUMBER,
         note=f"{note} {attrs['float16_note']}".strip(),
+        remark=f"the limit is {FLOAT16_LIMIT:,}",
     )

@@ -30,7 +30,9 @@ def read_studies(paths: Sequence[Path], overrides: Mapping[str, Any]) -> dict[st
             if name in written:
                 raise SinklensError(f"Two studies are named {name!r}. Rename one of the files.")
             written[name] = settings
-    if len(written) > 1 and overrides.get("model"):
+    # The same model for all would undo studies that differ in theirs.
+    has_own_models = any("model" in settings for settings in written.values())
+    if len(written) > 1 and overrides.get("model") and has_own_models:
         raise SinklensError("--model goes with a single study. Use --local to stand a folder in.")
     for settings in written.values():
         for key, value in overrides.items():
