@@ -59,9 +59,12 @@ def test_a_stored_run_opens_whole(cli, tmp_path, fixture, n_results):
     assert set(results) == {path.stem for path in folder.glob("*.nc")}
     assert len(results) == n_results
     # Those releases left the head scores out of the summary.
-    stored = sl.summarize(*results.values()).query("analysis != 'head_scores'")["mean"]
-    stored = stored.astype(float)
-    written = pd.read_csv(folder / "summary.csv")["mean"]
+    summary = sl.summarize(*results.values()).query("analysis != 'head_scores'")
+    # The protocol's trends are fitted again, which the tests of upgrading check.
+    stored, written = (
+        table.loc[~table["variable"].str.endswith("_trend"), "mean"].astype(float)
+        for table in (summary, pd.read_csv(folder / "summary.csv"))
+    )
     np.testing.assert_allclose(stored, written, rtol=1e-6, atol=1e-12)
     assert cli("report", folder).exit_code == 0
 

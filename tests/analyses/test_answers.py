@@ -138,14 +138,14 @@ def test_each_cell_of_the_protocol_is_a_run_of_its_own(llama):
     )
     templates = {"after": TEMPLATE, "before": "Question:{filler} {question}\nFiller:\nAnswer:"}
     for place, template in templates.items():
-        changes = [np.zeros(3)]
+        changes = []
         for length in (2, 7):
             pairs = pairs_of(llama.model, filler=sl.Filler(" .", length), template=template)
             logprob = sl.measure_answers(llama.model, pairs)["answer_logprob"].values
             changes.append(logprob[:, 1] - logprob[:, 0])
             found = protocol["answer_logprob_change"].sel(place=place, length=length)
             np.testing.assert_allclose(found.values[:, 0], changes[-1], atol=1e-3)
-        slopes = np.polyfit(np.log2([1, 3, 8]), changes, 1)[0]
+        slopes = np.polyfit(np.log2([2, 7]), changes, 1)[0]
         trend = protocol["answer_logprob_trend"].sel(place=place).values[:, 0]
         np.testing.assert_allclose(trend, slopes, atol=1e-3)
 

@@ -99,11 +99,32 @@ def test_exact_patches_come_before_an_attribution_estimate():
     ranks = {"ranked_layer": ("rank", [2, 0]), "ranked_head": ("rank", [1, 0])}
     found = by_key(estimated, patched.top_heads_result().assign(ranks))
     assert list(found) == ["top_head", "top_heads", "estimated_best_head"]
-    assert "layer 2, head 1" in found["top_head"].note
+    assert "layer 2, head 1" in found["top_head"].measure
     assert "estimated by attribution" in found["estimated_best_head"].measure
     estimated["exact_projection"] = -estimated["projection"]
     exact, estimate = by_key(estimated).values()
     assert (exact.estimate.mean, estimate.estimate.mean) == approx((-0.2, 0.2))
+
+
+@pytest.mark.parametrize(
+    ("top", "draws", "verdict", "words"),
+    [
+        (0.9, [0.1] * 19, "yes", "beats random heads: 0 of 19 draws do as well (p = 0.050)"),
+        (0.9, [0.1] * 18, "undecided", "is undecided: 0 of 18 draws do as well"),
+        (0.9, [0.1] * 18 + [0.95], "undecided", "does not clearly beat random heads: 1 of 19"),
+        (0.2, [0.1] * 19, "no", "beats random heads"),
+        (-0.1, [], "no", "a test takes 19"),
+    ],
+)
+def test_the_top_head_is_tested_against_enough_draws(top, draws, verdict, words):
+    axes = {"selection": ["top", *(f"random {n}" for n in range(len(draws)))], "k": [1, 2]}
+    recovery = np.array([[first, 1] for first in (top, *draws)])
+    together = patched.patch_result("top_heads", recovery, axes, ranked_by="exact")
+    together["recovery"].values[:] = [recovery - 0.003, recovery + 0.001]
+    found = by_key(together)
+    assert found["top_head"].verdict == verdict and words in found["top_head"].note
+    if top < 0.5 and draws:
+        assert "19 of 19 draws do as well" in found["top_heads"].note
 
 
 def test_findings_count_the_heads():

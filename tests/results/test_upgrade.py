@@ -109,6 +109,17 @@ def test_a_stored_decoding_is_selected_by_reader():
     assert stored["accuracy"].attrs["dimensions"].startswith("method")
 
 
+def test_a_stored_protocol_gets_its_trend_over_the_lengths_above_zero():
+    stored = xr.load_dataset(FILLER_STUDY / "protocol.nc")
+    protocol, changes = up_to_date("protocol", stored), stored["answer_logprob_change"]
+    # The lengths are one doubling apart.
+    doubled = changes.sel(length=4) - changes.sel(length=2)
+    np.testing.assert_allclose(protocol["answer_logprob_trend"], doubled, atol=1e-6)
+    assert protocol.attrs["method_version"] == 2 and stored.attrs["method_version"] == 1
+    assert up_to_date("protocol", stored.sel(length=[4]))["correct_trend"].isnull().all()
+    assert "correct_trend" not in up_to_date("protocol", stored.sel(length=4))
+
+
 def test_a_stored_filler_study_merges_resumes_and_grows(cli, tmp_path):
     folder, stored = shutil.copytree(FILLER_STUDY, tmp_path / "run"), sl.load_run(FILLER_STUDY)
     assert cli("merge", folder).exit_code == 0

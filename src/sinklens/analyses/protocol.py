@@ -32,6 +32,7 @@ from sinklens.progress import showing, steps
 from sinklens.prompts.fillers import Filler, UnknownFiller
 from sinklens.prompts.pairs import Pair
 from sinklens.prompts.prompt import Prompt
+from sinklens.results.trends import with_trends
 from sinklens.results.variables import Interval, Question, Variable
 
 PLACES = ("after", "before")
@@ -52,8 +53,8 @@ def measure_protocol(
     """Score short answers, as `measure_answers` does, for every filler, place and length.
 
     `correct_change` is each cell's change from `plain_correct`. `correct_trend` is each prompt's
-    slope over log2(1 + length), with the plain run as length 0, so its mean is the change in
-    accuracy for each doubling of the filler.
+    slope over log2(length), so its mean is the change in accuracy for each doubling of the filler.
+    It leaves out the step from no filler to some, and so is NaN where there is only one length.
 
     Args:
         model, progress: As for `measure_attention`.
@@ -125,15 +126,7 @@ def _score_grid(model: Model, grid: Grid) -> xr.Dataset:
         result.put("correct", correct, **cell)
         result.put("correct_change", correct - plain_correct, **cell)
         result.put("answer_logprob_change", logprob - plain_logprob, **cell)
-    scored = result.dataset(grid.attrs(model))
-
-    # The changes are 0 at length 0, which so adds to the spread of the lengths and to nothing else.
-    doublings = np.log2(1 + np.array([0, *scored["length"].values]))
-    centred = doublings - doublings.mean()
-    slope_weights = centred[1:] / (centred**2).sum()
-    for name in ("correct", "answer_logprob"):
-        scored[f"{name}_trend"].values[:] = scored[f"{name}_change"].values @ slope_weights
-    return PROTOCOL.describe(scored)
+    return PROTOCOL.describe(with_trends(result.dataset(grid.attrs(model))))
 
 
 def _scores(
@@ -191,6 +184,7 @@ PROTOCOL = Analysis(
         Variable("correct_trend", _SERIES, "change in accuracy per doubling of the filler"),
         Variable("answer_logprob_trend", _SERIES, "change in log-probability per doubling"),
     ],
+    method_version=2,
     ignores={"layers", "controls", "arm"},
     settings=Settings,
     needs_same_prefix=False,

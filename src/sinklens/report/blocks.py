@@ -1,10 +1,12 @@
 """What a section of a report is made of."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
 
 import plotly.graph_objects as go
 from markupsafe import Markup
+
+from sinklens.results.experiment import Experiment
 
 Heads = Sequence[Sequence[int]]
 """(layer, head) pairs, counted from 0."""
@@ -66,3 +68,12 @@ class Note:
 
 
 Block = Chart | Table | Html | Note
+
+
+def measured_on(experiment: Experiment, blocks: Iterable[Block]) -> list[Block]:
+    """Name the experiment in each caption, for a page that has figures of several."""
+    named = f"Measured on {experiment.describe()}."
+    return [
+        block if isinstance(block, Note) else replace(block, caption=f"{block.caption} {named}")
+        for block in blocks
+    ]

@@ -65,6 +65,13 @@ def random_heads(top_heads: xr.Dataset, variable: str) -> xr.Dataset:
     return xr.Dataset({"mean": draws.mean("selection"), **ends})
 
 
+def first_ranked(top_heads: xr.Dataset) -> tuple[int, int] | None:
+    """Return the layer and head of the top head, if the result names it and patched it alone."""
+    if "ranked_layer" not in top_heads or 1 not in top_heads["k"].values:
+        return None
+    return int(top_heads["ranked_layer"][0]), int(top_heads["ranked_head"][0])
+
+
 def by_method(exact: xr.Dataset, estimated: xr.Dataset, variable: str) -> xr.Dataset:
     """Return the `exact` and the `estimated` mean of each head that both results hold."""
     if is_estimate(exact) or not is_estimate(estimated) or not same_patch(exact, estimated):

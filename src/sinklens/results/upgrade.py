@@ -18,6 +18,7 @@ from sinklens.digests import digest
 from sinklens.results.lookup import is_result_of
 from sinklens.results.manifest import Manifest
 from sinklens.results.no_filler import drop_filler_parts, has_no_filler
+from sinklens.results.trends import with_trends
 from sinklens.results.variables import Interval, Question
 
 _SUBJECTS = {
@@ -116,7 +117,7 @@ _LATER_SETTINGS: dict[str, Any] = {
     "difficulty": 2,
     "task_seed": 0,
     "filler": {"ids": None},
-    "patching": {"metric": None},
+    "patching": {"metric": None, "n_random": 3},
     "behaviour": {
         "stop": [],
         "noise_seeds": 0,
@@ -166,9 +167,21 @@ def up_to_date(name: str, result: xr.Dataset) -> xr.Dataset:
         result = result.assign_attrs(prompt_set=_OWN_PROMPT_SETS.get(own, own))
     if is_result_of(result, "sink_ablations") and "interventions" not in result.attrs:
         result = _with_windows(result)
+    if is_result_of(result, "protocol") and result.attrs.get("method_version") == 1:
+        result = _with_trends_above_zero(result)
     if has_no_filler(result) and _has_filler_parts(result):
         result = _without_filled_run(result)
     return result
+
+
+def _with_trends_above_zero(protocol: xr.Dataset) -> xr.Dataset:
+    """Fit the trends again from the cells. 0.3 counted the plain run among the lengths."""
+    trends = {"correct_trend", "answer_logprob_trend"}
+    cells = {"correct_change", "answer_logprob_change"}
+    if "length" in protocol.dims and trends | cells <= set(protocol.data_vars):
+        return with_trends(protocol).assign_attrs(method_version=2)
+    # A caller's selection may lack the cells that they are fitted to.
+    return protocol.drop_vars(trends, errors="ignore")
 
 
 def _has_filler_parts(result: xr.Dataset) -> bool:
@@ -245,11 +258,16 @@ def up_to_date_manifest(manifest: Mapping[str, Any]) -> Manifest:
         current["prompt_set"] = _prompt_set(current["settings"])
     if "contents" not in current:
         _describe_chunks(current)
-    for identity in current["identity"]["results"].values():
+    for name, identity in current["identity"]["results"].items():
         identity.setdefault("method_version", 1)
         identity.setdefault("backend", current["settings"]["backend"])
         if "join" in identity:
             identity.setdefault("fill_examples", False)
+        if name == "top_heads" and "patching.site" in identity:
+            identity.setdefault("patching.n_random", 3)
+        # Its cells are as they were, and `up_to_date` fits its trends to them again.
+        if "protocol.lengths" in identity and identity["method_version"] == 1:
+            identity["method_version"] = 2
     return cast(Manifest, current)
 
 

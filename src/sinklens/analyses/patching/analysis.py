@@ -42,6 +42,7 @@ class Settings(AnalysisSettings):
     method: str = "exact"
     direction: str = "plain_to_filled"
     confirm: NonNegativeInt = 0
+    n_random: NonNegativeInt = 3
     donor: str | None = None
     filler_sites: tuple[str, ...] = ("resid", "kv")
     segments: NonNegativeInt = 3
@@ -104,7 +105,7 @@ class _Planner:
 
     def top_heads(self, heads: Task) -> list[Task]:
         """Score the heads that some prompts ranked on as many others, if there are any."""
-        pairs = self.job.pairs
+        pairs, n_random = self.job.pairs, self.settings.n_random
         n_ranking = min(self.settings.limit, len(pairs) // 2)
         seen = {prompt_digest(pair) for pair in pairs[:n_ranking]}
         unseen = [pair for pair in pairs[n_ranking:] if prompt_digest(pair) not in seen]
@@ -112,11 +113,12 @@ class _Planner:
         def compute(model: Model, chunk: list[Pair], _: object, earlier: Results) -> Results:
             ranking = earlier[HEAD_PATCHING.name].isel(prompt=slice(n_ranking))
             ranking = ranking.assign_attrs(model=model.cfg.model_name)
-            return {TOP_HEADS.name: patch_top_heads(model, chunk, ranking, **self.options)}
+            together = patch_top_heads(model, chunk, ranking, n_random=n_random, **self.options)
+            return {TOP_HEADS.name: together}
 
         if not (scoring := unseen[:n_ranking]):
             return []
-        task = self.task(TOP_HEADS, patch_top_heads, n_patches=60)
+        task = self.task(TOP_HEADS, patch_top_heads, n_patches=15 * (1 + n_random))
         return [replace(task, compute=compute, pairs=scoring, chunk_size=None, after=heads)]
 
     def filler_sites(self) -> list[Task]:

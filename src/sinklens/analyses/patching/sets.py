@@ -21,7 +21,9 @@ from sinklens.prompts.pairs import Pair
 from sinklens.results.variables import Variable
 
 HEAD_SET = replace(HEAD_PATCHING, name="head_set")
-TOP_HEADS = replace(HEAD_PATCHING, name="top_heads", ignores={*HEAD_PATCHING.ignores, "confirm"})
+TOP_HEADS = replace(
+    HEAD_PATCHING, name="top_heads", ignores={*HEAD_PATCHING.ignores, "confirm"} - {"n_random"}
+)
 
 
 def patch_head_set(
@@ -85,7 +87,8 @@ def patch_top_heads(
         ranking: What `patch_heads` gave on other prompts, which sets the site and the direction.
             Left out, the first half of `pairs` ranks the heads and the second scores them.
         sizes: The values of k. By default the powers of 2, then all heads.
-        n_random: How many random orders of the heads to draw.
+        n_random: How many random orders of the heads to draw. To show that the top heads beat
+            random ones takes 19, and each costs as much as the top heads do.
         seed: The seed that they are drawn from.
     """
     pairs = check_pairs(model, pairs)

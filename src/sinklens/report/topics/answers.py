@@ -6,17 +6,20 @@ import plotly.graph_objects as go
 import xarray as xr
 
 from sinklens.report import style
-from sinklens.report.blocks import Block, Chart, Options, Table
+from sinklens.report.blocks import Block, Chart, Options, Table, measured_on
 from sinklens.report.cells import prompt_cells
 from sinklens.report.charts import Bars, draw, line_chart, lines_of
 from sinklens.report.selections import with_dimensions
 from sinklens.report.topic import PromptMeasure, Topic
 from sinklens.report.topics.accuracy import changes_table
+from sinklens.results.experiment import experiment_of
 from sinklens.results.lookup import Results
 from sinklens.results.means import estimate, n_prompts
 from sinklens.results.paired import paired_summary
+from sinklens.results.trends import with_trends
 from sinklens.results.wording import count, p_cell, percent, points, quote, signed
 
+_FLIPS_SHOWN = 20
 _BARS = (
     Bars(
         "condition",
@@ -64,6 +67,32 @@ def _trends(protocol: xr.Dataset, variable: str) -> pd.DataFrame:
     return paired_summary(protocol[variable]).to_dataframe(["filler", "place"])
 
 
+def _trend_table(protocol: xr.Dataset, changes: xr.Dataset) -> Table:
+    # A caller may have selected some of the lengths.
+    protocol = with_trends(protocol)
+    shortest, longest = int(protocol["length"].min()), int(protocol["length"].max())
+    steps = changes.sel(length=shortest).to_dataframe(["filler", "place"])
+    of_logprob = _trends(protocol, "answer_logprob_trend")
+    rows = [
+        [
+            *labels,
+            quote(steps.loc[labels], points),
+            quote(trend, points),
+            p_cell(trend["p_value"]),
+            quote(of_logprob.loc[labels], signed),
+        ]
+        for labels, trend in _trends(protocol, "correct_trend").iterrows()
+    ]
+    caption = (
+        "The step from no filler to some is no doubling, so it stands apart. The trend is each "
+        f"prompt's slope over log2(length), from {shortest:,} to {longest:,} tokens, averaged. "
+        "Exact p is the sign test's, of the slopes of accuracy."
+    )
+    columns = ["Filler", "Place", f"Points from none to {count(shortest, 'token')}"]
+    columns += ["Points per doubling", "Exact p", "Nats per doubling"]
+    return Table("Trend over the filler's length", caption, columns, rows)
+
+
 def _protocol_blocks(protocol: xr.Dataset) -> list[Block]:
     prompts = count(n_prompts(protocol, "plain_correct"), "prompt")
     curves = Chart(
@@ -78,20 +107,9 @@ def _protocol_blocks(protocol: xr.Dataset) -> list[Block]:
         [*labels, percent(row["accuracy"]), quote(row, points), p_cell(row["p_value"])]
         for labels, row in cells.to_dataframe(["filler", "place", "length"]).iterrows()
     ]
-    of_logprob = _trends(protocol, "answer_logprob_trend")
-    by_series = [
-        [*labels, quote(row, points), p_cell(row["p_value"]), quote(of_logprob.loc[labels], signed)]
-        for labels, row in _trends(protocol, "correct_trend").iterrows()
-    ]
     return [
         curves,
-        Table(
-            "Trend over the filler's length",
-            "Each prompt's slope over log2(1 + length), averaged, with the exact sign test of the "
-            "slopes of accuracy.",
-            ["Filler", "Place", "Points per doubling", "Exact p", "Nats per doubling"],
-            by_series,
-        ),
+        *([_trend_table(protocol, changes)] if protocol.sizes["length"] > 1 else []),
         Table(
             "Accuracy in each cell of the protocol",
             f"With no filler it is {percent(float(protocol['plain_correct'].mean()))}. Changes are "
@@ -116,20 +134,23 @@ def _flipped(answers: xr.Dataset) -> Table:
     ]
     return Table(
         "Answers that the filler flips",
-        "Every prompt that turns from wrong to right or back, with the first token of the model's "
+        "The prompts that turn from wrong to right or back, with the first token of the model's "
         "answer in each run.",
         ["Prompt", "Question", "Gold", "With filler", "Starts, without", "Starts, with"],
         [list(row) for row in zip(*columns, strict=True)],
+        n_shown=_FLIPS_SHOWN,
     )
 
 
 def _blocks(results: Results, options: Options) -> list[Block]:
-    blocks = _protocol_blocks(results["protocol"]) if "protocol" in results else []
+    blocks: list[Block] = []
+    if (protocol := results.get("protocol")) is not None:
+        blocks += measured_on(experiment_of(protocol), _protocol_blocks(protocol))
     if (answers := results.get("answers")) is not None:
-        blocks += draw(answers, *_BARS)
-        blocks.append(changes_table(answers, "Changes in the accuracy of short answers"))
+        tables = [changes_table(answers, "Changes in the accuracy of short answers")]
         if (flipped := _flipped(answers)).rows:
-            blocks.append(flipped)
+            tables.append(flipped)
+        blocks += measured_on(experiment_of(answers), [*draw(answers, *_BARS), *tables])
     return blocks
 
 

@@ -1,6 +1,6 @@
 """Patches of heads at the question's tokens: one by one, the top k together, and named sets."""
 
-from functools import partial
+from collections.abc import Iterator
 
 import numpy as np
 import xarray as xr
@@ -8,7 +8,7 @@ import xarray as xr
 from sinklens.report.blocks import Block, Chart, Options, Table
 from sinklens.report.cells import HeadsCell
 from sinklens.report.heads import ranked_heads
-from sinklens.report.topic import Head, Topic
+from sinklens.report.topic import Head, HeadFact, Topic
 from sinklens.report.topics import patches
 from sinklens.report.topics.patches import attribution_scatter
 from sinklens.results.effects import (
@@ -16,6 +16,7 @@ from sinklens.results.effects import (
     RATIOS,
     defined,
     effect,
+    first_ranked,
     is_estimate,
     patched_heads,
     same_patch,
@@ -23,15 +24,11 @@ from sinklens.results.effects import (
 )
 from sinklens.results.lookup import Results, results_of
 from sinklens.results.means import is_defined, n_prompts
-from sinklens.results.patch_wording import label, site_name
+from sinklens.results.patch_wording import label, prompts, site_name
 from sinklens.results.statistics import pooled
 from sinklens.results.wording import count, quote
 
 _HEADS_NAMED = 12
-
-
-def _by_head(results: Results) -> list[xr.Dataset]:
-    return sorted(results_of(results, "patching"), key=is_estimate)
 
 
 def _single_heads(results: Results, patching: xr.Dataset) -> list[Block]:
@@ -42,7 +39,7 @@ def _single_heads(results: Results, patching: xr.Dataset) -> list[Block]:
     blocks = patches.notes(patching) + patches.maps(patching, method, "projection")
     if is_defined(patching, "projection"):
         blocks.append(top_heads_table(patching))
-    for exact in _by_head(results) if is_estimate(patching) else []:
+    for exact in results_of(results, "patching") if is_estimate(patching) else []:
         if not is_estimate(exact) and same_patch(exact, patching):
             blocks += _agreement(exact, patching)
     return blocks
@@ -131,11 +128,34 @@ def _cell(means: xr.Dataset) -> str:
 
 def _blocks(results: Results, options: Options) -> list[Block]:
     blocks: list[Block] = [patches.DEFINITIONS]
-    blocks += [block for patch in _by_head(results) for block in _single_heads(results, patch)]
+    for patch in results_of(results, "patching"):
+        if not is_estimate(patch):
+            blocks += _single_heads(results, patch)
     blocks += [block for patch in results_of(results, "top_heads") for block in _top_k(patch)]
     if head_sets := results_of(results, "head_set"):
         blocks.append(head_sets_table(head_sets))
+    # An estimate can have the wrong size or sign, so it follows every exact patch.
+    for patch in filter(is_estimate, results_of(results, "patching")):
+        blocks += _single_heads(results, patch)
     return blocks
+
+
+def _head_facts(results: Results) -> Iterator[HeadFact]:
+    """Yield the top head's exact patch on other prompts, and then each head's own table."""
+    for together in results_of(results, "top_heads"):
+        if (head := first_ranked(together)) and is_defined(together, "recovery"):
+            alone = together.sel(selection="top", k=1)
+            cells = {name: quote(effect(alone, name)) for name in defined(alone, RATIOS)}
+            caption = (
+                "This head ranked first, and was then patched exactly on "
+                f"{prompts(alone, 'recovery')} that had no part in the ranking. 0 is no change "
+                "and 1 gives the source run's output. Brackets hold 95% intervals."
+            )
+            rows = [[name.capitalize(), cell] for name, cell in cells.items()]
+            title = f"Exact patch, on other prompts: {label(together)}"
+            about = f"Recovery from an exact patch: {cells['recovery']}"
+            yield HeadFact(head, Table(title, caption, ["Measure", "Effect"], rows), about)
+    yield from patches.head_facts(results, "patching")
 
 
 def _head_rankings(results: Results) -> list[list[Head]]:
@@ -152,7 +172,7 @@ HEAD_PATCHING = Topic(
     _blocks,
     order=160,
     repeatable=("patching", "head_set"),
-    head_facts=partial(patches.head_facts, analysis="patching"),
+    head_facts=_head_facts,
     head_rankings=_head_rankings,
     settings=patches.settings,
 )

@@ -50,7 +50,7 @@ _IN_CAPTIONS = {
     *("method", "site", "source", "destination", "donor", "layers_patched", "token_scope"),
     *("heads", "position_embedding", "ranked_by", "read_at", "n_ranking_prompts", "seed"),
 }
-_PER_HEAD = ("recovery", "projection", "exact_recovery", "exact_projection")
+_PER_HEAD = ("exact_recovery", "exact_projection", "recovery", "projection")
 _NAMES = {
     "answer_logprob": "Change in answer log-probability",
     "metric": "Change in the user's metric",
@@ -206,7 +206,7 @@ def _charts(
 
 def head_facts(results: Results, analysis: str) -> Iterator[HeadFact]:
     """Yield each head's table for every result of an analysis that patches heads one by one."""
-    for result in results_of(results, analysis):
+    for result in sorted(results_of(results, analysis), key=is_estimate):
         lines = [
             (measure_name(result, name), result, name, number)
             for name in _PER_HEAD

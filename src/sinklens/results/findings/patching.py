@@ -13,10 +13,15 @@ from sinklens.results.findings.attention import head_name
 from sinklens.results.findings.finding import Control, Estimate, Finding
 from sinklens.results.lookup import Results, results_of
 from sinklens.results.means import highest, is_defined, n_prompts
-from sinklens.results.wording import count, quote
+from sinklens.results.paired import LEVEL
+from sinklens.results.wording import count, p_value, quote
 
 _PLACES = {"layer": "layer", "head": "head", "kv_head": "KV head", "segment": "segment"}
 _ENOUGH = 0.5
+# Beating n random draws has p = 1 / (n + 1) at best.
+_FEWEST_DRAWS = round(1 / LEVEL) - 1
+# Two orders of the same heads may differ by this much in recovery, from rounding alone.
+_ROUNDING = 1e-4
 
 
 def findings(results: Results) -> list[Finding]:
@@ -134,29 +139,59 @@ def _top_heads(together: xr.Dataset) -> Iterator[Finding]:
     cell = enough.isel(k=0) if enough.sizes["k"] else highest(top)
     reach = "first reaches" if enough.sizes["k"] else "is highest, though still below"
     if 1 in top["k"].values:
-        name = ""
-        if "ranked_layer" in together:
-            layer, head = (int(together[f"ranked_{dim}"][0]) for dim in ("layer", "head"))
-            name = f"That is layer {layer}, head {head}. "
-        yield _finding(
-            together,
-            "top_head",
-            question="Does one head carry the filler's effect?",
-            measure="the recovery from an exact patch of the top head",
-            estimate=Estimate.of(top.sel(k=1)),
-            controls=_random_heads(together, 1),
-            note=f"{name}It was chosen on other prompts.",
-        )
+        yield _top_head(together, Estimate.of(top.sel(k=1)))
     k = cell["k"].item()
+    # Since k is picked by the result, a draw gets the same freedom: any k that the top heads had.
+    sizes = top["k"].values[top["k"].values <= k] if enough.sizes["k"] else top["k"].values
+    _, test = _beats_random(together, sizes.tolist(), min(float(cell["mean"]), _ENOUGH))
     yield _finding(
         together,
         "top_heads",
         question="How many heads carry the filler's effect?",
-        measure="the recovery from the top k heads together",
+        measure="the recovery from an exact patch of the top k heads together",
         estimate=Estimate.of(cell),
         controls=_random_heads(together, k),
-        note=f"That is at k = {k}, where it {reach} {_ENOUGH}. They were chosen on other prompts.",
+        note=f"That is at k = {k}, where it {reach} {_ENOUGH}. They were chosen on other prompts. "
+        f"{test}",
     )
+
+
+def _top_head(together: xr.Dataset, recovery: Estimate) -> Finding:
+    name = "the top head"
+    if head := effects.first_ranked(together):
+        name = f"layer {head[0]}, head {head[1]}"
+    beats_random, test = _beats_random(together, [1], recovery.mean)
+    verdict = "undecided"
+    if recovery.ci_high < _ENOUGH:
+        verdict = "no"
+    elif recovery.ci_low > _ENOUGH and beats_random:
+        verdict = "yes"
+    by = "an attribution estimate" if together.attrs["ranked_by"] == "attribution" else "patching"
+    return _finding(
+        together,
+        "top_head",
+        question="Does the top head carry most of the filler's effect?",
+        verdict=verdict,
+        measure=f"with an exact patch of {name}, the recovery",
+        estimate=recovery,
+        controls=_random_heads(together, 1),
+        note=f"It was chosen by {by} on other prompts. {test}",
+    )
+
+
+def _beats_random(together: xr.Dataset, sizes: list[int], recovery: float) -> tuple[bool, str]:
+    """Test the top heads by how many random draws reach this recovery at any of these k."""
+    draws = effect(together, "recovery")["mean"].drop_sel(selection="top").sel(k=sizes).max("k")
+    n_draws, n_as_good = draws.size, int((draws >= recovery - _ROUNDING).sum())
+    tally = f"{n_as_good} of {count(n_draws, 'draw')} {'does' if n_as_good == 1 else 'do'} as well"
+    if n_draws < _FEWEST_DRAWS:
+        return False, (
+            f"Whether that beats random heads is undecided: {tally}, and a test takes "
+            f"{_FEWEST_DRAWS} (patching.n_random)."
+        )
+    p = (1 + n_as_good) / (1 + n_draws)
+    outcome = "beats" if p <= LEVEL else "does not clearly beat"
+    return p <= LEVEL, f"That {outcome} random heads: {tally} ({p_value(p)})."
 
 
 def _random_heads(together: xr.Dataset, k: int) -> tuple[Control, ...]:
