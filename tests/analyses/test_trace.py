@@ -5,6 +5,9 @@ import pytest
 import xarray as xr
 
 import sinklens as sl
+from sinklens.report.blocks import Options
+from sinklens.report.topics.sinks import SINKS
+from sinklens.results.findings.subjects import findings_of
 from sinklens.results.storage import from_bytes, join_prompts, some_prompts, to_bytes
 from tests.oracles import cached_run
 
@@ -37,7 +40,8 @@ def test_smollm2s_new_sink_equals_hand_written_hooks(real, tmp_path):
     model = real("smollm2")
     pairs = sl.make_pairs(model, sl.read_prompts()[:4])
     trace = sl.trace_sinks(model, pairs)
-    listed = sl.list_new_sinks(sl.measure_sinks(model, pairs))
+    sinks = sl.measure_sinks(model, pairs)
+    listed = sl.list_new_sinks(sinks)
     assert trace["prompt_index"].values.tolist() == listed["prompt"].tolist() != []
     sink = trace.isel(sink=0)
     pair, at, layer = (
@@ -70,3 +74,12 @@ def test_smollm2s_new_sink_equals_hand_written_hooks(real, tmp_path):
     assert sink["kl_patched"] == pytest.approx(((plain - patched) @ plain.exp()).item(), rel=1e-2)
     assert sink["norm_patched"] < sink["norm"] / 2 < sink["norm_random"]
     assert "neurons that make new sinks" in sl.write_report(tmp_path / "r.html", trace).read_text()
+
+    partly_traced = {"sinks": sinks, "trace": trace.isel(prompt=[2])}
+    traced, *others = SINKS.blocks(partly_traced, Options())[-1].rows
+    assert "neuron" in traced[-1] and {row[-1] for row in others} == {
+        "not traced: past trace.limit"
+    }
+    notes = {finding.key: finding.note for finding in findings_of(partly_traced)}
+    assert "only 1 of the 4" in notes["new_sinks"]
+    assert "start with '<|im_start|>" in notes["first_token_sink_rate"]

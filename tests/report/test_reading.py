@@ -134,7 +134,7 @@ def test_on_a_phone_a_swipe_is_left_to_the_page(report, browser):
 
 
 def test_the_table_is_true_of_the_run(llama, results, tmp_path):
-    in_order = "at the start.*place: before.*after the question.*place: after"
+    in_order = "at the start.*filler at the start.*after the question.*filler after the question"
     assert re.search(in_order, said(results[3]), re.DOTALL)
 
     unfilled = sl.make_pairs(llama.model, [x.prompt for x in llama.pairs], sl.Filler(" /", 0))

@@ -58,7 +58,7 @@ def test_a_first_mlp_that_cannot_change_has_no_estimate():
     changed = findings["mlp_layers_changed"]
     assert changed.estimate.mean == 1 and "3 layers" in changed.note
     fixed = made.mlp_result().assign_attrs(first_mlp="sees its own token alone")
-    assert list(found(activations, fixed)) == ["first_mlp_fixed", "mlp_layers_changed"]
+    assert list(found(activations, fixed)) == ["computed", "first_mlp_fixed", "mlp_layers_changed"]
     assert "first_mlp_fixed" not in found(activations, fixed.sel(layer=[1, 2]))
 
 

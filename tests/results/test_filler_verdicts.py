@@ -2,12 +2,16 @@
 
 import numpy as np
 import pytest
+import xarray as xr
 
 import sinklens as sl
 from sinklens.analyses.answers import ANSWERS
 from sinklens.analyses.decode.analysis import DECODE
 from sinklens.analyses.protocol import PROTOCOL
 from sinklens.analyses.swap.analysis import SWAP
+from sinklens.report.blocks import Options
+from sinklens.report.topics.answers import SHORT_ANSWERS
+from sinklens.results.findings.subjects import findings_of
 
 ATTRS = {"model": "hand-built", "filler_tokens": 8, "filler": "8 tokens of dots", "place": "after"}
 
@@ -102,6 +106,42 @@ def test_helps(result, verdict, words):
 def test_uses(result, verdict, words):
     row = sl.judge_filler(result).loc["uses"]
     assert row["verdict"] == verdict and words in row["reason"]
+
+
+@pytest.mark.parametrize(
+    ("follows", "keeps", "remark"),
+    [
+        (200, 200, "uses 'right', and does not use 'left'"),
+        (400, 0, "uses 'left' and 'right'"),
+        (200, 50, "uses 'right', and may or may not use 'left'"),
+    ],
+)
+def test_uses_says_which_intermediates(follows, keeps, remark):
+    result = swapped(follows, keeps, varied=["left"] * 200 + ["right"] * 200)
+    (uses,) = findings_of({"swap": result})
+    assert (uses.verdict, uses.remark) == ("yes", remark)
+    assert "100% of 200 prompts for 'right'" in uses.note
+
+
+def test_the_step_to_some_filler_is_no_part_of_the_trend():
+    result = protocol(240, {4: 160, 16: 160})
+    result["correct_change"].values[:] = result["correct"] - result["plain_correct"]
+    result["answer_logprob_change"].values[:] = np.log2([4, 16])
+    _, trend, _ = SHORT_ANSWERS.blocks({"protocol": result}, Options())
+    ((*_, step, slope, _, nats),) = trend.rows
+    assert [cell.numbers[0] for cell in (step, slope, nats)] == pytest.approx([-20, 0, 1])
+    one_length = SHORT_ANSWERS.blocks({"protocol": result.sel(length=[4])}, Options())
+    assert trend.title not in [block.title for block in one_length]
+
+
+def test_a_grids_finding_names_its_own_place_and_shows_no_other():
+    grid = protocol(240, {4: 160}).assign_attrs(example_prompt='["a", " .", "b"]')
+    before = grid.assign_coords(place=["before"])
+    helps, _ = findings_of({"protocol": before})
+    assert helps.experiment.describe().endswith("before the question") and helps.experiment.example
+    both = xr.concat([before, grid], "place", data_vars="minimal")
+    helps, _ = findings_of({"protocol": both})
+    assert helps.experiment.place == "after" and not helps.experiment.example
 
 
 def test_any_results_go_in_any_order_and_the_rest_is_undecided():

@@ -2,11 +2,12 @@
 
 import json
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import xarray as xr
 
 from sinklens.prompts.reasoning import REASONING
+from sinklens.results.lookup import is_result_of
 
 EXAMPLE = "example_prompt"
 """The attribute that holds the first prompt's text around its filler, as a JSON list of three."""
@@ -16,7 +17,7 @@ _SETTINGS = (
     *("template", "instruction", "examples", "fill_examples", "assistant_opening", "join"),
     *("chat_template", "chat_options", "earlier_turns", "window_tokens", "bos"),
 )
-_PLACES = {
+PLACES_IN_WORDS = {
     "before": "at the start",
     "between": "before the question",
     "after": "after the question",
@@ -61,7 +62,7 @@ class Experiment:
         if n_examples := settings.get("examples"):
             parts.append(f"after {n_examples} solved example{'' if n_examples == 1 else 's'}")
         if self.filler:
-            parts.append(f"with {self.filler} {_PLACES.get(self.place, '')}".strip())
+            parts.append(f"with {self.filler} {PLACES_IN_WORDS.get(self.place, '')}".strip())
         return ", ".join(parts)
 
 
@@ -77,7 +78,8 @@ def experiment_of(result: xr.Dataset) -> Experiment:
     if "main_filler" in attrs:
         filler, place = attrs["main_filler"], attrs["main_place"]
     elif _is_grid(result):
-        lengths, fillers, places = (_labels(result, dim) for dim in ("length", "filler", "place"))
+        lengths, fillers = _labels(result, "length"), _labels(result, "filler")
+        places = _places(result)
         filler = f"{_any_of(lengths)} tokens of {_any_of(fillers)}"
         place = places[0] if len(places) == 1 else ""
     elif attrs.get("filler_tokens") == 0:
@@ -88,6 +90,13 @@ def experiment_of(result: xr.Dataset) -> Experiment:
     if filler and example and not example[1]:
         example = ()
     return Experiment(attrs.get("prompt_set", ""), filler, place, settings, example)
+
+
+def experiment_at(grid: xr.Dataset, label: str) -> Experiment:
+    """Return the experiment of one of a grid's places, given by its label."""
+    at, experiment = _labels(grid, "place").index(label), experiment_of(grid)
+    # The grid's example shows the filler in its first place.
+    return replace(experiment, place=_places(grid)[at], example=() if at else experiment.example)
 
 
 def example_text(before: str, filler: str, after: str, follows_question: bool) -> str:
@@ -124,13 +133,19 @@ def with_experiments(results: Mapping[str, xr.Dataset], prompt_set: str) -> dict
             for length in _labels(grid, "length")
             if length != "0"
         ]
-        if main and main["filler"] in doses and main["place"] in _labels(grid, "place"):
+        if main and main["filler"] in doses and main["place"] in _places(grid):
             grid.attrs |= {"main_filler": main["filler"], "main_place": main["place"]}
     return dict(results) | of_study
 
 
 def _is_grid(result: xr.Dataset) -> bool:
     return {"filler", "place", "length"} <= set(result.coords)
+
+
+def _places(grid: xr.Dataset) -> list[str]:
+    """The protocol's "before" is just before the question, which elsewhere is "between"."""
+    renamed = {"before": "between"} if is_result_of(grid, "protocol") else {}
+    return [renamed.get(label, label) for label in _labels(grid, "place")]
 
 
 def _labels(result: xr.Dataset, dim: str) -> list[str]:

@@ -7,12 +7,14 @@ import pandas as pd
 import xarray as xr
 
 from sinklens.errors import SinklensError
-from sinklens.results.lookup import is_result_of
+from sinklens.results.experiment import experiment_of
+from sinklens.results.lookup import Results, is_result_of, results_of
 from sinklens.results.means import commonest, estimate, highest
 from sinklens.results.no_filler import has_no_filler
 from sinklens.results.statistics import mean_interval
 from sinklens.results.wording import listed, percent
 
+_OF_START = 20
 _PREFIX = "new_sink_"
 _DETAILS = ("token", "index", "layer", "norm", "plain_norm", "attention", "plain_attention")
 Neurons = Sequence[tuple[int, int, float]]
@@ -55,6 +57,12 @@ def traced_sinks(trace: xr.Dataset) -> pd.DataFrame:
     )
 
 
+def trace_of(results: Results, sinks: xr.Dataset) -> xr.Dataset | None:
+    """Return the trace of the experiment that `sinks` is of, if there is one."""
+    traces = results_of(results, "trace")
+    return next((trace for trace in traces if experiment_of(trace) == experiment_of(sinks)), None)
+
+
 def commonest_units(trace: xr.Dataset, layer: str, unit: str, share: str) -> pd.DataFrame:
     """The neurons or heads among the sinks' top ones: in how many sinks, and their mean share."""
     rows = trace[[layer, unit, share]].to_dataframe().dropna()
@@ -79,6 +87,21 @@ def neurons_in_words(neurons: Neurons, n_named: int = 3) -> str:
         f"neuron {neuron} of layer {layer} ({percent(share)})"
         for layer, neuron, share in neurons[:n_named]
     )
+
+
+def first_layer_of_half(rates: xr.DataArray) -> int | None:
+    """Return the first layer in which a share of the heads is a half or more, over the prompts."""
+    layers = rates["layer"].values[rates.mean("prompt").values >= 0.5]
+    return int(layers.min()) if layers.size else None
+
+
+def which_first_token(sinks: xr.Dataset) -> str:
+    """Say what stands at position 0, since a chat template's first token differs from a text's."""
+    texts = sinks["text_before"].values.tolist() if "text_before" in sinks else []
+    starts = {text.partition("\n")[0][:_OF_START] for text in texts}
+    if len(starts) != 1 or "" in starts:
+        return "The first token is whatever stands at position 0."
+    return f"The first token is position 0 of prompts that all start with {starts.pop()!r}."
 
 
 def highest_peak(sinks: xr.Dataset) -> xr.Dataset:

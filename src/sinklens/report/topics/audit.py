@@ -10,10 +10,11 @@ import xarray as xr
 from markupsafe import Markup
 
 from sinklens.report import style
-from sinklens.report.blocks import Block, Chart, Html, Options, Table
+from sinklens.report.blocks import Block, Chart, Html, Options, Table, measured_on
 from sinklens.report.charts import Curve, Line, Map, bar_chart, layer_lines, whiskers
 from sinklens.report.head.facts import MEANS, RANKS, ranked_table
 from sinklens.report.topic import HeadFact, Topic
+from sinklens.results.experiment import experiment_of
 from sinklens.results.lookup import Results
 from sinklens.results.means import commonest, estimate, overall
 from sinklens.results.new_sinks import first_tokens_neurons
@@ -58,7 +59,13 @@ _MAP = Map(
     "later tokens that can see it, or to its learned sink if that gets more. Above 0.3, it has a "
     "sink.",
 )
-_RATE = Curve("layer", "sink_rate", title="Heads with a sink, by layer", label="Share of heads")
+_RATE = Curve(
+    "layer",
+    "sink_rate",
+    title="Heads with a sink, by layer",
+    label="Heads resting on any token",
+    caption="The share of heads that have a sink, whether on the first token or on another.",
+)
 _PEAK = Curve(
     "layer",
     "peak_activation",
@@ -233,7 +240,10 @@ def _blocks(results: Results, options: Options) -> list[Block]:
         blocks += _ablation_blocks(results["sink_ablations"])
     if "sink_neurons" in results:
         blocks.append(_neuron_table(results["sink_neurons"]))
-    return blocks + ([] if survey is None else [_massive_table(survey)])
+    if survey is not None:
+        blocks.append(_massive_table(survey))
+    audited = (results[name] for name in AUDIT.analyses if name in results)
+    return measured_on(experiment_of(next(audited)), blocks) if blocks else []
 
 
 def _head_facts(results: Results) -> Iterator[HeadFact]:

@@ -6,29 +6,34 @@ from dataclasses import replace
 from functools import partial
 from math import log10
 
+import pandas as pd
 import plotly.graph_objects as go
 import xarray as xr
 from markupsafe import Markup
 
 from sinklens.errors import check_choice
 from sinklens.report import style
-from sinklens.report.blocks import Block, Note, Options, Table
+from sinklens.report.blocks import Block, Note, Options, Table, measured_on
 from sinklens.report.cells import PromptCell
 from sinklens.report.charts import Curve, draw
 from sinklens.report.selections import with_dimensions
 from sinklens.report.settings import provenance_rows
 from sinklens.report.topic import PromptMeasure, PromptPart, Topic
 from sinklens.report.viewer.tokens import visible
+from sinklens.results.experiment import experiment_of
 from sinklens.results.lookup import Results
 from sinklens.results.new_sinks import (
     highest_peak,
     list_new_sinks,
     neurons_in_words,
     peak_site,
+    trace_of,
     traced_sinks,
+    which_first_token,
 )
 from sinklens.results.wording import (
     condition_label,
+    count,
     number,
     percent,
 )
@@ -41,7 +46,7 @@ _WEIGHTED = (
 )
 # Each variable's title, axis and caption.
 _WORDS = {
-    "sink_rate": ("Sink rate", "Share of heads", ""),
+    "sink_rate": ("Sink rate", "Heads resting on the first token", ""),
     "first_token_value_drain": (
         "Value drain of the first token",
         "First token's value norm / others'",
@@ -113,14 +118,16 @@ def _blocks(results: Results, options: Options) -> list[Block]:
     rate, *others = _CURVES.values()
     caption = (
         f"The share of heads that give the first token more than {sinks.attrs['sink_threshold']:g} "
-        f"of their attention, on average over {sinks.attrs['sink_rate_over']}."
+        f"of their attention, on average over {sinks.attrs['sink_rate_over']}. A sink on any "
+        f"other token does not count here. {which_first_token(sinks)}"
     )
-    return [
+    blocks: list[Block] = [
         *draw(sinks, replace(rate, caption=caption)),
         _PEAK.chart(sinks, peak_activation(sinks)),
         *(chart for curve in others for chart in draw(_runs_with(sinks, curve.y), curve)),
-        _new_sinks(sinks, results.get("trace")),
+        _new_sinks(sinks, trace_of(results, sinks)),
     ]
+    return measured_on(experiment_of(sinks), blocks)
 
 
 def _top_neurons(sinks: xr.Dataset, trace: xr.Dataset) -> dict[tuple[int, int], Markup]:
@@ -134,6 +141,19 @@ def _top_neurons(sinks: xr.Dataset, trace: xr.Dataset) -> dict[tuple[int, int], 
     return links
 
 
+def _tracing(found: pd.DataFrame, sinks: xr.Dataset, trace: xr.Dataset) -> list[Markup | str]:
+    """Return, for each new sink, a link to its top neuron, or else why it was not traced."""
+    links, cells = _top_neurons(sinks, trace), list[Markup | str]()
+    for prompt, condition, index in found[["prompt", "condition", "index"]].values.tolist():
+        if condition != "filled":
+            cells.append("not traced: a control")
+        elif prompt not in trace["prompt"].values:
+            cells.append("not traced: past trace.limit")
+        else:
+            cells.append(links.get((prompt, index), "not found by the trace"))
+    return cells
+
+
 def _new_sinks(sinks: xr.Dataset, trace: xr.Dataset | None) -> Table | Note:
     meaning = (
         "A new sink is a question token whose residual norm, after some block, is "
@@ -144,7 +164,17 @@ def _new_sinks(sinks: xr.Dataset, trace: xr.Dataset | None) -> Table | Note:
     if found.empty:
         return Note(f"No new sinks were found. {meaning}")
     found["order"] = found["condition"].map(sinks["condition"].values.tolist().index)
-    shown = found.sort_values(["order", "norm"], ascending=[True, False])
+    found["is_traced"] = False
+    order = "The filler's come first, by norm"
+    if trace is not None:
+        found["tracing"] = pd.Series(_tracing(found, sinks, trace), dtype=object)
+        found["is_traced"] = [isinstance(cell, Markup) for cell in found["tracing"]]
+        order = (
+            f"The trace took only the filled run of {count(trace.sizes['prompt'], 'prompt')}, "
+            f"out of {sinks.sizes['prompt']:,}. Its sinks come first, then the filler's others, "
+            "by norm"
+        )
+    shown = found.sort_values(["is_traced", "order", "norm"], ascending=[False, True, False])
     rows = [
         [
             PromptCell(row["prompt"]),
@@ -159,16 +189,15 @@ def _new_sinks(sinks: xr.Dataset, trace: xr.Dataset | None) -> Table | Note:
     ]
     caption = (
         f"{meaning} The layer is where the norm stands out most; "
-        "attention is from later tokens, averaged over heads, in its strongest layer. The filler's "
-        "come first, by norm, with up to 8 for each prompt and condition."
+        f"attention is from later tokens, averaged over heads, in its strongest layer. {order}, "
+        "with up to 8 for each prompt and condition."
     )
     columns = ["Prompt", "Condition", "Token", "Index in question", "Layer"]
     columns += ["Plain norm", "Norm", "Plain attention", "Attention"]
     if trace is not None:
-        links, columns = _top_neurons(sinks, trace), [*columns, "Traced to"]
-        for row, sink in zip(rows, shown.to_dict("records"), strict=True):
-            link = links.get((sink["prompt"], sink["index"]))
-            row.append(link if link and sink["condition"] == "filled" else "not traced")
+        columns.append("Traced to")
+        for row, cell in zip(rows, shown["tracing"], strict=True):
+            row.append(cell)
     return Table("New sinks", caption, columns, rows, _ROWS)
 
 

@@ -7,6 +7,7 @@ from sinklens.report import style
 from sinklens.report.blocks import Block, Chart, Note, Options, Table
 from sinklens.report.charts import Line, bar_chart
 from sinklens.report.topic import Topic
+from sinklens.results.findings.filler import by_donor
 from sinklens.results.lookup import Results
 from sinklens.results.means import is_defined, n_prompts
 from sinklens.results.statistics import share_interval
@@ -35,13 +36,6 @@ def swap_rates(swapped: xr.Dataset) -> go.Figure:
     return bar_chart(bars, "Share of prompts").update_yaxes(tickformat="~%")
 
 
-def _by_donor(swapped: xr.Dataset) -> dict[str, xr.Dataset]:
-    """Return the prompts, grouped by the intermediates in which their donors differ."""
-    varied = swapped["varied"].values
-    kinds = sorted(set(varied.tolist()) - {""}, key=lambda kind: (kind.count(", "), kind))
-    return {kind: swapped.isel(prompt=varied == kind) for kind in kinds}
-
-
 def _rate(swapped: xr.Dataset, name: str) -> str:
     return quote(share_interval(swapped[name]), percent) if is_defined(swapped, name) else "–"
 
@@ -64,7 +58,7 @@ def _blocks(results: Results, options: Options) -> list[Block]:
     shown = {name: title for name, title in _BY_DONOR.items() if is_defined(swapped, name)}
     rows = [
         [kind, part.sizes["prompt"], *(_rate(part, name) for name in shown)]
-        for kind, part in _by_donor(swapped).items()
+        for kind, part in by_donor(swapped).items()
     ]
     if rows:
         caption = (

@@ -8,11 +8,12 @@ from markupsafe import Markup
 
 from sinklens.errors import SinklensError
 from sinklens.report import style
-from sinklens.report.blocks import Block, Chart, Options, Table
+from sinklens.report.blocks import Block, Chart, Options, Table, measured_on
 from sinklens.report.cells import HeadsCell, PromptCell
 from sinklens.report.charts import Line, bar_chart, line_chart, lines_of
 from sinklens.report.topic import PromptMeasure, PromptPart, Topic
 from sinklens.report.viewer.tokens import visible
+from sinklens.results.experiment import experiment_of
 from sinklens.results.lookup import Results
 from sinklens.results.new_sinks import (
     commonest_units,
@@ -100,12 +101,12 @@ def _blocks(results: Results, options: Options) -> list[Block]:
         Chart("Cosine to the first token", cosine, cosines, True),
     ]
     if not trace.sizes["sink"]:
-        return positions
+        return measured_on(experiment_of(trace), positions)
     whiskers = "Whiskers are 95% intervals over the prompts that have a new sink."
     norm = f"Each sink's norm, after the block where it jumps. {whiskers}"
     kl = f"A lower bar means that the output's change goes with the sink. {whiskers}"
     output = _bars(trace, "kl", "KL from the plain run (nats)")
-    return [
+    blocks = [
         Chart("New sinks under patching", norm, sink_norms(trace), True),
         Chart("The next token under patching", kl, output, True),
         _each_sink(trace),
@@ -113,6 +114,7 @@ def _blocks(results: Results, options: Options) -> list[Block]:
         _feeders(trace),
         *positions,
     ]
+    return measured_on(experiment_of(trace), blocks)
 
 
 def _each_sink(trace: xr.Dataset) -> Table:

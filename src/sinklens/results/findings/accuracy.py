@@ -5,7 +5,7 @@ from typing import Any
 
 import xarray as xr
 
-from sinklens.results.experiment import experiment_of
+from sinklens.results.experiment import PLACES_IN_WORDS, experiment_at, experiment_of
 from sinklens.results.findings.finding import Control, Estimate, Finding, Unit, is_built_in
 from sinklens.results.lookup import Results, results_of
 from sinklens.results.means import changes, estimate, is_defined
@@ -263,7 +263,8 @@ def _sweep(sweep: xr.Dataset, is_only_answer: bool) -> list[Finding]:
     variables = [name for name in _SWEPT if is_defined(sweep, name)]
     found = []
     for place in sweep["place"].values.tolist():
-        series = sweep.sel(place=place)
+        series, where = sweep.sel(place=place), PLACES_IN_WORDS[place]
+        experiment = replace(experiment_at(sweep, place), filler=from_shortest + filler)
         for variable in variables:
             subject, measure, unit = _SWEPT[variable]
             means = estimate(series, variable)
@@ -273,10 +274,8 @@ def _sweep(sweep: xr.Dataset, is_only_answer: bool) -> list[Finding]:
             found.append(
                 Finding(
                     key=f"sweep_{variable}_{place}",
-                    question=f"What does a longer filler (place: {place}) do to {subject}?",
-                    experiment=replace(
-                        experiment_of(sweep), filler=from_shortest + filler, place=place
-                    ),
+                    question=f"What does a longer filler {where} do to {subject}?",
+                    experiment=experiment,
                     evidence="sweep",
                     measure=f"with {filler}, {measure}",
                     estimate=Estimate.of(longest),

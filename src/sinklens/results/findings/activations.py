@@ -2,6 +2,7 @@
 
 import xarray as xr
 
+from sinklens.prompts.fillers import Filler
 from sinklens.results.experiment import experiment_of
 from sinklens.results.findings.accuracy import of_the_filler
 from sinklens.results.findings.finding import Estimate, Finding, Unit
@@ -16,16 +17,54 @@ STATISTICS = {
     "gini": "Gini coefficient",
 }
 SCOPES = {"question": "on question tokens", "all": "on all tokens, the filler's own among them"}
+_REPEATED_QUESTION = Filler(kind="question").name
+# What shows that a filler changes something, but not that it computes, in the order of the page.
+_INDIRECT = {
+    "lens": "logit-lens",
+    "mlp": "mlp-activations",
+    "filler_patching": "patching-the-filler",
+    "hiding": "patching-the-filler",
+}
 
 
 def findings(results: Results) -> list[Finding]:
     """Return the findings of the lens and mlp results."""
-    found = []
+    found = _untested(results)
     for lens in results_of(results, "lens"):
         found += _lens(lens)
     for mlp in results_of(results, "mlp"):
         found += [*_first_mlp(mlp), _changed_mlps(mlp)]
     return found
+
+
+def _untested(results: Results) -> list[Finding]:
+    """Say that nothing here tells whether the filler computes, unless it was read or swapped."""
+    if results_of(results, "decode") or results_of(results, "swap"):
+        return []
+    for analysis, evidence in _INDIRECT.items():
+        for result in results_of(results, analysis):
+            experiment = experiment_of(result)
+            # A filler that repeats the question knows it, wherever it stands.
+            if experiment.place == "after" or experiment.filler.endswith(_REPEATED_QUESTION):
+                why = "the filler was neither decoded nor swapped"
+                advice = "Add the analyses decode and swap, which need short answers."
+            else:
+                why = "this filler stands before the question"
+                advice = (
+                    "It cannot see the question, so it can work out nothing about it. To test one "
+                    "that follows the question: sinklens run filler."
+                )
+            untested = Finding(
+                key="computed",
+                question="Is anything computed in the filler?",
+                experiment=experiment,
+                evidence=evidence,
+                verdict="not tested",
+                note=f"{why.capitalize()}. {advice}",
+                remark=why,
+            )
+            return [untested]
+    return []
 
 
 def _lens(lens: xr.Dataset) -> list[Finding]:
@@ -42,7 +81,7 @@ def _lens(lens: xr.Dataset) -> list[Finding]:
             key=f"lens_entropy_{which}",
             question=question,
             evidence="logit-lens",
-            measure=f"after layer {layer}, the change in the next token's entropy",
+            measure=f"at the prompt's last token, after layer {layer}, the change in entropy",
             unit=Unit.NATS_CHANGE,
         )
         for which, (question, layer) in questions.items()

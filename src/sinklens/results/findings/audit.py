@@ -13,6 +13,7 @@ from sinklens.results.findings.finding import Control, Estimate, Finding, Unit
 from sinklens.results.findings.sinks import first_token_finding
 from sinklens.results.lookup import Results
 from sinklens.results.means import commonest, estimate, overall
+from sinklens.results.new_sinks import first_layer_of_half
 from sinklens.results.sink_audit import (
     CONTROL,
     FORMED_AFTER,
@@ -116,9 +117,11 @@ def _where(survey: xr.Dataset) -> Finding:
     notes = []
     if (learned := float(survey["learned_sink_score"].mean())) > LEAST_MARKED:
         notes.append(f"The heads' learned sinks take {percent(learned)} of all attention.")
-    layers = survey["layer"].values[survey["sink_rate"].mean("prompt").values >= 0.5]
-    if layers.size:
-        notes.append(f"Layer {layers[0]} is the first in which half of the heads have a sink.")
+    if (layer := first_layer_of_half(survey["sink_rate"])) is not None:
+        on_first = (survey["first_token_score"] > survey.attrs["sink_threshold"]).mean("head")
+        notes.append(f"On this text, half of the heads first have a sink in layer {layer}.")
+        if (later := first_layer_of_half(on_first)) not in (None, layer):
+            notes.append(f"For a sink on the first token, that is layer {later}.")
     if others := _other_sinks(survey):
         notes.append(f"Other sinks lie at {others}.")
     return where(

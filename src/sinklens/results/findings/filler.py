@@ -14,14 +14,14 @@ import xarray as xr
 
 from sinklens.errors import SinklensError
 from sinklens.prompts.reasoning import REASONING
-from sinklens.results.experiment import Experiment, experiment_of
+from sinklens.results.experiment import Experiment, experiment_at, experiment_of
 from sinklens.results.findings.finding import Control, Estimate, Finding, Unit
 from sinklens.results.lookup import Given, Results, is_result_of, unpacked
 from sinklens.results.noise import GAIN, floor_or_ceiling
 from sinklens.results.paired import LEVEL, paired_summary
 from sinklens.results.statistics import share_interval
 from sinklens.results.upgrade import as_current
-from sinklens.results.wording import percent, points, quote
+from sinklens.results.wording import count, listed, percent, points, quote
 
 # An intermediate counts as written in the prompt if this share of the questions have its value.
 _WRITTEN = 0.9
@@ -210,7 +210,7 @@ def _comparisons(answers: xr.Dataset | None, protocol: xr.Dataset | None) -> lis
                 if answers is not None and _is_cell_of(answers, protocol, name, place):
                     continue
                 cell = protocol["correct"].sel(filler=filler, place=place, length=length, drop=True)
-                plain, experiment = protocol["plain_correct"], experiment_of(protocol)
+                plain, experiment = protocol["plain_correct"], experiment_at(protocol, place)
                 runs.append((f"{name} {place} the question", plain, cell, experiment))
     return [
         _Comparison(name, plain, filled, paired_change(filled, plain), experiment)
@@ -507,10 +507,13 @@ def _uses(swapped: xr.Dataset) -> Finding:
     )
     if n_lacking:
         lead += f" That leaves out {n_lacking} of {n_prompts + n_lacking}, for lack of a donor."
-    if rises(change) and change["ci_low"] > GAIN:
+    if _follows(change):
+        if by_intermediate := _uses_by_intermediate(swapped):
+            sentence, remark = by_intermediate
+            return answer("yes", lead, sentence, remark=remark)
         return answer("yes", lead)
 
-    both_right = swapped.isel(prompt=(swapped["correct"] * swapped["donor_correct"] == 1).values)
+    both_right = _both_right(swapped)
     chance = np.unique(swapped["answer"].values, return_counts=True)[1].max() / n_prompts
     if share_interval(swapped["correct"])["ci_low"] < chance + ABOVE_CHANCE:
         doubt = (
@@ -526,6 +529,49 @@ def _uses(swapped: xr.Dataset) -> Finding:
             return answer("no", lead, kept)
         doubt = f"{kept} It often gives a third answer, so the filler may hold a part of the work."
     return answer("undecided", lead, doubt)
+
+
+def _follows(change: xr.Dataset, n_tests: int = 1) -> bool:
+    return rises(change, n_tests) and bool(change["ci_low"] > GAIN)
+
+
+def _both_right(swapped: xr.Dataset) -> xr.Dataset:
+    return swapped.isel(prompt=(swapped["correct"] * swapped["donor_correct"] == 1).values)
+
+
+def by_donor(swapped: xr.Dataset) -> dict[str, xr.Dataset]:
+    """Return the prompts, grouped by the intermediates in which their donors differ."""
+    varied = swapped["varied"].values
+    kinds = sorted(set(varied.tolist()) - {""}, key=lambda kind: (kind.count(", "), kind))
+    return {kind: swapped.isel(prompt=varied == kind) for kind in kinds}
+
+
+def _uses_by_intermediate(swapped: xr.Dataset) -> tuple[str, str] | None:
+    """Return a sentence and a remark on which intermediates are used, if several can be told apart.
+
+    Each is judged as the whole swap is, on the prompts whose donor differs in it alone.
+    """
+    alone = {name: part for name, part in by_donor(swapped).items() if ", " not in name}
+    if len(alone) < 2:
+        return None
+    used, unused, undecided, rates = [], [], [], []
+    for name, part in alone.items():
+        change = paired_change(part["follows_donor"], part["unswapped_follows_donor"])
+        n_prompts, both_right = part.sizes["prompt"], _both_right(part)
+        if n_prompts >= FEWEST_PROMPTS and _follows(change, len(alone)):
+            used.append(repr(name))
+        elif both_right.sizes["prompt"] >= FEWEST_PROMPTS and _keeps_its_answer(both_right):
+            unused.append(repr(name))
+        else:
+            undecided.append(repr(name))
+        follows = mean_share(part["follows_donor"])
+        rates.append(f"{follows} of {count(n_prompts, 'prompt')} for {name!r}")
+    outcomes = {"uses": used, "does not use": unused, "may or may not use": undecided}
+    said = ", and ".join(f"{verb} {listed(names)}" for verb, names in outcomes.items() if names)
+    sentence = (
+        f"It {said}: a donor that differs in one intermediate alone is followed in {listed(rates)}."
+    )
+    return sentence, said
 
 
 def _keeps_its_answer(both_right: xr.Dataset) -> bool:

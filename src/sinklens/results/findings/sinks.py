@@ -11,12 +11,15 @@ from sinklens.results.lookup import Results, results_of
 from sinklens.results.means import commonest, overall
 from sinklens.results.new_sinks import (
     commonest_units,
+    first_layer_of_half,
     first_tokens_neurons,
     highest_peak,
     mean_over_sinks,
     neurons_in_words,
     output_recovered,
     peak_site,
+    trace_of,
+    which_first_token,
 )
 from sinklens.results.wording import condition_label, count, listed, number
 
@@ -24,24 +27,30 @@ _SECONDARY = 0.9
 
 
 def findings(results: Results) -> list[Finding]:
-    found = [finding for sinks in results_of(results, "sinks") for finding in _of_sinks(sinks)]
+    found: list[Finding] = []
+    for sinks in results_of(results, "sinks"):
+        found += _of_sinks(sinks, trace_of(results, sinks))
     for trace in results_of(results, "trace"):
         found += _of_trace(trace)
     return found
 
 
-def _of_sinks(sinks: xr.Dataset) -> Iterator[Finding]:
+def _of_sinks(sinks: xr.Dataset, trace: xr.Dataset | None) -> Iterator[Finding]:
     finding = partial(
         Finding, experiment=experiment_of(sinks), evidence="sinks", count=sinks.sizes["prompt"]
     )
     rates = overall(sinks, "sink_rate")
+    which = which_first_token(sinks)
+    if (half := first_layer_of_half(sinks["sink_rate"].sel(condition="plain"))) is not None:
+        which += f" In the plain run, half of the heads first rest on it in layer {half}."
     yield finding(
         key="first_token_sink_rate",
         question="Does the first token stay a sink?",
-        measure="the share of heads that rest on it under the filler",
+        measure="under the filler, the share of heads that rest on that token",
         estimate=Estimate.of(rates.sel(condition="filled")),
         unit=Unit.SHARE,
         controls=(Control("the plain run", Estimate.of(rates.sel(condition="plain"))),),
+        note=which,
     )
     peak = highest_peak(sinks)
     layer = int(peak["layer"])
@@ -52,6 +61,12 @@ def _of_sinks(sinks: xr.Dataset) -> Iterator[Finding]:
         estimate=Estimate.of(peak),
         note=f"It lies after layer {layer}, in {peak_site(sinks, 'plain', layer)}.",
     )
+    note = ""
+    if trace is not None and trace.sizes["prompt"] < sinks.sizes["prompt"]:
+        note = (
+            f"The trace took only {trace.sizes['prompt']:,} of the {sinks.sizes['prompt']:,} "
+            f"(trace.limit), and found one in {int((trace['n_sinks'] > 0).sum()):,} of those."
+        )
     having = (sinks["n_new_sinks"] > 0).sum("prompt").to_series()
     yield finding(
         key="new_sinks",
@@ -64,14 +79,16 @@ def _of_sinks(sinks: xr.Dataset) -> Iterator[Finding]:
             for name, n_prompts in having.drop(["plain", "filled"]).items()
             if is_built_in(str(name))
         ),
+        note=note,
     )
 
 
 def _of_trace(trace: xr.Dataset) -> Iterator[Finding]:
     finding = partial(Finding, experiment=experiment_of(trace), evidence="sinks-traced")
     making = partial(finding, key="traced", question="What makes the new sinks?", is_headline=True)
+    taken = f"the {count(trace.sizes['prompt'], 'prompt')} that the trace took"
     if not (n_sinks := trace.sizes["sink"]):
-        yield making(note="The filler makes none in these prompts, so there are none to trace.")
+        yield making(note=f"The filler makes none in {taken}, so there are none to trace.")
         yield first_token_finding(trace, "first_token_neurons", "sinks-traced")
         return
     n_top, n_having = trace.sizes["rank"], int((trace["n_sinks"] > 0).sum())
@@ -82,9 +99,8 @@ def _of_trace(trace: xr.Dataset) -> Iterator[Finding]:
         measure=f"the share of the change in their residuals that comes from {neurons}",
         estimate=Estimate(float(units["share"].sum())),
         unit=Unit.SHARE,
-        note=f"The filler makes {count(n_sinks, 'new sink')}, in {n_having} of "
-        f"{count(trace.sizes['prompt'], 'prompt')}, and {n_alike} of them in layer {layer} at the "
-        f"token {token!r}.",
+        note=f"The filler makes {count(n_sinks, 'new sink')}, in {n_having} of {taken}, and "
+        f"{n_alike} of them in layer {layer} at the token {token!r}.",
     )
     runs = {"norm_random": "random ones", "norm": "no patch", "norm_plain": "the plain run"}
     yield finding(
