@@ -167,7 +167,7 @@ def test_the_audit_equals_transformers_and_answers_four_questions(audit, with_si
     np.testing.assert_allclose(survey["sink_score"], scores.amax(-1), atol=1e-5)
 
     gu_rate = (patterns[..., 0].mean(-1) > 0.3).float().mean(-1)
-    assert gu_rate[0] == 1 and "The windows start with the BOS" in said
+    assert gu_rate[0] == 1 and "with the BOS" in said
     np.testing.assert_allclose(survey["gu_sink_rate"], gu_rate)
 
     sink = int(run["audit"]["token_sink_rate"].mean("prompt").argmax("token"))

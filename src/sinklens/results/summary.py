@@ -26,8 +26,8 @@ def summarize(
     The census and the head scores have no prompts: their scores stand under `mean`, and the
     types under `label`. No interval is drawn at random, so `n_resamples` and `seed` have no effect.
     """
-    frames = []
-    for result in map(_checked, unpacked(results)):
+    frames, checked = [], list(map(_checked, unpacked(results)))
+    for result in checked:
         for name in map(str, result.data_vars):
             if _is_averaged(result[name]):
                 summary = pooled(result, name, confidence)
@@ -36,11 +36,8 @@ def summarize(
                 column = "mean" if result[name].dtype.kind == "f" else "label"
                 frames.append(_rows(result, name, result[name].to_dataset(name=column)))
     # With no filler, a trace has nothing to average.
-    if (
-        not frames
-        and results
-        and all(is_result_of(result, "trace") and has_no_filler(result) for result in results)
-    ):
+    is_bare_trace = [is_result_of(result, "trace") and has_no_filler(result) for result in checked]
+    if not frames and checked and all(is_bare_trace):
         return pd.DataFrame(columns=_LEADING + _STATISTICS)
     if not frames:
         raise SinklensError(

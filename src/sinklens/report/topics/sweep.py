@@ -12,6 +12,7 @@ from sinklens.report.charts import line_chart, lines_of
 from sinklens.report.selections import with_dimensions
 from sinklens.report.settings import provenance_rows
 from sinklens.report.topic import Topic
+from sinklens.results.experiment import PLACES_IN_WORDS
 from sinklens.results.lookup import Results
 from sinklens.results.means import dose_means, is_defined, n_prompts
 from sinklens.results.noise import one_letter_warning
@@ -80,7 +81,9 @@ def _panels(
     check_choice("variable", variable, [name for name in _WORDS if name in sweep])
     means = dose_means(sweep, variable).assign_coords({along: positions})
     panels = {
-        f"Place: {place}": lines_of(means.sel(place=place), "filler", style.FILLER_COLOURS)
+        PLACES_IN_WORDS[place].capitalize(): lines_of(
+            means.sel(place=place), "filler", style.FILLER_COLOURS
+        )
         for place in means["place"].values.tolist()
     }
     axis = style.ticks(sweep[along].values.tolist())

@@ -126,7 +126,7 @@ def _where(survey: xr.Dataset) -> Finding:
         notes.append(f"Other sinks lie at {others}.")
     return where(
         measure="the share of heads that rest on the main one",
-        remark=f"on {_the_sink(survey)}",
+        remark=f"on {_the_sink(survey)}, with {'the' if survey.attrs['bos'] == 'yes' else 'no'} BOS",
         estimate=Estimate.of(mean_interval(main_sink_shares(survey)).clip(0, 1)),
         unit=Unit.SHARE,
         note=" ".join([f"That is {_the_sink(survey)}.", *notes, bos]),
