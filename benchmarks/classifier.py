@@ -1,17 +1,18 @@
 """How well the head classifier agrees with model-labelled heads that it was not fitted to.
 
-`python -m benchmarks.classifier` refits the weights and calibration that ship, on all the labels
-but the fresh ones.
+`python -m benchmarks.classifier` refits what ships: the weights and the confidence on all the
+labels but the fresh ones, and the estimate of counts on the models with every head labelled.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 from jaxtyping import Float, Int
 from scipy.optimize import minimize
-from scipy.special import log_softmax, xlogy
+from scipy.special import log_softmax, stdtrit, xlogy
 
 import sinklens as sl
 from benchmarks.measuring import Figure
@@ -21,34 +22,45 @@ from sinklens.analyses.census.classifier import (
     TERMS,
     WEIGHTS_FILE,
     confidence,
+    fitted_weights,
     type_scores,
 )
 from sinklens.analyses.census.features import FEATURES
 from sinklens.analyses.census.heads import classify_heads
-from sinklens.results.head_types import MEASURED_RECALL, UNCERTAIN_BELOW
+from sinklens.results.head_types import UNCERTAIN_BELOW
 from sinklens.results.labels import FUNCTION_TYPES, cohens_kappa
+from sinklens.results.type_estimates import ADJUSTMENT_FILE, Adjustment, log_odds
 
 DATA = Path(__file__).parents[1] / "tests" / "data"
 REFERENCE = DATA / "head-types-model-labelled.csv"
 EXTRA = DATA / "head-types-extra-model-labelled.csv"
-# Never fitted to, and no feature was chosen by it.
+# The weights are never fitted to it, and no feature was chosen by it.
 FRESH = DATA / "head-types-fresh-model-labelled.csv"
 # Every head of these is labelled, so in the fit they alone hold a census's share of doubtful ones.
 COMPLETE = ("HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct")
+FRESH_MODEL = "EleutherAI/pythia-1.4b"
+# The other models' heads were selected, so they say nothing of how common a type is.
+COUNTED = (FRESH_MODEL, *COMPLETE)
+# The features of the labelled heads, for tests that load no model.
+FEATURES_FILE = DATA / "head-features.csv"
 PENALTY = 5e-5
-KAPPA, RECALL = 0.85, 0.65
+KAPPA, RECALL, LANGUAGE_ERROR = 0.85, 0.65, 0.25
+
+
+def labels() -> pd.DataFrame:
+    """A row per labelled head: its model and type, and the kind of its label."""
+    sets = [
+        pd.read_csv(REFERENCE).assign(reference=True, doubtful=False),
+        pd.read_csv(EXTRA).assign(reference=False),
+        pd.read_csv(FRESH).assign(reference=False),
+    ]
+    return pd.concat(sets, ignore_index=True)
 
 
 def labelled_heads() -> pd.DataFrame:
-    """A row per labelled head: its model, type and features, and the kind of its label."""
-    labels = pd.concat(
-        [
-            pd.read_csv(REFERENCE).assign(reference=True, doubtful=False),
-            pd.read_csv(EXTRA).assign(reference=False),
-        ]
-    )
+    """The `labels`, each with its head's features."""
     parts = []
-    for name, rows in labels.groupby("model"):
+    for name, rows in labels().groupby("model"):
         evidence = classify_heads(sl.load_model(name, device="cpu"), rows["layer"]).evidence
         parts.append(rows.join(evidence.to_series().unstack("feature"), on=["layer", "head"]))
     return pd.concat(parts, ignore_index=True)
@@ -90,6 +102,71 @@ def calibrate(
     return minimize(loss, np.array([1.0, 0.0])).x
 
 
+class Counting:
+    """Fits the estimate of counts, with any models left out of every step."""
+
+    def __init__(self, heads: pd.DataFrame) -> None:
+        self.heads = heads
+        self._weights: dict[frozenset[str], Float[np.ndarray, "term type"]] = {}
+
+    def scores(self, model: str, left_out: Sequence[str] = ()) -> Float[np.ndarray, "head type"]:
+        """By weights that were fitted to neither this model nor those left out."""
+        unseen = frozenset({model, FRESH_MODEL, *left_out})
+        if unseen not in self._weights:
+            self._weights[unseen] = fit(self.heads[~self.heads["model"].isin(unseen)])
+        features = self.heads.loc[self.heads["model"] == model, list(FEATURES)]
+        return type_scores(features.to_numpy(), self._weights[unseen])
+
+    def truth(self, model: str) -> Float[np.ndarray, "head type"]:
+        return np.eye(len(FUNCTION_TYPES))[_types(self.heads[self.heads["model"] == model])]
+
+    def adjustment(self, left_out: Sequence[str] = ()) -> Adjustment:
+        """The calibration, and a margin from its errors on each remaining model in turn."""
+        models = [model for model in COUNTED if model not in left_out]
+        errors = []
+        for model in models:
+            truth = self.truth(model)
+            counts = self._calibrated([*left_out, model]).counts(self.scores(model, left_out))
+            errors.append(log_odds(counts, len(truth)) - log_odds(truth.sum(0), len(truth)))
+        # Shares sum to 1, and each model's error is measured from the others.
+        freedom = (len(FUNCTION_TYPES) - 1) * (len(models) - 1)
+        margin = stdtrit(freedom, 0.975) * np.sqrt(np.mean(np.square(errors)))
+        return replace(self._calibrated(left_out), margin=margin)
+
+    def _calibrated(self, left_out: Sequence[str]) -> Adjustment:
+        models = [model for model in COUNTED if model not in left_out]
+        scores = np.vstack([self.scores(model, left_out) for model in models])
+        truth = np.vstack([self.truth(model) for model in models])
+
+        def adjustment(terms: Float[np.ndarray, " type"]) -> Adjustment:
+            # Only the differences between biases matter, so the last is 0.
+            return Adjustment(terms[0], np.append(terms[1:], 0))
+
+        def loss(terms: Float[np.ndarray, " type"]) -> float:
+            return -(truth * log_softmax(adjustment(terms).logits(scores), axis=1)).mean()
+
+        return adjustment(minimize(loss, np.eye(len(FUNCTION_TYPES))[0]).x)
+
+
+def count_figures(counting: Counting) -> Iterator[Figure]:
+    """Judge each type's estimated number on each model, which is left out of all that is fitted."""
+    language = FUNCTION_TYPES.index("language")
+    for model in COUNTED:
+        scores, labelled = counting.scores(model), counting.truth(model).sum(0)
+        estimate, low, high = counting.adjustment([model]).estimates(scores)
+        counted = np.bincount(scores.argmax(1), minlength=len(FUNCTION_TYPES))
+        details = [
+            f"{name} {estimate[at]:.0f} [{low[at]:.0f}, {high[at]:.0f}] for {labelled[at]:.0f} "
+            f"(counted {counted[at]})"
+            for at, name in enumerate(FUNCTION_TYPES)
+        ]
+        title = f"Head counts, {model} left out"
+        n_covered = int(((low <= labelled) & (labelled <= high)).sum())
+        yield Figure(f"{title}, types covered", n_covered, ", ".join(details), len(FUNCTION_TYPES))
+        error = abs(estimate[language] / labelled[language] - 1)
+        yield Figure(f"{title}, language error", error, details[language], at_most=LANGUAGE_ERROR)
+
+
 def figures(heads: pd.DataFrame) -> Iterator[Figure]:
     sets = {
         "reference heads": heads["reference"],
@@ -116,29 +193,34 @@ def figures(heads: pd.DataFrame) -> Iterator[Figure]:
         yield _calibration(heads, by_model, model)
 
 
-def fresh_figures() -> Iterator[Figure]:
-    """Judge the classifier that ships on the fresh heads, and check the recall that it states."""
-    heads = pd.read_csv(FRESH)
-    (name,) = heads["model"].unique()
-    types = classify_heads(sl.load_model(name, device="cpu"))["function_type"].to_series()
-    found = heads.join(types, on=["layer", "head"])["function_type"]
-    truth, guess = _types(heads), found.map(FUNCTION_TYPES.index).to_numpy()
+def fresh_figures(heads: pd.DataFrame) -> Iterator[Figure]:
+    """Judge the weights that ship on the fresh heads."""
+    truth = _types(heads)
+    guess = type_scores(heads[list(FEATURES)].to_numpy(), fitted_weights()).argmax(1)
     firm = ~heads["doubtful"]
     yield from _agreement("Head types, firm fresh heads", truth[firm], guess[firm])
     kappa = cohens_kappa(truth, guess)
     yield Figure("Head types, all fresh heads, kappa", kappa, _found(truth, guess))
-    recall = (found == heads["type"]).groupby(heads["type"]).mean()
-    n_right = sum(abs(recall[kind] - stated) < 0.005 for kind, stated in MEASURED_RECALL.items())
-    title = "Head types whose recall the census's figure states rightly"
-    yield Figure(title, n_right, "as MEASURED_RECALL", len(MEASURED_RECALL))
 
 
 def run() -> Iterator[Figure]:
-    yield from figures(labelled_heads())
-    yield from fresh_figures()
+    heads = labelled_heads()
+    is_fresh = heads["model"] == FRESH_MODEL
+    yield from figures(heads[~is_fresh])
+    yield from fresh_figures(heads[is_fresh])
+    yield from count_figures(Counting(heads))
 
 
 def refit(heads: pd.DataFrame) -> None:
+    features = heads[["model", "layer", "head", *FEATURES]].round(4)
+    features.to_csv(FEATURES_FILE, index=False, float_format="%g", lineterminator="\n")
+    adjustment = Counting(heads).adjustment()
+    biases = dict(zip(FUNCTION_TYPES, adjustment.biases, strict=True))
+    terms = {"slope": adjustment.slope, **biases, "margin": adjustment.margin}
+    pd.Series(terms, name="weight").to_csv(
+        ADJUSTMENT_FILE, index_label="term", float_format="%.4g", lineterminator="\n"
+    )
+    heads = heads[heads["model"] != FRESH_MODEL]
     calibration = calibrate(heads, _held_out(heads, heads["model"]))
     tables = {
         WEIGHTS_FILE: pd.DataFrame(fit(heads), TERMS, FUNCTION_TYPES),

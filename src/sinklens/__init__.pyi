@@ -72,3 +72,4 @@ from .results.paired import compare_conditions as compare_conditions
 from .results.responses import classify_responses as classify_responses
 from .results.runs import load_run as load_run
 from .results.summary import summarize as summarize
+from .results.type_estimates import estimate_type_counts as estimate_type_counts

@@ -8,6 +8,7 @@ from sinklens.report import figures
 from sinklens.report.export import write_figures
 from sinklens.results.head_types import check_layer_ranges, shuffle_test
 from sinklens.results.labels import with_labels
+from sinklens.results.type_estimates import estimate_type_counts
 from tests.report.census_results import (
     RELATIONS,
     census_result,
@@ -42,22 +43,25 @@ def test_bad_ranges_are_explained(ranges):
 def test_bars_leave_none_out_and_stand_beside_the_published_counts():
     figure = figures.type_bars(census_result(), [0, 2, 3])
     ours, published = figure.data[:4], figure.data[4:]
-    np.testing.assert_allclose(
-        [bar.y for bar in ours], np.array([[4, 0], [1, 0], [1, 7], [1, 0]]) / 7
-    )
+    assert [bar.y for bar in ours] == [(4, 0), (1, 0), (1, 1), (1, 0)]
+    assert figure.layout.yaxis.range == (0, 7) and figure.layout.yaxis2.range == (0, 20)
     assert ours[0].text == ("4 (57%)", "0 (0%)")
     assert figure.layout.xaxis.ticktext[1] == "[2, 3)<br>n = 1<br>+ 3 none"
     assert [bar.text[0] for bar in published] == ["4 (31%)", "2 (15%)", "1 (8%)", "6 (46%)"]
     assert "different measurement" in figure.layout.annotations[1].text
+    (too_thin,) = figure.layout.annotations[2:]
+    assert (too_thin.text, too_thin.x, too_thin.y) == ("semantic 1 (8%)", "[0, 8)", 13)
 
 
-def test_the_bars_state_the_recall_of_the_classifier_whose_types_they_show():
+def test_the_bars_state_the_estimates_only_for_the_present_classifier():
     def title(census):
         return figures.type_bars(census).layout.annotations[0].text
 
-    assert "general 89%,<br>language 49%, semantic 65%, unnatural 76%" in title(uncertain_result())
-    # An older classifier's types have no confidence, and its recall was not measured.
-    assert "recall" not in title(census_result()) + title(labelled_result())
+    language = estimate_type_counts(uncertain_result()).sel(type="language")
+    numbers = (int(language[name]) for name in ("mean", "ci_low", "ci_high"))
+    assert "language {} [{}, {}]".format(*numbers) in title(uncertain_result())
+    for census in (census_result(), labelled_result(), uncertain_result().sel(layer=[0, 1])):
+        assert "estimated" not in title(census)
 
 
 def test_a_strip_marks_the_uncertain_part_of_each_segment():
@@ -65,7 +69,7 @@ def test_a_strip_marks_the_uncertain_part_of_each_segment():
         {"name": "uncertain"}
     )
     assert strips.x == ("[0, 2)", "[0, 2)") and strips.xaxis == "x"
-    np.testing.assert_allclose([strips.base, strips.y], np.array([[0, 6], [2, 1]]) / 7)
+    assert (strips.base, strips.y) == ((0, 6), (2, 1))
     assert strips.hovertext == ("general: 2 of 4 uncertain", "unnatural: 1 of 1 uncertain")
 
 
@@ -78,7 +82,7 @@ def test_a_researchers_labels_are_certain_and_an_older_census_has_no_strips():
 
 def test_ranges_divide_the_model_and_not_the_layers_measured():
     figure = figures.type_bars(census_result(layers=(0, 1, 7), n_layers=8), published=False)
-    assert list(figure.data[2].y) == [1 / 7, 0, 0, 1]
+    assert list(figure.data[2].y) == [1, 0, 0, 1]
     assert figure.layout.xaxis.ticktext[1] == "[2, 4)<br>no labels"
 
 

@@ -2,14 +2,18 @@
 
 import numpy as np
 import pytest
+import xarray as xr
 
 from sinklens.report.blocks import Options, Table
-from sinklens.report.cells import HeadsCell
+from sinklens.report.cells import HeadsCell, csv_rows
 from sinklens.report.head.page import facts_of
 from sinklens.report.page import write_report
 from sinklens.report.settings import heading_name
 from sinklens.report.topics.census import CENSUS
+from sinklens.report.topics.head_scores import HEAD_SCORES
 from sinklens.report.topics.relations import RELATIONS, relation_scores
+from sinklens.results.findings.heads import findings
+from sinklens.results.type_estimates import estimate_type_counts
 from tests.report.census_results import (
     census_result,
     labelled_result,
@@ -17,6 +21,7 @@ from tests.report.census_results import (
     responses_result,
     uncertain_result,
 )
+from tests.report.results import displacement_result
 
 
 def tables(section, result):
@@ -31,8 +36,35 @@ def test_confidence_is_reported_where_the_census_has_it():
     assert facts_of({"census": census_result()})[0, 1].about == ["Type: general"]
 
 
+def test_the_census_leads_its_question_with_its_bars_estimates_and_heads():
+    results = {"census": uncertain_result()}
+    bars, estimates, members, *_ = CENSUS.blocks(results, Options())
+    assert CENSUS.order < HEAD_SCORES.order and "confidence is the chance" in bars.caption
+    header, general, *_ = csv_rows(estimates.columns, estimates.rows)
+    expected = estimate_type_counts(results["census"]).sel(type="general")
+    assert header[1:4] == ("Estimated heads", "Estimated heads low", "Estimated heads high")
+    assert general == ("general", *expected.to_dataarray().values)
+    assert [str(cell) for cell in members.rows[0]] == ["general", "4", "1.0, 0.2", "0.1, 0.0"]
+
+
+def test_heads_of_a_kind_are_listed_and_their_gap_stands_beside_the_position_shifts():
+    shift = displacement_result(n_heads=8)
+    is_induction = (shift["head"] < 2) & (shift["layer"] >= 0)
+    shift["relative_norm"] = 0 * shift["relative_norm"] + 0.5 - 0.4 * is_induction
+    shift["control_relative_norm"] = 0 * shift["control_relative_norm"] + 0.8 * is_induction
+    kinds = {"previous_token": 0, "duplicate_token": 0, "induction": 0.5 + 0.1 * shift["layer"]}
+    scores = xr.Dataset({kind: is_induction * score for kind, score in kinds.items()})
+    results = {"head_scores": scores.transpose("layer", "head"), "displacement": shift}
+    members, moved, *_ = HEAD_SCORES.blocks(results, Options())
+    assert [str(row[2]) for row in members.rows[1:]] == ["no head", "2.0, 2.1, 1.0, 1.1, 0.0, 0.1"]
+    assert moved.rows[0][-2:] == ["-0.30", "+0.60"]
+    found = {finding.key: finding for finding in findings(results)}
+    assert "layer" not in found["highest_previous_token_score"].note
+
+
 def test_a_researchers_labels_are_counted_and_compared():
-    counts, confusion = tables(CENSUS, labelled_result())
+    members, counts, confusion = tables(CENSUS, labelled_result())
+    assert [str(cell) for cell in members[0]] == ["general", "2", "0.0, 0.1"]
     assert counts[-2] == ["All ranges", 2, 0, 1, 0, 3, 1, "67%", "0%", "33%", "0%"]
     assert counts[-2][7].numbers == pytest.approx((200 / 3,))
     assert confusion[2] == ["semantic", 1, 0, 0, 0, 0, "0%"]

@@ -135,10 +135,11 @@ def test_layers_with_no_attention_break_no_chart_or_sentence(blank):
         assert {trace.mode for trace in charts["Filler mass by layer"].figure.data} == {"markers"}
 
 
-def test_the_papers_figures_open_the_report_and_no_section_repeats_them():
+def test_the_papers_figures_open_the_report_and_only_the_census_repeats_its_own():
     results = [attention_result(), displacement_result(), census_result()]
     titles = [chart.title for chart in sections.opening(sections.by_analysis(results), Options())]
-    assert len(titles) == 3 and not set(titles) & set(charts_of(*results))
+    assert len(titles) == 3
+    assert set(titles) & set(charts_of(*results)) == {"Head types by layer range"}
     (first,) = sections.opening(sections.by_analysis([made.outputs_result()]), Options())
     assert "log-probability" in first.title
 

@@ -7,7 +7,7 @@ import pandas as pd
 import xarray as xr
 
 from sinklens.results.lookup import Results
-from sinklens.results.statistics import N_RESAMPLES
+from sinklens.results.statistics import N_RESAMPLES, mean_interval
 
 KINDS = {
     "previous_token": "previous-token",
@@ -37,6 +37,29 @@ def effects_table(results: Results) -> list[pd.Series]:
             table = effects_by_kind(results["head_scores"], results[effect.analysis][variable])
             rows += [row for _, row in table.assign(variable=variable).iterrows()]
     return rows
+
+
+def gaps_by_kind(scores: xr.Dataset, effect: xr.DataArray) -> xr.Dataset:
+    """Return each `kind`'s mean effect less that of its layers, with its interval over prompts.
+
+    That is the gap to the mean of all the shuffles that `effects_by_kind` draws from.
+    """
+    scores, effect = xr.align(scores[list(KINDS)], effect, join="inner")
+    is_known = effect.notnull().any("prompt").all("head")
+    excess = (effect - effect.mean("head")).where(is_known)
+    is_member = scores.to_dataarray("kind") >= LEAST_SCORE
+    return mean_interval(excess.where(is_member).mean(["layer", "head"]))
+
+
+def control_gaps(results: Results, variable: str) -> xr.Dataset | None:
+    """Return `gaps_by_kind` under each `control` of an effect, if any was run."""
+    controls = results[EFFECTS[variable].analysis].get(f"control_{variable}")
+    if controls is None:
+        return None
+    if variable == "filler_mass":
+        # The position shift hides the filler, and so leaves no filler mass to compare.
+        controls = controls.drop_sel(control="position", errors="ignore")
+    return gaps_by_kind(results["head_scores"], controls) if controls.size else None
 
 
 def effects_by_kind(scores: xr.Dataset, effect: xr.DataArray) -> pd.DataFrame:

@@ -14,9 +14,6 @@ from sinklens.results.statistics import N_RESAMPLES, mean_interval
 
 PATTERNS = [name for name in FUNCTION_TYPES if name != "none"]
 UNCERTAIN_BELOW = 0.7
-MEASURED_RECALL = {"general": 0.89, "language": 0.49, "semantic": 0.65, "unnatural": 0.76}
-"""The share of each type that the classifier finds, among all of Pythia-1.4b's model-labelled
-heads. It was never fitted to them. `make bench ONLY=classifier` checks these."""
 _SOURCES = {
     "function_type": "classify_heads",
     "response_type": "classify_responses",

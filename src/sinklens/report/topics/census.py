@@ -13,6 +13,7 @@ import xarray as xr
 
 from sinklens.report import style
 from sinklens.report.blocks import Block, Chart, LayerRanges, Options, Table
+from sinklens.report.cells import HeadsCell
 from sinklens.report.charts import type_grid
 from sinklens.report.head.facts import head_values, measured_heads
 from sinklens.report.settings import short_name
@@ -20,7 +21,6 @@ from sinklens.report.style import FUNCTION_LOOKS
 from sinklens.report.topic import Head, HeadFact, Topic
 from sinklens.report.viewer.tokens import PART, visible
 from sinklens.results.head_types import (
-    MEASURED_RECALL,
     PATTERNS,
     UNCERTAIN_BELOW,
     is_by_classifier,
@@ -32,10 +32,12 @@ from sinklens.results.head_types import (
 )
 from sinklens.results.labels import FUNCTION_TYPES, label_agreement
 from sinklens.results.lookup import Results
+from sinklens.results.type_estimates import estimate_type_counts, why_no_estimate
 from sinklens.results.wording import (
     count,
     number,
     percent,
+    quote,
     ranges,
     with_share,
 )
@@ -55,7 +57,13 @@ _PUBLISHED_TITLE = (
     "<b>Pythia 6.9B, published</b> (Elhelo and Geva 2024)<br>"
     "<i>a different measurement: people labelled a sample</i>"
 )
-_MAX_ROOMY_BARS = 6
+_CONFIDENCE = (
+    "A head's confidence is the chance that a language model reading its mappings would give it "
+    f"the same type. Below {UNCERTAIN_BELOW:.0%}, the type is uncertain."
+)
+_MAX_ROOMY_BARS, _MOST_LISTED = 6, 30
+# The height that a line of text needs, as a share of the tallest bar's.
+_LINE = 0.06
 _FEATURES = {
     "copy": "First targets that copy their source",
     "alike_spelling": "Targets that begin as their source does",
@@ -80,10 +88,58 @@ def type_map(census: xr.Dataset) -> go.Figure:
 
 def _blocks(results: Results, options: Options) -> list[Block]:
     census = results["census"]
-    caption = f"Heads are {labeller(census)}. {READING_TYPES}"
+    caption = f"Heads are {labeller(census)}."
+    if is_by_classifier(census):
+        caption += " An uncertain type is paler, and has a question mark."
     chart = Chart("Type of each head", caption, type_map(census))
-    confusion = [_confusion(census)] if "classifier_type" in census else []
-    return [chart, _counts(census, options.layer_ranges), *confusion]
+    blocks: list[Block] = [*_opening(results, options), *_estimates(census), _members(census)]
+    blocks += [chart, _counts(census, options.layer_ranges)]
+    return [*blocks, _confusion(census)] if "classifier_type" in census else blocks
+
+
+def _estimates(census: xr.Dataset) -> list[Table]:
+    """Return the table of estimated counts. The finding says why a census has none."""
+    if why_no_estimate(census) or not is_by_classifier(census):
+        return []
+    estimates = estimate_type_counts(census)
+    rows = [
+        [name, _heads(estimates.sel(type=name)), int(estimates["counted"].sel(type=name))]
+        for name in FUNCTION_TYPES
+    ]
+    caption = (
+        "How many heads a language model would label so, estimated from all of the classifier's "
+        "scores, by a fit to three small English models whose heads were all model-labelled. With "
+        "each left out, the estimate and the count of likeliest types were both off by up to half "
+        "for language heads, so quote the 95% interval, which comes from those errors. Your own "
+        "labels (sinklens labels) give exact counts."
+    )
+    columns = ["Type", "Estimated heads", "Heads with it as their likeliest type"]
+    return [Table("Estimated number of each type", caption, columns, rows)]
+
+
+def _heads(estimate: xr.Dataset) -> str:
+    return quote(estimate, "{:,.0f}".format)
+
+
+def _members(census: xr.Dataset) -> Table:
+    types = head_values(types_of(census, "function_type"))
+    caption = "Heads are written layer.head."
+    groups = {"Heads": list(types)}
+    if is_by_classifier(census):
+        caption = f"Heads are written layer.head, the most confident first. {_CONFIDENCE}"
+        confidence = head_values(census["confidence"])
+        ranked = sorted(measured_heads(census["confidence"]), key=lambda head: -confidence[head])
+        groups = {
+            "Confident heads": [head for head in ranked if confidence[head] >= UNCERTAIN_BELOW],
+            "Uncertain heads": [head for head in ranked if confidence[head] < UNCERTAIN_BELOW],
+        }
+    rows = []
+    for name in PATTERNS:
+        own = [[head for head in heads if types[head] == name] for heads in groups.values()]
+        cells = [HeadsCell(heads, short=True, n_shown=_MOST_LISTED) for heads in own]
+        rows.append([name, sum(map(len, own)), *cells])
+    caption += f" A cell names up to {_MOST_LISTED}, and the CSV all."
+    return Table("The heads of each type", caption, ["Type", "Number", *groups], rows)
 
 
 def _counts(census: xr.Dataset, layer_ranges: LayerRanges) -> Table:
@@ -99,7 +155,7 @@ def _counts(census: xr.Dataset, layer_ranges: LayerRanges) -> Table:
     covered = "all" if n_labelled == n_heads else f"the {n_labelled:,} labelled"
     return Table(
         "Counts of head types",
-        "Shares are of the heads with a pattern. "
+        f"Heads are {labeller(census)}. Shares are of the heads with a pattern. "
         f"The counts cover {covered} of the model's {count(n_heads, 'head')}"
         + (f", less {n_outside:,} outside the ranges." if n_outside else ".")
         + " The last row is a different measurement (Elhelo and Geva 2024).",
@@ -133,29 +189,34 @@ def _confusion(census: xr.Dataset) -> Table:
 def type_bars(
     census: xr.Dataset, layer_ranges: LayerRanges = 4, published: bool = True
 ) -> go.Figure:
-    """Draw each type's share of the heads with a pattern, beside the `published` Pythia 6.9B.
+    """Draw the number of heads of each type, beside those of the `published` Pythia 6.9B.
 
-    `layer_ranges` is a number of ranges, or their edges, such as [0, 2, 6, 12]. A hatched strip
-    marks the part of each segment whose `confidence` is low, and the title gives the classifier's
-    measured recall of each type.
+    `layer_ranges` is a number of ranges, or their edges, such as [0, 2, 6, 12]. A segment gives
+    its share of its bar, and a hatched strip the part of it whose `confidence` is low. The title
+    gives the model's numbers from `estimate_type_counts`.
     """
     ours = type_counts(census, layer_ranges)
     model = style.as_text(short_name(census.attrs["model"]))
     title = f"<b>{model}</b><br>{style.as_text(labeller(census))}"
-    if is_by_classifier(census):
-        recalls = [f"{name} {share:.0%}" for name, share in MEASURED_RECALL.items()]
-        title += f"<br><i>its recall on Pythia-1.4b: {recalls[0]},<br>{', '.join(recalls[1:])}</i>"
+    if is_by_classifier(census) and not why_no_estimate(census):
+        estimates = estimate_type_counts(census)
+        numbers = [f"{name} {_heads(estimates.sel(type=name))}" for name in PATTERNS]
+        title += (
+            f"<br><i>estimated in all: {numbers[0]}, {numbers[1]},<br>{', '.join(numbers[2:])}</i>"
+        )
     panels = {title: ours}
     if published:
         panels[_PUBLISHED_TITLE] = PUBLISHED
     widths = [min(max(counts.sizes["range"], 3), 7) for counts in panels.values()]
-    figure = style.panels(list(panels), column_widths=widths, horizontal_spacing=0.06)
+    # The published counts are of a sample, so they have an axis of their own.
+    figure = style.panels(
+        list(panels), shared_y=False, column_widths=widths, horizontal_spacing=0.08
+    )
     for column, counts in enumerate(panels.values(), start=1):
         _draw_bars(figure, counts, column)
     if (uncertain := uncertain_counts(census, layer_ranges)) is not None:
         figure.add_trace(_uncertain_strips(ours, uncertain), row=1, col=1)
-    figure.update_yaxes(range=[0, 1], tickformat=".0%")
-    figure.update_yaxes(title="Share of heads with a pattern", col=1)
+    figure.update_yaxes(title="Heads with a pattern", col=1)
     figure.update_layout(barmode="stack", uniformtext={"minsize": 10, "mode": "hide"})
     legend = {**style.LEGEND_ABOVE_TITLES, "traceorder": "normal"}
     return style.styled(figure, height=530, margin={"t": 116}, legend=legend)
@@ -164,6 +225,8 @@ def type_bars(
 def _draw_bars(figure: go.Figure, counts: xr.DataArray, column: int) -> None:
     totals = counts.sel(type=PATTERNS).sum("type")
     ranges = counts["range"].values.tolist()
+    tallest, is_roomy = max(int(totals.max()), 1), len(ranges) <= _MAX_ROOMY_BARS
+    is_thin = (counts > 0) & (counts < _LINE * tallest) & is_roomy
     for name in PATTERNS:
         heads = counts.sel(type=name)
         texts = map(with_share, heads.values.tolist(), totals.values.tolist())
@@ -172,9 +235,9 @@ def _draw_bars(figure: go.Figure, counts: xr.DataArray, column: int) -> None:
             legendgroup=name,
             showlegend=column == 1,
             x=ranges,
-            y=(heads / totals.clip(min=1)).values,
+            y=heads.values.tolist(),
             text=list(texts),
-            textposition="inside",
+            textposition=np.where(is_thin.sel(type=name), "none", "inside").tolist(),
             insidetextanchor="middle",
             textangle=0,
             textfont={"size": 11},
@@ -186,24 +249,37 @@ def _draw_bars(figure: go.Figure, counts: xr.DataArray, column: int) -> None:
         )
         figure.add_trace(bar, row=1, col=column)
     ticks = ranges
-    if len(ranges) <= _MAX_ROOMY_BARS:
+    if is_roomy:
         ticks = [f"{label}<br>{_sizes(counts.sel(range=label))}" for label in ranges]
     figure.update_xaxes(
         title="Layers", type="category", tickvals=ranges, ticktext=ticks, col=column
     )
+    top: float = tallest
+    for label, total in zip(ranges, totals.values.tolist(), strict=True):
+        # A segment with no room for its text has it above the bar.
+        lines = [
+            f"{name} {with_share(int(counts.sel(range=label, type=name)), total)}"
+            for name in reversed(PATTERNS)
+            if is_thin.sel(range=label, type=name)
+        ]
+        if lines:
+            place = {"x": label, "y": total, "yanchor": "bottom", "row": 1, "col": column}
+            figure.add_annotation(text="<br>".join(lines), showarrow=False, font_size=10, **place)
+            top = max(top, total + len(lines) * _LINE * tallest)
+    # Plotly would mark fractions of a head on a short axis.
+    figure.update_yaxes(range=[0, top], dtick=1 if tallest < 10 else None, col=column)
 
 
 def _uncertain_strips(counts: xr.DataArray, uncertain: xr.DataArray) -> go.Bar:
     """Return a hatched strip for the edge of each segment, where it leaves the text legible."""
     heads, unsure = counts.sel(type=PATTERNS).values, uncertain.sel(type=PATTERNS).values
-    totals = heads.sum(1, keepdims=True).clip(min=1)
     rows, columns = cells = np.nonzero(unsure)
     return go.Bar(
         name="uncertain",
         x=counts["range"].values[rows].tolist(),
-        y=(unsure / totals)[cells],
+        y=unsure[cells].tolist(),
         # With a base of its own, a bar lies over the stack and not on top of it.
-        base=((heads.cumsum(1) - heads) / totals)[cells].tolist(),
+        base=(heads.cumsum(1) - heads)[cells].tolist(),
         offset=0.28,
         width=0.12,
         marker={
@@ -234,15 +310,20 @@ def _opening(results: Results, options: Options) -> list[Chart]:
         "heads with no pattern (none) are left out of the bars. [a, b) is layers a to b − 1. "
         "The right panel is a different measurement: people labelled a sample of another "
         "model's heads, and its counts are recovered from the published percentages. Compare "
-        "shares, not counts."
+        "the two by their shares."
     )
     if is_by_classifier(results["census"]):
         caption += (
-            " The hatched strip on a segment is its uncertain share: heads whose type has a "
-            f"confidence below {UNCERTAIN_BELOW:.0%}. Recall is the share of a type that the "
-            "classifier found in Pythia-1.4b, which it was not fitted to, going by a language "
-            "model's labels. It is lowest for language heads, so expect their share to be too low."
+            " The bars count each head's likeliest type, and a hatched strip its uncertain "
+            f"heads. {_CONFIDENCE}"
         )
+        if why_no_estimate(results["census"]):
+            caption += " Such a count can miss half of the language heads."
+        else:
+            caption += (
+                " The estimates, with 95% intervals, allow for the classifier's mistakes "
+                "on model-labelled heads."
+            )
     layers = results["census"]["layer"].values.tolist()
     if len(layers) < results["census"].attrs["n_layers"]:
         caption += f" The census covers only these layers: {ranges(layers)}."
@@ -258,6 +339,8 @@ def _head_facts(results: Results) -> Iterator[HeadFact]:
     ours = head_values(census["classifier_type"]) if "classifier_type" in census else {}
     confidence = head_values(census["confidence"]) if "confidence" in census else {}
     caption = "The classifier's score for each type, and the measures behind it, each from 0 to 1."
+    if is_by_classifier(census):
+        caption += f" {_CONFIDENCE}"
     for head, kind in head_values(census["function_type"]).items():
         if not kind and np.isnan(evidence[head]).all():
             continue
@@ -297,7 +380,7 @@ CENSUS = Topic(
     "Head types",
     ("census",),
     _blocks,
-    order=110,
+    order=100,
     opening=_opening,
     head_facts=_head_facts,
     head_evidence=_head_evidence,

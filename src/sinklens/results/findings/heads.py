@@ -3,19 +3,35 @@
 from collections.abc import Iterator
 from functools import partial
 
+import pandas as pd
 import xarray as xr
 
 from sinklens.results import head_types
 from sinklens.results.experiment import experiment_of
 from sinklens.results.findings.attention import controls_in, head_name
 from sinklens.results.findings.finding import Control, Estimate, Finding, Unit
-from sinklens.results.head_kinds import EFFECTS, KINDS, LEAST_SCORE, effects_by_kind, effects_table
+from sinklens.results.head_kinds import (
+    EFFECTS,
+    KINDS,
+    LEAST_SCORE,
+    control_gaps,
+    effects_table,
+    gaps_by_kind,
+)
 from sinklens.results.labels import label_agreement
 from sinklens.results.lookup import Results
 from sinklens.results.means import is_defined, n_prompts
 from sinklens.results.paired import LEVEL
 from sinklens.results.responses import RESPONSE_TYPES
-from sinklens.results.wording import count, number, p_value, tally
+from sinklens.results.type_estimates import estimate_type_counts, why_no_estimate
+from sinklens.results.wording import count, listed, number, p_value, percent, quote, ranges, tally
+
+# The units of each effect, and of a gap in it.
+_UNITS = {
+    "relative_norm": (Unit.SHARE, Unit.SHARE_CHANGE),
+    "js_divergence": (Unit.NUMBER, Unit.CHANGE),
+    "filler_mass": (Unit.SHARE, Unit.SHARE_CHANGE),
+}
 
 
 def findings(results: Results) -> list[Finding]:
@@ -47,20 +63,42 @@ def _census(census: xr.Dataset) -> Iterator[Finding]:
         Finding, experiment=experiment_of(census), evidence="head-types", unit=Unit.SHARE
     )
     types = census["function_type"]
+    n_heads = int((types != "").sum())
+    share = _share(types.isin(head_types.PATTERNS), types)
+    remark = tally(types, head_types.PATTERNS)
     note = (
-        f"Among {count(int((types != '').sum()), 'head')} {head_types.labeller(census)}, the "
-        f"function types are {tally(types, head_types.PATTERNS)}, and "
-        f"{int((types == 'none').sum()):,} with no pattern."
+        f"Among {count(n_heads, 'head')} {head_types.labeller(census)}, the function types are "
+        f"{remark}, and {int((types == 'none').sum()):,} with no pattern."
     )
     if (uncertain := head_types.uncertain_counts(census, 1)) is not None:
         limit = head_types.UNCERTAIN_BELOW
         note += f" The confidence is below {limit:.0%} for {int(uncertain.sum()):,} of them."
+    if reason := why_no_estimate(census):
+        note += f" {reason}"
+        layers = types["layer"].values[(types != "").any("head")].tolist()
+        remark += f", as counted in {count(n_heads, 'head')}"
+        if len(layers) < census.attrs["n_layers"]:
+            remark += f" of layer{'s' if layers[1:] else ''} {ranges(layers)}"
+    elif head_types.is_by_classifier(census):
+        estimates = estimate_type_counts(census)
+        rest = 1 - estimates.sel(type="none") / n_heads
+        share = Estimate(float(rest["mean"]), float(rest["ci_high"]), float(rest["ci_low"]))
+        numbers = listed(
+            f"{Estimate.of(estimates.sel(type=name)).in_words(Unit.COUNT)} {name}"
+            for name in head_types.PATTERNS
+        )
+        note = (
+            "Allowing for the classifier's mistakes on model-labelled heads, there are an "
+            f"estimated {numbers} heads. {note}"
+        )
+        remark = f"An estimated {numbers}, by a fit to model-labelled heads"
     yield finding(
         key="heads_with_a_pattern",
         question="What kinds of head are there?",
         measure="the share of heads whose weights map tokens by a clear pattern",
-        estimate=_share(types.isin(head_types.PATTERNS), types),
+        estimate=share,
         note=note,
+        remark=remark,
         is_headline=True,
     )
     if "classifier_type" in census:
@@ -128,6 +166,7 @@ def _highest_scores(scores: xr.Dataset) -> Iterator[Finding]:
         if is_defined(scores, kind):
             peak = scores[kind].isel(scores[kind].argmax(...))
             n_heads = int((scores[kind] >= LEAST_SCORE).sum())
+            where = f"That is {head_name(peak)}. " if peak > 0 else ""
             yield Finding(
                 key=f"highest_{kind}_score",
                 question=f"Are there {name} heads?",
@@ -136,8 +175,7 @@ def _highest_scores(scores: xr.Dataset) -> Iterator[Finding]:
                 verdict="yes" if n_heads else "no",
                 measure=f"the highest {name} score",
                 estimate=Estimate(float(peak)),
-                note=f"That is {head_name(peak)}. A score of {LEAST_SCORE} is reached by "
-                f"{count(n_heads, 'head')}.",
+                note=f"{where}A score of {LEAST_SCORE} is reached by {count(n_heads, 'head')}.",
             )
 
 
@@ -156,28 +194,52 @@ def _kinds_moved(results: Results) -> Iterator[Finding]:
             note=f"None stands out from shuffled heads of the same layers, {allowance}.",
         )
     for row in clear:
-        kind, variable = row["kind"], row["variable"]
-        result, title = results[EFFECTS[variable].analysis], EFFECTS[variable].title
-        note = f"The gap is clear, {allowance}."
-        shift = result.get(f"control_{variable}")
-        # The position shift hides the filler, and so leaves no filler mass to compare.
-        if shift is not None and "position" in shift["control"] and variable != "filler_mass":
-            shifted = effects_by_kind(results["head_scores"], shift.sel(control="position"))
-            for _, same in shifted[shifted["kind"] == kind].iterrows():
-                means = f"{number(same['effect'])}, against {number(same['mean'])}"
-                note += f" The position shift alone gives {means} for shuffled heads."
-        yield Finding(
-            key=f"{kind}_heads_{variable}",
-            question=f"Do {KINDS[kind]} heads show more or less {title} than others?",
-            experiment=experiment_of(result),
-            evidence="head-scores",
-            verdict="more" if row["effect"] > row["mean"] else "less",
-            measure="their mean",
-            estimate=Estimate(row["effect"]),
-            count=n_prompts(result, variable),
-            controls=(Control("shuffled heads of the same layers", Estimate.of(row)),),
-            note=note,
-        )
+        yield _kind_moved(results, row, allowance)
+
+
+def _kind_moved(results: Results, row: pd.Series, allowance: str) -> Finding:
+    """Return a kind's gap to other heads, beside the gap that each control gives."""
+    kind, variable = row["kind"], row["variable"]
+    result, title = results[EFFECTS[variable].analysis], EFFECTS[variable].title
+    unit, gap_unit = _UNITS[variable]
+    gap = Estimate.of(gaps_by_kind(results["head_scores"], result[variable]).sel(kind=kind))
+    note = (
+        f"Their mean is {unit.form(row['effect'])}, against {quote(row, unit.form)} for shuffled "
+        f"heads, and the gap is clear, {allowance}."
+    )
+    controls: tuple[Control, ...] = ()
+    remark = ""
+    if (gaps := control_gaps(results, variable)) is not None:
+        gaps = gaps.sel(kind=kind).dropna("control", subset=["mean"])
+        controls = controls_in(gaps)
+        if "position" in gaps["control"]:
+            remark = _under_the_shift(gap, Estimate.of(gaps.sel(control="position")))
+    return Finding(
+        key=f"{kind}_heads_{variable}",
+        question=f"Do {KINDS[kind]} heads show more or less {title} than others?",
+        experiment=experiment_of(result),
+        evidence="head-scores",
+        verdict="more" if row["effect"] > row["mean"] else "less",
+        measure="their gap to shuffled heads of the same layers",
+        estimate=gap,
+        unit=gap_unit,
+        count=n_prompts(result, variable),
+        controls=controls,
+        note=f"{remark} {note}".strip(),
+        remark=remark,
+    )
+
+
+def _under_the_shift(gap: Estimate, shifted: Estimate) -> str:
+    """Say what the position shift alone does to a gap, if its interval leaves out 0."""
+    if not (shifted.ci_low > 0 or shifted.ci_high < 0):
+        return ""
+    share = shifted.mean / gap.mean
+    if share < 0:
+        return "The position shift alone reverses the gap."
+    if share >= 1:
+        return "The position shift alone gives as wide a gap."
+    return f"The position shift alone gives {percent(share)} of the gap."
 
 
 def _types_moved(types: xr.DataArray, displacement: xr.Dataset) -> Finding:
