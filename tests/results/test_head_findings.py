@@ -183,6 +183,7 @@ def test_a_kind_that_stands_out_is_set_beside_the_position_shift():
     assert found["highest_induction_score"].verdict == "yes"
     assert found["highest_previous_token_score"].verdict == "no"
     moved = found["induction_heads_relative_norm"]
-    assert moved.verdict == "less" and moved.estimate.mean == approx(0.1)
-    assert moved.controls[0].estimate.mean == approx(0.5 - 0.4 * 3 / 8, abs=0.01)
-    assert "position shift alone gives 0.80, against 0.30" in moved.note
+    assert moved.verdict == "less" and moved.estimate.mean == approx(-0.4 * 5 / 8)
+    assert next(iter(controls(moved).items())) == ("the position shift", approx(0.8 * 5 / 8))
+    assert moved.remark == "The position shift alone reverses the gap."
+    assert "Their mean is 10%, against 35%" in moved.note

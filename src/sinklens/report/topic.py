@@ -95,7 +95,7 @@ class Topic:
         blocks: Its page's figures and tables.
         order: Its place in the menu, lowest first.
         repeatable: Those of its analyses of which a report takes several results.
-        opening: Its figures on the overview, which its own page does not repeat.
+        opening: Its figures on the overview. Its own page has them only if `blocks` does.
         side_by_side: A figure of several runs, each given with its label.
         compared: What else the comparison of such runs shows.
         head_measures: Its rows in the first table of a head's page.
