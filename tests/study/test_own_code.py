@@ -29,7 +29,7 @@ def test_a_file_gets_what_the_built_in_analyses_get(cli, llama, command, tmp_pat
     out, names = tmp_path / "run", {}
     for shard in ("0/2", "1/2"):
         result = cli(*command, "--shard", shard, "--out", out)
-        assert result.exit_code == 0 and "prompts" in result.output and "left" in result.output
+        assert result.exit_code == 0 and "\r" not in result.output
     (tmp_path / "mine.py").unlink()
     assert cli("merge", out).exit_code == 0 and cli("report", out).exit_code == 0
 

@@ -24,6 +24,7 @@ from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
 
 from sinklens.errors import SinklensError, check_choice
 from sinklens.models.hooks import hooked
+from sinklens.models.library_bars import without_progress_bars
 from sinklens.progress import showing, steps
 from sinklens.prompts.problems import table_entry
 from sinklens.results.built import BUILT_MODELS, PREFIX
@@ -89,7 +90,8 @@ def built_folder(name: str) -> Path:
     # It is moved into place whole, so that a second process never reads half of it.
     scratch = Path(mkdtemp(dir=folder.parent))
     try:
-        model.save_pretrained(scratch)
+        with without_progress_bars():
+            model.save_pretrained(scratch)
         _tokenizer().save_pretrained(scratch)
         if not folder.is_dir():
             scratch.rename(folder)

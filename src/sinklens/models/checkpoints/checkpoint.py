@@ -26,6 +26,7 @@ from sinklens.models.devices import choose_device, choose_dtype
 from sinklens.models.hooked.families import family_of
 from sinklens.models.hooked.families.base.weights import StateDict
 from sinklens.models.hooked.library import HAS_HOOKED_TRANSFORMER, hooked_config
+from sinklens.models.library_bars import without_progress_bars
 from sinklens.models.wrapped.model import WrappedConfig, embedding_and_head_names
 from sinklens.results.steps import is_checkpoint
 
@@ -183,15 +184,16 @@ class Checkpoint:
         for name in needed:
             if short_name(name) not in stored and short_name(name) in self.tensors:
                 weights[name] = self.tensors.read(short_name(name))
-        model, report = type(self.skeleton).from_pretrained(
-            None,
-            config=config,
-            state_dict=weights,
-            dtype=self.cfg.dtype,
-            attn_implementation="eager",
-            ignore_mismatched_sizes=True,
-            output_loading_info=True,
-        )
+        with without_progress_bars():
+            model, report = type(self.skeleton).from_pretrained(
+                None,
+                config=config,
+                state_dict=weights,
+                dtype=self.cfg.dtype,
+                attn_implementation="eager",
+                ignore_mismatched_sizes=True,
+                output_loading_info=True,
+            )
         refuse_extra(self.source.name, report["unexpected_keys"])
         if report["mismatched_keys"]:
             name, stored_shape, shape = min(report["mismatched_keys"])

@@ -15,6 +15,7 @@ from huggingface_hub import errors as hub_errors
 from sinklens.errors import SinklensError
 from sinklens.models.built import built_folder, is_built
 from sinklens.models.hooked.library import official_name
+from sinklens.models.library_bars import without_progress_bars
 
 _CONFIGS = ("config.json", "adapter_config.json")
 _SMALL_FILES = ["*.json", "*.jinja", "merges.txt", "tokenizer.model"]
@@ -54,7 +55,7 @@ class Source:
                     "Leave the revision out, or give a hub id."
                 )
             return cls(name, folder, None)
-        with _explained(name, revision), _without_progress_bars():
+        with _explained(name, revision), without_progress_bars():
             repository = name if _cached_folder(name, revision) else hub_id(name)
             wanted = [*_SMALL_FILES, "*.py"] if with_code else _SMALL_FILES
             commit = _served_commit(repository, revision)
@@ -179,18 +180,6 @@ def _cached_folder(repository: str, revision: str | None) -> str:
     """Find the repository's folder in the hub's cache. It is "" if nothing is cached."""
     paths = (hub.try_to_load_from_cache(repository, name, revision=revision) for name in _CONFIGS)
     return next((str(Path(path).parent) for path in paths if isinstance(path, str)), "")
-
-
-@contextmanager
-def _without_progress_bars() -> Iterator[None]:
-    if hub.utils.are_progress_bars_disabled():
-        yield
-        return
-    hub.utils.disable_progress_bars()
-    try:
-        yield
-    finally:
-        hub.utils.enable_progress_bars()
 
 
 @contextmanager
