@@ -75,8 +75,6 @@ class PromptPart:
     """What a topic adds to one prompt's page."""
 
     markup: Markup = field(default_factory=Markup)
-    question: str = ""
-    answer: str = ""
     marked_tokens: Collection[int] = ()
     """The places among the question's tokens that are marked as sinks. -1 is the last."""
 

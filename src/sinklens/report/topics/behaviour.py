@@ -178,7 +178,7 @@ def _prompt_part(behaviour: xr.Dataset | None, prompt: int) -> PromptPart:
         markup += note.format(
             f"The first {_MAX_SAMPLES} of {n_samples} samples. generations.jsonl has them all."
         )
-    return PromptPart(markup, asked["question"].item(), asked["answer"].item())
+    return PromptPart(markup)
 
 
 def _grade(sample: dict[str, Any]) -> str:

@@ -121,7 +121,7 @@ def _questions(choices: xr.Dataset) -> Table:
 
 def _prompt_part(choices: xr.Dataset, prompt: int) -> PromptPart:
     """Show the letter chosen under each condition, with the choices in their given order."""
-    if "own_prompts" in choices.attrs or not has_prompt(choices, prompt):
+    if not has_prompt(choices, prompt):
         return PromptPart()
     asked = choices.sel(prompt=prompt)
     right, letters = asked["answer"].item(), Markup()
@@ -132,7 +132,7 @@ def _prompt_part(choices: xr.Dataset, prompt: int) -> PromptPart:
             condition_label(condition), letter
         )
     markup = Markup('<h3>The letter chosen</h3><dl class="numbers">{}</dl>').format(letters)
-    return PromptPart(markup, asked["question"].item(), right)
+    return PromptPart(markup)
 
 
 CHOICES = Topic(

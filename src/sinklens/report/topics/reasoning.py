@@ -113,7 +113,7 @@ def _prompt_parts(results: Results) -> Callable[[int], PromptPart]:
             if not np.isnan(correct)
         ]
         markup = render("versions.html", rows=rows, is_cut_off=bool(own["is_cut_off"]))
-        return PromptPart(Markup(markup), own["question"].item(), own["answer"].item())
+        return PromptPart(Markup(markup))
 
     return part
 
