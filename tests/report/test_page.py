@@ -10,10 +10,11 @@ from sinklens.report import links, sections
 from sinklens.report.blocks import Table
 from sinklens.report.index import Entry, write_index
 from sinklens.report.page import write_report
-from sinklens.report.sections import settings_rows
+from sinklens.report.sections import by_analysis, settings_rows
 from sinklens.report.topic import Topic
 from sinklens.results.experiment import Experiment
 from sinklens.results.findings.finding import Finding
+from sinklens.results.upgrade import as_current
 from sinklens.results.wording import number
 from tests.report.census_results import census_result
 from tests.report.claims_results import mlp_result
@@ -39,13 +40,20 @@ def test_a_report_needs_no_examples_controls_or_second_prompt(tmp_path):
     shift = displacement_result(**sizes).drop_dims("example")
     page = write_report(tmp_path / "report.html", attention, shift).read_text("utf-8")
     assert "Filler mass by layer" in page and "viewer-library" not in page
+    assert "Repeat this run" not in page
 
 
 def test_settings_show_where_results_differ():
     results = {"attention": attention_result(), "displacement": displacement_result(n_prompts=2)}
-    rows = dict(settings_rows(results, {"max_memory": "6GB"}))
-    assert rows["Prompts"] == "attention: 6\ndisplacement: 2"
-    assert (rows["Model"], rows["User hooks"], rows["Max memory"]) == ("lab/tiny", "none", "6GB")
+    results["lens"] = results["attention"].assign_attrs(examples=5, fill_examples="yes")
+    groups = settings_rows(by_analysis([results["attention"], results["displacement"]]), {})
+    assert list(groups.values())[1]["Prompts"] == "Attention: 6\nDisplacement: 2"
+
+    results = {name: as_current(result) for name, result in results.items()}
+    model, main, with_examples, further = settings_rows(results, {"max_memory": "6GB"}).values()
+    assert (model["Model"], model["Hooks of your own"]) == ("lab/tiny", "none")
+    assert with_examples["Filler in the examples too"] == "yes" and "Solved examples" not in main
+    assert further == {"Max memory": "6GB"}
 
 
 def test_a_further_section_joins_the_page_with_its_table_escaped(tmp_path, monkeypatch):

@@ -94,7 +94,8 @@ def test_several_patches_share_a_page_and_leave_the_settings_tidy(tmp_path):
     page = page_of(tmp_path, *results)
     assert "by head: pattern, filled into plain" in page and "values, by segment" in page
     assert page.count("<b>Estimated against exact recovery") == 1
-    assert not any("\n" in value for _, value in settings_rows(by_analysis(results), {}))
+    groups = settings_rows(by_analysis(results), {}).values()
+    assert not any("\n" in value for rows in groups for value in rows.values())
 
 
 @pytest.mark.parametrize("make", [heads_result, swap_result, top_heads_result, head_set_result])

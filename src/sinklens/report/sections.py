@@ -20,7 +20,7 @@ from sinklens.report.blocks import Chart, Options
 from sinklens.report.privacy import shareable_result
 from sinklens.report.rendering import slug
 from sinklens.report.selections import with_dimensions
-from sinklens.report.settings import experiment_rows, merged_rows, provenance_rows
+from sinklens.report.settings import Rows, grouped_rows, provenance_rows
 from sinklens.report.topic import Topic
 from sinklens.report.topics.described import check_showable, described_topic
 from sinklens.results.findings.described import described_findings
@@ -118,14 +118,14 @@ def side_by_side(runs: Sequence[tuple[str, Results]]) -> list[Chart]:
     return [chart for draw in drawers for chart in draw(runs)]
 
 
-def settings_rows(results: Results, extra: Mapping[str, object]) -> list[tuple[str, str]]:
-    """Return the rows of the settings page: every result's provenance, and then `extra`."""
+def settings_rows(results: Results, extra: Mapping[str, object]) -> dict[str, Rows]:
+    """Return the settings page's rows by heading: the model's, each experiment's, and `extra`."""
     describers = {name: topic.settings for topic in written_topics() for name in topic.analyses}
     rows = {}
     for name, result in results.items():
         describe = None if is_users(result) else describers.get(result.attrs["analysis"])
         rows[name] = (describe or provenance_rows)(result)
-    return experiment_rows(results) + merged_rows(rows, extra)
+    return grouped_rows(results, rows, extra)
 
 
 def by_analysis(results: Sequence[object]) -> Results:

@@ -36,6 +36,10 @@ class Manifest(TypedDict):
     dtype: str
     versions: dict[str, str]
     settings: dict[str, Any]
+    study: dict[str, Any]
+    """Only the settings that were given, since some mean more when they are."""
+    own_prompts: dict[str, list[dict[str, Any]]]
+    """For each result that was measured on other prompts than the run's, their records."""
     prompt_set: str
     """The name of the prompts or the text. A result with `own_prompts` was measured on others."""
     report: NotRequired[dict[str, Any]]

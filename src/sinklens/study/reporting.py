@@ -26,6 +26,7 @@ from sinklens.results.runs import (
     read_results,
     read_run_prompts,
 )
+from sinklens.study.repeating import study_file
 from sinklens.study.storage.folder import locked, write_manifest
 from sinklens.study.storage.successor import finish_replacing
 
@@ -71,6 +72,8 @@ def write_run_report(folder: Path, manifest: Manifest, results: Results) -> Path
         failures=manifest["failures"],
         undefined=manifest["undefined"],
         links=_links(folder.parent if folder.name == SUCCESSOR else folder),
+        own_prompts=manifest["own_prompts"],
+        study_file=study_file(manifest),
         **looks,
     )
 

@@ -97,5 +97,7 @@ RESPONSES = Topic(
     _blocks,
     order=130,
     head_facts=_head_facts,
-    settings=partial(provenance_rows, labels={"redistribute_js": "Redistribute JS"}),
+    settings=partial(
+        provenance_rows, labels={"redistribute_js": "Threshold for redistributing (JS divergence)"}
+    ),
 )

@@ -124,7 +124,7 @@ def _blocks(results: Results, options: Options) -> list[Chart]:
 
 
 def _settings(sweep: xr.Dataset) -> dict[str, str]:
-    swept = [name for name in ("length", "filler", "place", "revision") if name in sweep.dims]
+    swept = [name for name in ("length", "filler", "revision") if name in sweep.dims]
     lines = [f"{name}s: {', '.join(map(str, sweep[name].values))}" for name in swept]
     return provenance_rows(sweep) | {"Sweep": "\n".join(lines)}
 

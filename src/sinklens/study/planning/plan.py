@@ -23,7 +23,7 @@ from sinklens.results.head_types import check_layer_ranges
 from sinklens.results.manifest import Identity, Manifest
 from sinklens.results.provenance import library_versions
 from sinklens.results.runs import FORMAT_VERSION
-from sinklens.study.planning.identity import result_identity, weights_identity
+from sinklens.study.planning.identity import deciding_record, result_identity, weights_identity
 from sinklens.study.planning.parts import StudyParts, find_parts
 from sinklens.study.planning.tasks import can_stay, open_checkpoint, plan_tasks
 from sinklens.study.reporting import check_heads
@@ -41,6 +41,8 @@ class Plan:
     tasks: list[Task]
     notes: list[str]
     """The warnings that were given as the prompts and the study were read."""
+    given: dict[str, Any]
+    """The settings that were given, from which the same study would be planned again."""
 
     @property
     def depth(self) -> tuple[int, bool]:
@@ -84,6 +86,15 @@ class Plan:
         weights = [weights_identity(other.source, self.weight_files(other)) for other in others]
         return digest([*weights, *(other.adapter.digest for other in others if other.adapter)])
 
+    def _own_prompts(self) -> dict[str, list[dict[str, Any]]]:
+        of_run = self.pairs[0].settings["prompt_set"]
+        return {
+            result: [deciding_record(pair) for pair in task.pairs]
+            for task in self.tasks
+            if task.pairs and task.pairs[0].settings["prompt_set"] != of_run
+            for result in task.results
+        }
+
     def empty_manifest(self) -> Manifest:
         """Make the study's manifest, but for its chunks, which depend on what the folder holds."""
         settings = self.study.model_dump(mode="json")
@@ -100,6 +111,8 @@ class Plan:
             "dtype": self.study.dtype,
             "versions": library_versions(),
             "settings": settings,
+            "study": self.given,
+            "own_prompts": self._own_prompts(),
             "prompt_set": storable(str(self.pairs[0].settings["prompt_set"])),
             "notes": self.notes,
             "identity": self.identity,
@@ -117,6 +130,7 @@ class Plan:
 def make_plan(study: Study, prompts: list[Prompt], may_download: bool = True) -> Plan:
     if not HAS_HOOKED_TRANSFORMER:
         study = study.model_copy(update={"backend": "transformers"})
+    given = study.as_given()
     with noting_warnings() as notes:
         study = study.given_reasoning_of(prompts)
         parts = find_parts(study)
@@ -143,7 +157,7 @@ def make_plan(study: Study, prompts: list[Prompt], may_download: bool = True) ->
             raise SinklensError("These settings leave nothing to compute. Raise their limit.")
         for task in tasks:
             budget.check(task.need)
-    return Plan(study, parts, checkpoint, budget, pairs, tasks, notes)
+    return Plan(study, parts, checkpoint, budget, pairs, tasks, notes, given)
 
 
 def _is_at_hand(checkpoint: Checkpoint) -> bool:

@@ -81,6 +81,12 @@ def _is_on_text(analyses: object) -> bool:
     return all(name in ON_TEXT for name in analyses)
 
 
+def _whole_path(source: str) -> str:
+    """Tell a file or a folder from a name on the hub, whatever the working directory is later."""
+    path = Path(source).expanduser()
+    return str(path.absolute()) if path.exists() else source
+
+
 class Study(Layout, ReadingSettings):
     """A study's settings. The sections of its analyses are in `model_extra`, as they were given."""
 
@@ -160,6 +166,19 @@ class Study(Layout, ReadingSettings):
     def names(self, part: str) -> bool:
         """Whether an analysis or a control was asked for by name, not by default or by "all"."""
         return part in self._given
+
+    def as_given(self) -> dict[str, Any]:
+        """Return the settings that were given, as JSON values, with the whole path of each file."""
+        given = self.model_dump(mode="json", exclude_unset=True)
+        # What comes with "all" is skipped where it cannot be done, and what is named is refused.
+        if self.names("all") and set(NAMES) <= set(self.analyses):
+            given["analyses"] = ["all", *filter(self.names, self.analyses)]
+        for key in ("model", "prompts", "text", "examples"):
+            if given.get(key):
+                given[key] = _whole_path(given[key])
+        if self.relations:
+            given["relations"] = [_whole_path(name) for name in self.relations]
+        return given
 
     @field_validator("analyses")
     @classmethod
