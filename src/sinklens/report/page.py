@@ -16,10 +16,10 @@ from sinklens.report.caveats import caveats, mismatch
 from sinklens.report.finding_tables import findings_table
 from sinklens.report.head.page import head_pages
 from sinklens.report.privacy import shareable, shareable_reasons
-from sinklens.report.prompt.page import measures_of, prompt_pages
+from sinklens.report.prompt.page import has_prompt_pages, prompt_pages
 from sinklens.report.rendering import render, slug
 from sinklens.report.sections import by_analysis, findings_in, opening, settings_rows, topics_for
-from sinklens.report.settings import controls_of, heading_name, short_name
+from sinklens.report.settings import StudyFile, controls_of, heading_name, short_name
 from sinklens.results.experiment import experiment_of
 from sinklens.results.files import check_page_replaceable, write_atomically
 from sinklens.results.findings.claims import claims_of
@@ -47,6 +47,8 @@ def write_report(
     failures: Mapping[str, str] | None = None,
     undefined: Mapping[str, str] | None = None,
     links: Mapping[str, str] | None = None,
+    own_prompts: Mapping[str, Sequence[Mapping[str, Any]]] | None = None,
+    study_file: StudyFile | None = None,
 ) -> Path:
     """Write the verdicts, findings, settings and figures of one model's results, in any order.
 
@@ -63,6 +65,8 @@ def write_report(
     `failures` maps each part of the study that failed to the reason, and `undefined` each part
     that has no value on this model and these prompts. The first screen names them.
     `links` maps the labels of other pages to their paths, relative to this one.
+    A run also gives `own_prompts`, the rows of each result that was measured on other prompts, and
+    the `study_file` that repeats it.
 
     The file replaces an earlier report, and nothing else. It gives only the last name of any path,
     and no server's address.
@@ -107,18 +111,19 @@ def write_report(
         model=model,
         links=links or {},
         settings=settings_rows(named, shown_settings),
+        study_file=study_file,
         has_filler=has_filler,
         has_reasoning=has_reasoning,
         sampled=_sampled(named),
         has_controls=has_filler and any(map(controls_of, named.values())),
         has_arm=has_filler and any("arm" in result.attrs for result in named.values()),
         has_heads=has_heads or "cache" in named,
-        has_prompts=bool(measures_of(named)),
+        has_prompts=has_prompt_pages(named),
         details=_DETAILS,
     )
     # The pages of prompts and heads share the room that the rest leaves.
     room = MAX_BYTES - _SCRIPT_BYTES - len(frame.encode())
-    of_prompts = prompt_pages(named, prompts, room * 2 // 5)
+    of_prompts = prompt_pages(named, prompts, room * 2 // 5, own_prompts)
     of_heads = head_pages(named, options, room - len(of_prompts.encode()))
     write_atomically(Path(path), frame.replace(_DETAILS, of_heads + of_prompts))
     return Path(path)

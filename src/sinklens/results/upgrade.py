@@ -15,6 +15,7 @@ import numpy as np
 import xarray as xr
 
 from sinklens.digests import digest
+from sinklens.prompts.problems import examples_and_problems
 from sinklens.results.lookup import is_result_of
 from sinklens.results.manifest import Manifest
 from sinklens.results.no_filler import drop_filler_parts, has_no_filler
@@ -135,6 +136,21 @@ _LATER_MANIFEST_KEYS: dict[str, Any] = {
     "failures": {},
     "undefined": {},
     "settings": _LATER_SETTINGS,
+}
+_ON_ADDITIONS = ("answers", "decode", "protocol", "swap")
+_SECTIONS = {
+    *_ON_ADDITIONS,
+    *("audit", "behaviour", "cache", "census", "choices", "mlp", "patching", "precision"),
+    *("reasoning", "sweep", "trace"),
+}
+# These settings do more when they are given than when they have the same value by default.
+_MEANS_MORE_IF_GIVEN: dict[tuple[str, ...], Any] = {
+    ("bos",): True,
+    ("controls",): ["position", "other_filler", "prose"],
+    ("arm",): {"enabled": True, "layer": 0, "c": 0.13, "q": 99.5, "seed": 0},
+    ("chunk_size",): 32,
+    ("behaviour", "batch_size"): 32,
+    ("patching", "filler_sites"): ["resid", "kv"],
 }
 # What every page of a kind held, before pages named sinklens as their generator.
 _PAGE_MARKS = {
@@ -258,6 +274,8 @@ def up_to_date_manifest(manifest: Mapping[str, Any]) -> Manifest:
         current["prompt_set"] = _prompt_set(current["settings"])
     if "contents" not in current:
         _describe_chunks(current)
+    if "study" not in current:
+        current["study"], current["own_prompts"] = _as_given(current), _own_additions(current)
     for name, identity in current["identity"]["results"].items():
         identity.setdefault("method_version", 1)
         identity.setdefault("backend", current["settings"]["backend"])
@@ -269,6 +287,39 @@ def up_to_date_manifest(manifest: Mapping[str, Any]) -> Manifest:
         if "protocol.lengths" in identity and identity["method_version"] == 1:
             identity["method_version"] = 2
     return cast(Manifest, current)
+
+
+def _as_given(manifest: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the study of a run that recorded its settings only together with their defaults."""
+    study = deepcopy(manifest["settings"])
+    for name in _SECTIONS - {*study["analyses"], *manifest["expected_results"]}:
+        study.pop(name, None)
+    for (*sections, key), default in _MEANS_MORE_IF_GIVEN.items():
+        table = study.get(sections[0], {}) if sections else study
+        if table.get(key) == default:
+            del table[key]
+    # Windows have a BOS only where it is given, and short answers the study's controls.
+    if study["text"] or set(study["analyses"]) <= {"audit", "cache", "precision"}:
+        study["bos"] = manifest["settings"]["bos"]
+    answers = manifest["identity"]["results"].get("answers", {})
+    if "other_filler" in answers.get("answers' controls", ()):
+        study["controls"] = manifest["settings"]["controls"]
+    return study
+
+
+def _own_additions(manifest: Mapping[str, Any]) -> dict[str, list[dict[str, Any]]]:
+    """Draw again the additions that a run did not store, if its chunks' digests agree with them."""
+    chunks = [chunk for chunk in manifest["contents"].values() if chunk["task"] in _ON_ADDITIONS]
+    if not chunks or manifest["settings"]["prompts"] or manifest["settings"]["task"]:
+        return {}
+    problems = examples_and_problems("addition", max(chunk["stop"] for chunk in chunks), 2, 0)[1]
+    records = [problem.as_record() for problem in problems]
+    for record in records:
+        record.pop("reasoning", None)
+    values = [list(record.values()) for record in records]
+    if any(digest(values[chunk["start"] : chunk["stop"]]) != chunk["prompts"] for chunk in chunks):
+        return {}
+    return {chunk["task"]: records for chunk in chunks}
 
 
 def _prompt_set(settings: Mapping[str, Any]) -> str:

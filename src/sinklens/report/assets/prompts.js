@@ -9,9 +9,10 @@
     view.querySelector("[role=status]").hidden = Boolean(page);
   });
 
-  const table = document.querySelector("#prompts table");
-  table.tHead.addEventListener("click", ({ target }) => {
+  document.getElementById("prompts").addEventListener("click", ({ target }) => {
     const header = target.closest("th");
+    if (!header) return;
+    const table = header.closest("table");
     const sign = header.ariaSort === "descending" ? 1 : -1;
     for (const other of header.parentElement.cells) other.ariaSort = null;
     header.ariaSort = sign > 0 ? "ascending" : "descending";

@@ -163,5 +163,9 @@ SHORT_ANSWERS = Topic(
         PromptMeasure(
             "answers", "correct", "Change in the short answer (points)", points, 15, is_change=True
         ),
+        PromptMeasure(
+            "protocol", "correct_change", "Mean change over the fillers tried (points)", points, 80
+        ),
+        PromptMeasure("protocol", "plain_correct", "Right with no filler", percent, 81),
     ),
 )

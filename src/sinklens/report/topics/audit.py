@@ -13,7 +13,7 @@ from sinklens.report import style
 from sinklens.report.blocks import Block, Chart, Html, Options, Table, measured_on
 from sinklens.report.charts import Curve, Line, Map, bar_chart, layer_lines, whiskers
 from sinklens.report.head.facts import MEANS, RANKS, ranked_table
-from sinklens.report.topic import HeadFact, Topic
+from sinklens.report.topic import HeadFact, PromptMeasure, Topic
 from sinklens.results.experiment import experiment_of
 from sinklens.results.lookup import Results
 from sinklens.results.means import commonest, estimate, overall
@@ -307,4 +307,8 @@ AUDIT = Topic(
     order=28,
     compared=_compared,
     head_facts=_head_facts,
+    prompt_measures=(
+        PromptMeasure("audit", "sink_rate", "Heads with a sink", percent, 90),
+        PromptMeasure("sink_ablations", "loss", "Loss", number, 91, conditions=("plain", "plain")),
+    ),
 )
