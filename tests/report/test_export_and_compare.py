@@ -14,7 +14,8 @@ import sinklens as sl
 from sinklens.cli import app
 from sinklens.report import export
 from sinklens.report.blocks import Table
-from sinklens.report.export import as_latex, with_vector_maps
+from sinklens.report.export import with_vector_maps
+from sinklens.report.latex import as_latex
 from tests.report import claims_results as made
 from tests.test_compatibility import DATA
 

@@ -67,6 +67,10 @@ def text_of(cell: object) -> str:
     return MISSING if cell is None or isinstance(cell, float | np.floating) else str(cell)
 
 
+def one_line(cell: object) -> str:
+    return " ".join(text_of(cell).split())
+
+
 def numbers_of(cell: object) -> dict[str, float]:
     """Return the cell's numbers, by what each adds to its column's heading. Text has none."""
     if isinstance(cell, Written):
@@ -128,9 +132,9 @@ def _csv_text(cell: object) -> str:
 
 
 def _csv_number(value: float | None) -> Field:
-    """Keep the seven digits that single precision measures, since more would only fill the page."""
+    """Keep fifteen digits. The rest of a double is the error of scaling it, as to a percentage."""
     if value is None or np.isnan(value):
         return None
     if not isfinite(value):
         return str(value)
-    return int(value) if value == int(value) else float(f"{value:.7g}")
+    return int(value) if value == int(value) else float(f"{value:.15g}")

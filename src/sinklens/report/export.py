@@ -3,7 +3,7 @@
 import os
 import re
 import shutil
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 from hashlib import sha256
@@ -18,8 +18,9 @@ import xarray as xr
 from sinklens.errors import SinklensError, check_choice, warn
 from sinklens.report import style
 from sinklens.report.blocks import Chart, Heads, LayerRanges, Options, Table
-from sinklens.report.cells import is_remark, numbers_of, text_of
+from sinklens.report.cells import one_line
 from sinklens.report.finding_tables import claims_table, findings_table
+from sinklens.report.latex import as_latex
 from sinklens.report.sections import by_analysis, findings_in, opening, topics_for
 from sinklens.report.settings import short_name
 from sinklens.results.files import check_replaceable, write_atomically
@@ -33,8 +34,6 @@ _PRINTED_PIXELS_PER_INCH = {"pdf": 96, "svg": 96, "png": 400}
 _LEAST_INCHES, _MOST_INCHES = 2, 20
 # In less, the titles and ticks of panels that stand side by side run into each other.
 _INCHES_FOR_PANELS = 5.5
-# About as many characters fit across a page at the size of a table.
-_LINE_CHARACTERS = 60
 _HASHES, _CAPTIONS = ".sinklens-figures", "captions.txt"
 
 
@@ -90,7 +89,8 @@ def write_figures(
             for name, block in files.items()
         }
     contents[_CAPTIONS] = "\n".join(
-        f"{name}\n{_plain(block.title)}. {_plain(block.caption)}\n" for name, block in files.items()
+        f"{name}\n{one_line(block.title)}. {one_line(block.caption)}\n"
+        for name, block in files.items()
     ).encode()
     # First, and with the old hashes, so that an export that is stopped can be run again.
     hashes = {*unedited.values(), *(_hashed(name, content) for name, content in contents.items())}
@@ -263,65 +263,3 @@ def _cells(heatmap: go.Heatmap, figure: go.Figure) -> go.Bar:
             **({"coloraxis": heatmap.coloraxis} if heatmap.coloraxis else scale),
         },
     )
-
-
-def as_latex(table: Table) -> str:
-    """Return a `tabular` with booktabs rules, of plain text, with numbers to the right.
-
-    One that would be wider than a page is set small, and wraps to the width of the line.
-    """
-    from pylatexenc.latexencode import unicode_to_latex
-
-    def escaped(cell: object) -> str:
-        text = unicode_to_latex(
-            _plain(cell), unknown_char_policy="unihex", unknown_char_warning=False
-        )
-        if numbers_of(cell):
-            return text.replace("-", "$-$")
-        return text.replace("|", r"\textbar{}").replace("--", "-{}-")
-
-    rows, headings = table.rows[: table.n_shown], table.columns
-    columns = [[row[at] for row in rows] for at in range(len(headings))]
-    shares = _shares_of_the_line(headings, columns)
-
-    def row(cells: Sequence[object]) -> str:
-        # The braces keep a leading [ or * from being read as an argument of the line break.
-        form = r"{{\raggedright {}\par}}" if shares else "{{{}}}"
-        return " & ".join(form.format(escaped(cell)) for cell in cells) + r" \\"
-
-    def side(column: Sequence[object]) -> str:
-        n_numbers = sum(bool(numbers_of(cell)) for cell in column)
-        return "r" if n_numbers and n_numbers >= sum(map(is_remark, column)) else "l"
-
-    sides = "".join(map(side, columns))
-    if shares:
-        sides = "".join(rf"p{{\dimexpr{share:.3f}\linewidth-2\tabcolsep}}" for share in shares)
-    lines = [rf"\begin{{tabular}}{{{sides}}}", r"\toprule", row(headings)]
-    lines += [r"\midrule", *map(row, rows), r"\bottomrule", r"\end{tabular}"]
-    if shares:
-        lines = [r"{\scriptsize\setlength{\tabcolsep}{2pt}%", *lines[:-1], lines[-1] + "}"]
-    return "\n".join(lines) + "\n"
-
-
-def _shares_of_the_line(
-    headings: Sequence[str], columns: Sequence[Sequence[object]]
-) -> list[float]:
-    """Return each column's share of the line if the table has to wrap to fit, or else nothing."""
-    texts = [
-        list(map(_plain, [heading, *column]))
-        for heading, column in zip(headings, columns, strict=True)
-    ]
-    if sum(3 + max(map(len, column)) for column in texts) <= _LINE_CHARACTERS:
-        return []
-    # A column needs its longest word, and gets more if it has long cells.
-    needs = [
-        2
-        + max(len(word) for text in column for word in text.split() or [""])
-        + min(max(map(len, column[1:] or column)), 40) / 5
-        for column in texts
-    ]
-    return [0.995 * need / sum(needs) for need in needs]
-
-
-def _plain(cell: object) -> str:
-    return " ".join(text_of(cell).split())
