@@ -1,6 +1,7 @@
 """Pages in Chromium with no network. Their tokens and instruction hold HTML and `</script>`."""
 
 import csv
+import re
 from xml.etree import ElementTree
 
 import numpy as np
@@ -9,6 +10,7 @@ from playwright.sync_api import expect
 
 from sinklens.report import figures
 from sinklens.report.blocks import Chart, Table
+from sinklens.report.compare import write_comparison
 from sinklens.report.index import Entry, write_index
 from sinklens.report.page import write_report
 from sinklens.report.rendering import render
@@ -17,6 +19,7 @@ from tests.report.census_results import (
     census_result,
     relations_result,
     responses_result,
+    uncertain_result,
 )
 from tests.report.patching_results import heads_result, kv_heads_result
 from tests.report.results import HOSTILE, attention_result, displacement_result
@@ -32,6 +35,30 @@ BOTH_PATTERNS_PAINTED = """() => {
   return [...document.querySelectorAll(".pattern canvas")].filter(painted).length == 2;
 }"""
 
+EVERY_CSV = """() => [...document.querySelectorAll(".scroll + script, .paper + script")].map(
+(script) => {
+  const shown = script.previousElementSibling.querySelector("[data-name]");
+  const data = JSON.parse(script.textContent);
+  return [shown.dataset.name, Csv.text(shown.matches("table") ? data : Csv.ofFigure(data))];
+})"""
+BITMAPS_AND_CELLS_OF_EVERY_MAP = """async () => {
+  const counts = [];
+  for (const script of document.querySelectorAll("figure:has(.chart) > script")) {
+    const figure = JSON.parse(script.textContent);
+    const maps = figure.data.filter(({ type }) => type === "heatmap");
+    if (!maps.length) continue;
+    const values = maps.flatMap(({ z }) => Csv.list(z).flatMap(Csv.list)).filter(Number.isFinite);
+    const markup = await Svg.ofFigure(figure, 600, 400);
+    const drawing = new DOMParser().parseFromString(markup, "image/svg+xml");
+    const cells = drawing.querySelectorAll(".cells rect");
+    counts.push([/<image|data:image/.test(markup), cells.length, values.length]);
+  }
+  return counts;
+}"""
+# Such as 0.4 [0.3, 0.5], 12%, 3 (25%), +0.2, 1,024 or a negative number made safe as text.
+NUMBER_AS_TEXT = re.compile(
+    r"'?[-+]?[\d.,]+(%| \[.*| \(\d+%\)| points| nats)|'[-+][\d.e-]+|\d+,\d{3}"
+)
 
 FORMULA = "=1+1"
 
@@ -85,6 +112,23 @@ def downloaded_rows(page, figure):
         return list(csv.DictReader(file))
 
 
+def check_downloads(page):
+    """Checks every CSV file and every map's SVG file, and returns the first by their names."""
+    files = {
+        name: list(csv.DictReader(text.splitlines(keepends=True)))
+        for name, text in page.evaluate(EVERY_CSV)
+    }
+    for name, rows in files.items():
+        assert rows, name
+        for column, field in (entry for row in rows for entry in row.items()):
+            assert not NUMBER_AS_TEXT.fullmatch(field), (name, column, field)
+            if field and re.search(r"\b(low|high)$|^(Estimate|Mean)", column):
+                assert np.isfinite(float(field))
+    for has_bitmap, n_cells, n_values in page.evaluate(BITMAPS_AND_CELLS_OF_EVERY_MAP):
+        assert not has_bitmap and n_cells == n_values
+    return files
+
+
 def expect_head(page, layer, head):
     expect(page.locator("#head")).to_have_attribute("data-shown", f"{layer}.{head}")
     expect(page.locator("#head h2")).to_have_text(f"Layer {layer}, head {head}")
@@ -110,14 +154,25 @@ def test_every_figure_draws_and_gives_its_numbers(report, open_page):
     for figure in page.locator("figure:has(.chart)").all():
         chart = drawn(figure.locator(".chart"))
         assert chart.locator(".trace, .heatmaplayer image").count()
-        assert chart.evaluate("chart => Csv.ofFigure(chart).length") > 1
+    files = check_downloads(page)
+    planes = files["displacement-of-head-outputs"]
+    assert list(planes[0]) == ["panel", "series", "PC 1", "PC 2", "token"]
+    assert all(all(row.values()) for row in planes)
+    types = [row["type"] for row in files["type-of-each-head"]]
+    assert types == census_result()["function_type"].values.ravel().tolist()
     figure = page.locator("figure:has([data-name=filler-mass-by-head])")
     drawn(figure.locator(".chart"))
     values = [float(list(row.values())[-1]) for row in downloaded_rows(page, figure)]
-    np.testing.assert_allclose(
-        values, two_examples()["filler_mass"].mean("prompt").values.ravel(), 1e-6
-    )
-    assert "Layer" in downloaded_text(page, figure.locator("[data-save=svg]"))
+    stored = two_examples()["filler_mass"].astype(float).mean("prompt").values
+    np.testing.assert_allclose(values, stored.ravel(), 1e-7)
+    drawing = ElementTree.parse(downloaded(page, figure.locator("[data-save=svg]")))
+    assert "Layer" in "".join(drawing.getroot().itertext())
+    cells = drawing.findall(".//{*}g[@class='cells']/{*}rect")
+    cells.sort(key=lambda cell: (float(cell.get("y")), float(cell.get("x"))))
+    colours = [re.findall(r"\d+", cell.get("fill")) for cell in cells]
+    # Green rises all along Viridis, from 1 to 231.
+    greens = np.array(colours, int)[np.argsort(values), 1]
+    assert (np.diff(greens) >= 0).all() and greens[0] < greens[-1] == 231
 
 
 def test_links_back_and_reload_show_the_head_that_they_name(report, open_page):
@@ -161,6 +216,7 @@ def test_a_head_has_every_token_labelled_and_its_evidence_as_text(report, open_p
     page = open_page(report)
     click_cell(page.locator("[data-name=type-of-each-head]"), 5 / 8, 1 / 2)
     expect_head(page, 1, 2)
+    expect(page.locator("[data-name$=tokens-behind-its-type] td").first).to_be_in_viewport()
     expect(page.get_by_role("link", name="Read this prompt")).to_be_visible()
     labels = page.locator(".run").last.locator(".keys span")
     expect(labels).to_have_count(14)
@@ -168,17 +224,27 @@ def test_a_head_has_every_token_labelled_and_its_evidence_as_text(report, open_p
     expect(page.locator(".keys .filler")).to_have_text(["filler·1", "filler·2"])
     cells = page.locator("[data-name$=tokens-behind-its-type] td").all_text_contents()
     assert [cell.replace("·", " ") for cell in cells[:4]] == HOSTILE
-    for text in ("Type: none", "Recovery0.20", "Recovery (estimate)"):
+    expect(page.locator(".leading")).to_contain_text("Type: none")
+    for text in ("Recovery0.20", "Recovery (estimate)"):
         expect(page.locator(".tables")).to_contain_text(text)
     relation = page.locator(".tables figure", has_text="Suppression").locator("td")
     expect(relation).to_have_text([HOSTILE[2], "0.90", "0"])
     rows = downloaded_rows(page, page.locator("[data-part=profile]"))
     assert rows[2]["label"] == HOSTILE[2]
-    np.testing.assert_allclose(
-        float(rows[2]["Attention"]), two_examples()["profile"][0, 0, 1, 2, 2], 1e-3
+    stored = two_examples()["profile"].values[0, 0, 1, 2, 2]
+    assert np.float32(rows[2]["Attention"]) == np.float32(stored)
+    rows = downloaded_rows(page, page.locator("[data-part=plane]"))
+    assert list(rows[0]) == ["panel", "series", "PC 1", "PC 2", "token"]
+    for part in ("profile", "plane", "pattern"):
+        drawing = ElementTree.parse(
+            downloaded(page, page.locator(f"[data-part={part}] [data-save=svg]"))
+        )
+        exported = "".join(drawing.getroot().itertext())
+        assert "Layer 1, head 2" in exported and not drawing.findall(".//{*}image")
+    assert HOSTILE[2] in exported
+    assert len(drawing.findall(".//{*}g[@class='cells']/{*}rect")) == sum(range(13)) + sum(
+        range(15)
     )
-    exported = downloaded_text(page, page.locator("[data-part=pattern] [data-save=svg]"))
-    assert "Layer 1, head 2" in exported and HOSTILE[2] in exported
 
 
 def test_what_is_not_in_the_file_is_explained(report, open_page):
@@ -219,6 +285,12 @@ def test_the_keyboard_alone_leads_to_heads_and_prompts(report, open_page):
         pytest.fail("Tab never reaches it.")
 
     press(page.locator("nav summary"))
+    page.keyboard.press("Escape")
+    expect(page.locator("nav details div")).to_be_hidden()
+    page.keyboard.press("Enter")
+    page.locator("h1").click()
+    expect(page.locator("nav details div")).to_be_hidden()
+    press(page.locator("nav summary"))
     press(page.locator("nav").get_by_role("link", name="Each prompt"))
     press(page.get_by_role("button", name="Prompt", exact=True))
     press(page.get_by_role("link", name="1", exact=True))
@@ -226,8 +298,26 @@ def test_the_keyboard_alone_leads_to_heads_and_prompts(report, open_page):
     expect(page.locator("#head [name=prompt]")).to_have_value("1")
     page.keyboard.press("Tab")
     before = page.input_value("#head [name=layer]")
+    n_entries = page.evaluate("history.length")
     page.keyboard.press("ArrowUp" if int(before) else "ArrowDown")
     expect(page.locator("#head h2")).not_to_contain_text(f"Layer {before}")
+    skip, darkest = page.locator("[name=skip]"), page.locator("[name=darkest]")
+    expect(skip).to_be_visible()
+    skip.press("Space")
+    profile = drawn(page.locator("[data-part=profile] .chart"))
+    assert profile.evaluate("chart => chart.data[0].x[0]") == 1
+    expect(skip).to_be_focused()
+    darkest.select_option("0.1")
+    assert page.evaluate("history.length") == n_entries
+    assert page.url.endswith("&skip=1&darkest=0.1")
+    page.reload()
+    expect(skip).to_be_checked()
+    expect(darkest).to_have_value("0.1")
+
+    go(page, "displacement")
+    expect(page.locator("#displacement")).to_be_focused()
+    page.keyboard.press("Tab")
+    expect(page.locator("#displacement :focus")).to_have_count(1)
 
 
 def test_prompts_sort_and_show_their_generations(report, open_page):
@@ -257,12 +347,26 @@ def test_each_kind_of_view_fits_a_phone_and_is_dark_on_request_but_prints_light(
         expect(page.locator(address.partition("=")[0])).to_be_visible()
         if address == "#head":
             page.wait_for_function(BOTH_PATTERNS_PAINTED)
+            pattern = page.locator(".pattern").first
+            pattern.scroll_into_view_if_needed()
+            box = pattern.bounding_box()
+            tap = {"clientX": box["x"] + 2, "clientY": box["y"] + 2, "pointerType": "touch"}
+            pattern.dispatch_event("pointerdown", tap)
+            expect(pattern.locator("output")).to_contain_text("(0): 1")
+            expect(pattern.locator("output")).to_be_in_viewport(ratio=0.99)
+        if address == "#overview":
+            profiles = drawn(page.locator("[data-name=attention-profiles]"))
+            expect(profiles.locator("..")).to_have_class("paper cut")
         page.wait_for_function("document.documentElement.scrollWidth <= 420")
     expect(page.locator("body")).to_have_css("background-color", "rgb(21, 25, 30)")
     page.emulate_media(media="print")
     expect(page.locator("body")).to_have_css("background-color", "rgb(255, 255, 255)")
     go(page, "attention")
     expect(page.locator("#attention")).to_be_visible()
+    caption_points = page.locator("#attention figcaption").first.evaluate(
+        "text => 0.75 * text.currentCSSZoom * parseFloat(getComputedStyle(text).fontSize)"
+    )
+    assert caption_points >= 9
     page.pdf()
     expect(page.locator("#attention .chart:not([data-drawn])")).to_have_count(0)
 
@@ -279,15 +383,41 @@ def test_two_notebook_views_draw_side_by_side(tmp_path, open_page):
 
 
 def test_the_index_opens_with_the_table_and_then_the_three_figures(tmp_path, open_page):
-    results = [attention_result(), displacement_result(), census_result()]
-    entries = [Entry(name, "lab/tiny", "report.html", results=results) for name in "AB"]
+    results = [attention_result(), displacement_result(), uncertain_result()]
+    entries = [Entry(name, "lab/tiny", f"{name} #1.html", results=results) for name in "AB"]
     page = open_page(write_index(tmp_path / "index.html", entries, "All"))
     page.set_viewport_size({"width": 1280, "height": 800})
     expect(page.locator(".answers")).to_be_in_viewport(ratio=0.99)
     expect(page.locator(".answers thead a")).to_have_text(["A", "B"])
-    expect(page.locator(".answers td a").first).to_have_attribute("href", "report.html#attention")
+    expect(page.locator(".answers td a").first).to_have_attribute("href", "A%20%231.html#attention")
     expect(drawn(page.locator(".chart").first).locator(".scatterlayer .trace")).to_have_count(6)
     expect(page.locator(".chart")).to_have_count(3)
+    assert len(check_downloads(page)) == 3
+    title = page.locator(".chart").first.locator(".annotation", has_text="Layer").last
+    layer, head = re.search(r"Layer (\d+), head (\d+)", title.text_content()).groups()
+    page.evaluate(
+        """navigation.addEventListener("navigate", (event) => {
+          event.preventDefault();
+          window.destination = event.destination.url;
+        })"""
+    )
+    title.click()
+    destination = page.wait_for_function("window.destination").json_value()
+    assert destination == f"{(tmp_path / 'B #1.html').as_uri()}#layer={layer}&head={head}"
+
+
+def test_a_comparisons_downloads_hold_the_numbers_in_full(tmp_path, open_page):
+    first, second = attention_result(), attention_result()
+    second["filler_mass"] = second["filler_mass"].copy(data=second["filler_mass"].values / 3)
+    runs = {
+        name: attention.assign_attrs(n_layers=3, n_heads=4)
+        for name, attention in (("A", first), ("B", second))
+    }
+    files = check_downloads(open_page(write_comparison(tmp_path / "both.html", runs)))
+    assert {"main-findings", "main-measures", "verdicts"} <= set(files)
+    means = [float(row["Mean"]) for row in files["main-measures"][:2]]
+    stored = [float(run["filler_mass"].astype(float).mean()) for run in (first, second)]
+    np.testing.assert_allclose(means, stored, 1e-7)
 
 
 def test_a_plain_page_draws_and_links_to_no_head(tmp_path, open_page):

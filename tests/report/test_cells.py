@@ -7,13 +7,16 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from sinklens.report import export, links
+from sinklens.report import export, figures, links
 from sinklens.report.blocks import Options, Table
 from sinklens.report.cells import HeadsCell, PromptCell, csv_rows
 from sinklens.report.head.page import facts_of
+from sinklens.report.latex import as_latex
 from sinklens.report.sections import by_analysis
+from sinklens.results.head_types import UNCERTAIN_BELOW
 from sinklens.results.runs import load_run
 from sinklens.results.wording import MISSING, number, percent, points, quote, signed, with_share
+from tests.report.census_results import uncertain_result
 
 DATA = Path(__file__).parents[1] / "data"
 
@@ -60,6 +63,42 @@ def test_estimates_become_a_value_its_low_and_its_high():
     assert csv_of(np.int64(123_456_789), number(-8.6e-5))[1:] == [(123_456_789,), (-8.6e-5,)]
 
 
+def test_a_stored_number_comes_back_from_its_csv():
+    stored = np.random.default_rng(0).lognormal(0, 6, 200).astype(np.float32)
+    assert (np.float32([row[0] for row in csv_of(*map(number, stored))[1:]]) == stored).all()
+    assert csv_of(percent(0.07), 1 / 3)[1:] == [(7, "%"), (0.333333333333333, "")]
+
+
+def test_a_type_and_its_uncertainty_are_two_columns():
+    census = uncertain_result()
+    assert figures.type_map(census).data[0].meta["columns"] == {
+        "type": census["function_type"].values.tolist(),
+        "uncertain": (census["confidence"] < UNCERTAIN_BELOW).values.tolist(),
+    }
+
+
+@pytest.mark.parametrize(
+    ("cell", "latex"),
+    [
+        ('55 of " ."', r"55 of {\textquotedblleft} .{\textquotedblright}"),
+        ("' the'", r"{\textquoteleft} the{\textquoteright}"),
+        ("the model's heads' sum", "the model's heads' sum"),
+        ('5" `a` ,, ---', r"5{\texttt{\char34}} {\textasciigrave}a{\textasciigrave} ,{}, -{}-{}-"),
+        (estimate(0.02, 1.4e-8, 0.04, signed), "+0.020 [0.00, +0.040]"),
+    ],
+)
+def test_latex_has_the_right_quotes_and_no_exponent(cell, latex):
+    assert f"{{{latex}}}" in as_latex(Table("", "", ["A"], [[cell]]))
+
+
+def test_prose_that_a_latex_table_has_no_room_for_goes_below_its_row():
+    columns = ["Question", *"ABCD", "Note"]
+    rows = [[f"Why {n}?", *["log-probability"] * 4, "Notwithstanding all. " * 20] for n in range(8)]
+    latex = as_latex(Table("", "", columns, rows))
+    assert latex.count(r"\emph{Note:} Notwithstanding") == latex.count("Why") == 8
+    assert latex.count(r"\begin{tabular}") == latex.count("Question") == 3
+
+
 def test_a_column_names_its_unit_once_or_gives_each_rows():
     assert csv_of(points(0.02), heading="Change (points)") == [("Change (points)",), (2,)]
     mixed = csv_of(percent(0.5), points(0.02), 3)
@@ -86,7 +125,7 @@ def test_numbers_in_latex_stand_to_the_right_with_minus_signs():
         ["-x", percent(-0.03), "2"],
         ["b", "-", "3"],
     ]
-    latex = export.as_latex(Table("", "", ["Name", "Mean", "Gold"], rows))
+    latex = as_latex(Table("", "", ["Name", "Mean", "Gold"], rows))
     assert "{lrl}" in latex and r"{-x} & {$-$3.0\%}" in latex
     assert r"{a-1} & {$-$0.50 [$-$1,200, +2.0]} & {-1}" in latex
 

@@ -25,6 +25,7 @@ _PAIRED = "Changes from the plain run are paired by prompt. "
 # The trace name by which charts.js knows that a click opens a head's page.
 HEAD_MAP = "layer-by-head"
 _AXIS_NAMES = {"kv_head": "KV head"}
+_PANELS_PIXELS, _WIDEST_PIXELS, _MARGINS_PIXELS, _CHARACTER_PIXELS = 680, 1100, 100, 6
 
 
 @dataclass(frozen=True)
@@ -349,7 +350,14 @@ def type_grid(
     An uncertain type is paler, and has a question mark.
     """
     legend = dict(looks)
-    if is_uncertain is not None and (is_uncertain := is_uncertain & (types != "")).any():
+    # What csv.js saves, and what charts.js asks a head's page to show first.
+    meta: dict[str, Any] = {"columns": {"type": types.where(types != "", missing).values.tolist()}}
+    if types.name == "function_type":
+        meta["evidence"] = "type"
+    if is_uncertain is not None:
+        is_uncertain = (types != "") & is_uncertain
+        meta["columns"]["uncertain"] = is_uncertain.values.tolist()
+    if is_uncertain is not None and is_uncertain.any():
         types = types.astype(object).where(~is_uncertain, types.astype(object) + ", uncertain")
         paler = {
             f"{name}, uncertain": style.Look(style.paler(look.colour), f"{look.letter}?")
@@ -368,7 +376,7 @@ def type_grid(
     figure = layer_head_map(codes, "", colorscale=scale, zmin=-0.5, zmax=len(looks) - 0.5)
     figure.update_traces(
         showscale=False,
-        meta={"types": True},
+        meta=meta,
         xgap=1,
         ygap=1,
         text=np.array(letters)[codes.values].tolist(),
@@ -384,6 +392,20 @@ def type_grid(
         name, marker = f"{label} ({letter})" if letter else label, {**swatch, "color": colour}
         figure.add_scatter(name=name, x=[None], y=[None], mode="markers", marker=marker)
     return figure.update_layout(legend={"itemclick": False, "itemdoubleclick": False})
+
+
+def least_width(figure: go.Figure) -> int:
+    """Return the pixels that a figure needs to be read. On a narrower screen it scrolls."""
+    if "xaxis2" in figure.layout:
+        return _PANELS_PIXELS
+    trace = figure.data[0] if figure.data else None
+    if not isinstance(trace, go.Heatmap) or not trace.texttemplate or np.ndim(trace.text) != 2:
+        return 0
+    labels = figure.layout.yaxis.ticktext
+    longest_label = 0 if labels is None else max(len(str(label)) for label in labels)
+    longest_mark = max(len(str(mark)) for row in trace.text for mark in row)
+    n_characters = longest_label + longest_mark * len(trace.text[0])
+    return min(_MARGINS_PIXELS + _CHARACTER_PIXELS * n_characters, _WIDEST_PIXELS)
 
 
 def _coloured(lines: Sequence[Line]) -> list[Line]:

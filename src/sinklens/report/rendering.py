@@ -16,7 +16,7 @@ from plotly.offline import get_plotlyjs
 from sinklens.report import links
 from sinklens.report.blocks import Chart, Note, Table
 from sinklens.report.cells import csv_rows
-from sinklens.report.charts import HEAD_MAP
+from sinklens.report.charts import HEAD_MAP, least_width
 from sinklens.report.settings import heading_name
 
 
@@ -43,6 +43,7 @@ def _environment() -> jinja2.Environment:
     environment.globals.update(asset=_asset, plotly_js=_plotly_js, circuitsvis_js=_circuitsvis_js)
     environment.filters.update(
         figure_spec=figure_spec,
+        least_width=least_width,
         heading_name=heading_name,
         slug=slug,
         prose=links.prose,

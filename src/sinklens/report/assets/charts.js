@@ -1,30 +1,43 @@
 // Draws each Plotly figure when it nears the screen, and saves figures and tables.
 const Charts = (() => {
   const DOUBLE_CLICK_MS = 400;
-  const HEAD_MAPS = ["layer-by-head", "census-by-head"];
+  const HEAD_MAP = "layer-by-head"; // as in charts.py
   const figures = new WeakMap();
   const drawings = new WeakMap();
   const hasHeadPages = Boolean(document.getElementById("head"));
   let leaving;
 
   const namedHead = (text) => /^(?:.*<br>)?Layer (\d+), head (\d+)/.exec(text)?.slice(1);
+  const addressOf = ([layer, head]) => `#layer=${layer}&head=${head}`;
 
   // After a pause, since the first half of a double click, which resets the zoom, is a click too.
-  function openHead(head) {
+  function leaveFor(address) {
     clearTimeout(leaving);
-    if (head) leaving = setTimeout(() => (location.hash = `layer=${head[0]}&head=${head[1]}`), DOUBLE_CLICK_MS);
+    if (address) leaving = setTimeout(() => location.assign(address), DOUBLE_CLICK_MS);
   }
 
-  function linkHeads(chart) {
+  // Maps each panel's title that names a head to that head's page. On a page of several runs,
+  // `meta.runs` says which run each such panel shows, or gives one for them all.
+  function linksOfTitles(chart, { annotations = [], meta }) {
+    const reports = JSON.parse(chart.closest("[data-reports]")?.dataset.reports ?? "[]");
+    const links = new Map();
+    annotations.filter(({ text }) => namedHead(text)).forEach((title, panel) => {
+      const report = hasHeadPages ? "" : reports[meta?.runs?.[panel] ?? meta?.runs?.[0]];
+      if (typeof report !== "string") return;
+      links.set(title, report.split("/").map(encodeURIComponent).join("/") + addressOf(namedHead(title.text)));
+    });
+    return links;
+  }
+
+  function linkPoints(chart) {
     let isRepeat = false;
     chart.addEventListener("mousedown", ({ detail }) => {
       isRepeat = detail > 1;
       clearTimeout(leaving);
     }, true);
-    chart.on("plotly_clickannotation", ({ annotation }) => openHead(namedHead(annotation.text)));
-    chart.on("plotly_click", ({ points: [point] }) => {
-      if (isRepeat) return;
-      openHead(HEAD_MAPS.includes(point.data.name) ? [point.y, point.x] : namedHead(point.hovertext ?? point.text));
+    chart.on("plotly_click", ({ points: [{ data: trace, x, y, hovertext, text }] }) => {
+      const head = trace.name === HEAD_MAP ? [y, x] : namedHead(hovertext ?? text);
+      if (head && !isRepeat) leaveFor(addressOf(head) + (trace.meta?.evidence ? `&evidence=${trace.meta.evidence}` : ""));
     });
   }
 
@@ -36,15 +49,15 @@ const Charts = (() => {
     delete layout.height; // the style sheet decides
     // Under a finger, a drag has to scroll the page.
     if (matchMedia("(pointer: coarse)").matches) layout.dragmode = false;
-    for (const note of hasHeadPages ? (layout.annotations ?? []) : []) {
-      if (namedHead(note.text)) Object.assign(note, { captureevents: true, hovertext: "Open this head's page" });
-    }
+    const links = linksOfTitles(chart, layout);
+    for (const title of links.keys()) Object.assign(title, { captureevents: true, hovertext: "Open this head's page" });
     await Plotly.newPlot(chart, data, layout, {
       displaylogo: false,
       doubleClickDelay: DOUBLE_CLICK_MS,
       modeBarButtons: [["zoom2d", "pan2d", "resetScale2d"]],
     });
-    if (hasHeadPages) linkHeads(chart);
+    chart.on("plotly_clickannotation", ({ index }) => leaveFor(links.get(layout.annotations[index])));
+    if (hasHeadPages) linkPoints(chart);
     makeScalable(chart);
     chart.on("plotly_afterplot", () => makeScalable(chart));
     resized.observe(chart);
@@ -66,6 +79,7 @@ const Charts = (() => {
   // Plotly's own `responsive` misses a window that is resized while the chart is hidden.
   const resized = new ResizeObserver((entries) => {
     for (const { target: chart, contentRect: box } of entries) {
+      chart.parentElement.classList.toggle("cut", box.width > chart.parentElement.clientWidth + 1);
       const drawnWidth = chart.querySelector(".main-svg")?.getAttribute("width");
       if (box.width && Math.abs(box.width - drawnWidth) > 1) Plotly.Plots.resize(chart);
     }
@@ -84,8 +98,8 @@ const Charts = (() => {
     { rootMargin: "400px" },
   );
 
-  // Replaces what `holder` shows with `figure`, or with nothing.
-  function replace(holder, name, figure) {
+  // Replaces what `holder` shows with `figure`, or with nothing. Its files get the `title`.
+  function replace(holder, name, figure, title) {
     for (const old of holder.children) {
       resized.unobserve(old);
       drawings.get(old).then(() => Plotly.purge(old));
@@ -94,21 +108,31 @@ const Charts = (() => {
     if (!figure) return null;
     const chart = holder.appendChild(document.createElement("div"));
     chart.className = "chart";
-    chart.dataset.name = name;
+    Object.assign(chart.dataset, { name, title });
     figures.set(chart, figure);
     return draw(chart);
   }
 
-  function save(format, name, figure, width, height) {
-    if (format === "csv") return Csv.save(name, Csv.ofFigure(figure));
-    return Plotly.downloadImage(figure, { format, filename: Csv.named(name), width, height });
+  function download(name, format, text) {
+    const link = document.createElement("a");
+    link.href = URL.createObjectURL(new Blob([text], { type: { csv: "text/csv", svg: "image/svg+xml" }[format] }));
+    link.download = `${[document.body.dataset.model, name].filter(Boolean).join("-")}.${format}`;
+    link.click();
+    URL.revokeObjectURL(link.href);
   }
+
+  const saveRows = (name, rows) => download(name, "csv", Csv.text(rows));
+  const saveDrawing = async (name, figure, width, height) => download(name, "svg", await Svg.ofFigure(figure, width, height));
 
   document.addEventListener("click", ({ target }) => {
     const shown = target.dataset?.save && target.closest("figure").querySelector("[data-name]");
     if (!shown) return;
-    if (shown.matches("table")) Csv.save(shown.dataset.name, Csv.ofTable(shown));
-    else save(target.dataset.save, shown.dataset.name, figureOf(shown), shown.clientWidth, shown.clientHeight);
+    const { name, title } = shown.dataset;
+    if (shown.matches("table")) return saveRows(name, Csv.ofTable(shown));
+    const figure = figureOf(shown);
+    if (title) figure.layout.title = { text: title, font: { size: 13 }, x: 1, xref: "paper", y: 0.97, yanchor: "top" };
+    if (target.dataset.save === "csv") saveRows(name, Csv.ofFigure(figure));
+    else saveDrawing(name, figure, shown.clientWidth, shown.clientHeight);
   });
 
   const charts = [...document.querySelectorAll(".chart")];
@@ -120,5 +144,5 @@ const Charts = (() => {
   for (const link of document.querySelectorAll('a[href^="#layer="], a[href^="#prompt="]')) {
     if (!document.querySelector(".view")) link.replaceWith(link.textContent);
   }
-  return { replace, save };
+  return { replace, saveRows, saveDrawing };
 })();

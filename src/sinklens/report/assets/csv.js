@@ -8,23 +8,15 @@ const Csv = (() => {
   // The rules of results/csv.py: an apostrophe goes before text that could run as a formula.
   function field(value) {
     if (Number.isSafeInteger(value)) return value;
-    if (typeof value === "number") return Number.isFinite(value) ? +value.toPrecision(7) : "";
-    let text = String(value ?? "").replace(/;(?="*[-=+@－＝＋＠])/g, ";'");
-    const isFormula = /^([\t\r\n]|\s*[-=+@－＝＋＠])/.test(text) && !/^-\d+(\.\d+)?$/.test(text);
-    if (isFormula) text = `'${text}`;
-    return /[",\r\n]/.test(text) ? `"${text.replaceAll('"', '""')}"` : text;
+    // Fifteen digits, as in cells.py.
+    if (typeof value === "number") return Number.isFinite(value) ? +value.toPrecision(15) : "";
+    let safe = String(value ?? "").replace(/;(?="*[-=+@－＝＋＠])/g, ";'");
+    const isFormula = /^([\t\r\n]|\s*[-=+@－＝＋＠])/.test(safe) && !/^-\d+(\.\d+)?$/.test(safe);
+    if (isFormula) safe = `'${safe}`;
+    return /[",\r\n]/.test(safe) ? `"${safe.replaceAll('"', '""')}"` : safe;
   }
 
-  const named = (name) => [document.body.dataset.model, name].filter(Boolean).join("-");
-
-  function save(name, rows) {
-    const text = rows.map((row) => `${row.map(field).join(",")}\r\n`).join("");
-    const link = document.createElement("a");
-    link.href = URL.createObjectURL(new Blob([text], { type: "text/csv" }));
-    link.download = `${named(name)}.csv`;
-    link.click();
-    URL.revokeObjectURL(link.href);
-  }
+  const text = (rows) => rows.map((row) => `${row.map(field).join(",")}\r\n`).join("");
 
   // Plotly's JSON holds a NumPy array as base64.
   function list(values) {
@@ -38,6 +30,7 @@ const Csv = (() => {
 
   // Labels are in Plotly's markup, in which users' text is escaped.
   function plain(label) {
+    if (Array.isArray(label)) return label.map(plain);
     if (typeof label !== "string" || !/[<&]/.test(label)) return label;
     const markup = `<body>${label.replaceAll("<br>", " ")}`;
     return new DOMParser().parseFromString(markup, "text/html").body.textContent;
@@ -48,7 +41,7 @@ const Csv = (() => {
     const [ticks, names] = [list(axis.tickvals), list(axis.ticktext)];
     const label = (value) => plain(axis.type === "category" ? value : (names[ticks.indexOf(value)] ?? value));
     // Of panels side by side, only the first may carry the title.
-    const title = plain(axis.title?.text ?? layout[`${letter}axis`]?.title?.text);
+    const title = trace.meta?.axes?.[letter] ?? plain(axis.title?.text ?? layout[`${letter}axis`]?.title?.text);
     return { title, domain: axis.domain ?? [0, 1], label };
   }
 
@@ -57,7 +50,7 @@ const Csv = (() => {
     const above = (layout.annotations ?? []).filter(
       ({ x, y, xref, yref }) => xref === "paper" && yref === "paper" && x > left && x < right && y > top - 0.01,
     );
-    return plain(above.sort((a, b) => a.y - b.y)[0]?.text?.split("<br><i>")[0]);
+    return plain(above.sort((a, b) => a.y - b.y)[0]?.text?.split("<br><i>")[0] ?? layout.title?.text);
   }
 
   // A band is drawn out along its lower edge and back along its upper one.
@@ -67,21 +60,28 @@ const Csv = (() => {
     return new Map(xs.slice(0, xs.length / 2).map((x, at) => [x, [ys[at], ys.at(-1 - at)]]));
   }
 
-  // Each record maps a column's name to its value.
+  // Each record maps a column's name to its value. A trace's `meta` can name its `axes`, and give
+  // further `columns`, with a value for each point or cell, in place of its labels.
   function records(trace, { data, layout }) {
     const [across, down] = ["x", "y"].map((letter) => axisOf(trace, layout, letter));
+    // What is written on a cell or a bar is a mark, or its number rounded.
+    const hovered = trace.hovertext ?? (trace.z || trace.type === "bar" ? [] : trace.text);
+    const columns = Object.entries(trace.meta?.columns ?? { label: plain(hovered) });
+    const further = (pick) => Object.fromEntries(columns.map(([name, values]) => [name, pick(list(values))]));
     // Points that are drawn beside each other keep their true place in `meta`.
-    const [xs, ys, labels] = [trace.meta?.x ?? trace.x, trace.y, trace.hovertext ?? trace.text].map(list);
+    const [xs, ys] = [trace.meta?.x ?? trace.x, trace.y].map(list);
     const panel = panelOf(layout, across, down);
     const place = (x, y) => ({ [across.title ?? "x"]: across.label(x), [down.title ?? "y"]: down.label(y) });
     if (trace.z) {
       const title = plain((trace.colorbar ?? layout.coloraxis?.colorbar)?.title?.text) || "value";
       return list(trace.z).flatMap((cells, i) =>
-        list(cells).map((z, j) => {
-          const label = plain(labels[i]?.[j]);
-          const value = trace.meta?.types ? { type: label } : { [title]: z, label: trace.meta?.marks ? null : label };
-          return { panel, ...place(xs[j] ?? j, ys[i] ?? i), ...value };
-        }),
+        list(cells).map((z, j) => ({
+          panel,
+          ...place(xs[j] ?? j, ys[i] ?? i),
+          // A map with no colour bar has codes for values.
+          [title]: trace.showscale === false ? null : z,
+          ...further((values) => values[i]?.[j]),
+        })),
       );
     }
     const [up, below] = [trace.error_y?.array, trace.error_y?.arrayminus ?? trace.error_y?.array].map(list);
@@ -89,13 +89,15 @@ const Csv = (() => {
     return ys.flatMap((y, at) => {
       if (y === null || Number.isNaN(y)) return [];
       const [low, high] = band.get(xs[at]) ?? (Number.isFinite(up[at]) ? [y - below[at], y + up[at]] : []);
-      return [{ panel, series: plain(trace.name), ...place(xs[at] ?? at, y), low, high, label: plain(labels[at]) }];
+      return [{ panel, series: plain(trace.name), ...place(xs[at] ?? at, y), low, high, ...further((values) => values[at]) }];
     });
   }
 
   function ofFigure(figure) {
-    // Bands, outlines and arrows only join up the points of other traces.
-    const measured = figure.data.filter((trace) => trace.fill !== "toself" && trace.marker?.symbol !== "arrow");
+    // Bands, outlines, arrows, marks and nameless lines only guide the eye.
+    const isGuide = ({ fill, marker, meta, name, hoverinfo }) =>
+      fill === "toself" || marker?.symbol === "arrow" || meta?.is_mark || (!name && hoverinfo === "skip");
+    const measured = figure.data.filter((trace) => !isGuide(trace));
     const rows = measured.flatMap((trace) => records(trace, figure));
     const names = [...new Set(rows.flatMap(Object.keys))].filter((name) => rows.some((row) => field(row[name]) !== ""));
     return [names, ...rows.map((row) => names.map((name) => row[name]))];
@@ -104,5 +106,5 @@ const Csv = (() => {
   // A table comes with its rows, which cells.py made.
   const ofTable = (table) => JSON.parse(table.closest("figure").querySelector("script").textContent);
 
-  return { named, save, ofFigure, ofTable };
+  return { list, text, ofFigure, ofTable };
 })();

@@ -3,8 +3,13 @@
   const view = document.getElementById("head");
   const find = (selector) => view.querySelector(selector);
   const [pickers, skip, patternPart] = ["form", "[name=skip]", "[data-part=pattern]"].map(find);
-  let data, query, savePatterns;
+  // The address keeps these too, as in &skip=1&darkest=0.1, where they differ from the page's own.
+  const settings = [...view.querySelectorAll("[name=skip], [name=darkest], [name=fit]")];
+  const valueOf = (setting) => (setting.type === "checkbox" ? String(Number(setting.checked)) : setting.value);
+  const defaults = new Map(settings.map((setting) => [setting, valueOf(setting)]));
+  let data, query, savePatterns, showProfile;
   let latest = 0;
+  let isByKeyboard = false;
 
   // Tokens and the names of relations can hold markup, so text only ever goes in as text.
   function add(parent, tag, textContent = "", className = "") {
@@ -22,8 +27,8 @@
     if (code) add(find(".missing"), "pre", code);
   }
 
-  function showTable({ title, caption, columns, rows, csv }, name) {
-    const figure = add(find(".tables"), "figure", "", columns.length > 4 ? "whole" : "");
+  function showTable({ title, caption, columns, rows, csv }, name, holder) {
+    const figure = add(find(holder), "figure", "", columns.length > 4 ? "whole" : "");
     add(figure, "h3", title);
     const table = add(add(figure, "div", "", "scroll"), "table");
     table.dataset.name = `${name}-${title.toLowerCase().replace(/\W+/g, "-")}`;
@@ -43,9 +48,9 @@
 
   const styled = (figure) => figure && { ...figure, layout: { ...figure.layout, template: data.template } };
 
-  function showChart(part, name, figure) {
+  function showChart(part, name, figure, title) {
     find(`[data-part=${part}]`).hidden = !figure;
-    return Charts.replace(find(`[data-part=${part}] .paper`), `${name}-${part}`, styled(figure));
+    return Charts.replace(find(`[data-part=${part}] .paper`), `${name}-${part}`, styled(figure), title);
   }
 
   function showPatterns(name, title, runs, weights) {
@@ -54,8 +59,8 @@
     Viewer.show(weights ? runs : [], weights);
     savePatterns = (format) =>
       format === "csv"
-        ? Csv.save(`${name}-pattern`, HeadFigures.patternRows(runs, weights))
-        : Charts.save(format, `${name}-pattern`, styled(HeadFigures.patterns(runs, weights, title)), 1800, 900);
+        ? Charts.saveRows(`${name}-pattern`, HeadFigures.patternRows(runs, weights))
+        : Charts.saveDrawing(`${name}-pattern`, styled(HeadFigures.patterns(runs, weights, title)), 1800, 900);
   }
 
   function explainGaps({ layer, head, prompt }, example, drawn) {
@@ -92,7 +97,8 @@
     // The last head goes before this one's name comes, and the page keeps its height meanwhile.
     view.style.minHeight = `${view.offsetHeight}px`;
     delete view.dataset.shown;
-    for (const part of [".about", ".missing", ".tables"]) find(part).replaceChildren();
+    for (const part of [".about", ".missing", ".leading", ".tables"]) find(part).replaceChildren();
+    showProfile = null;
     for (const part of ["profile", "plane"]) showChart(part);
     showPatterns();
     find("h2").textContent = title;
@@ -109,28 +115,55 @@
     if (facts) {
       find(".about").textContent = facts.about;
       explainGaps(chosen, example, drawn);
-      for (const table of facts.tables) showTable(table, name);
-      if (mappings) showTable(mappings, name);
-      else if (data.withEvidence.includes(Number(layer))) {
+      // A reader who comes from the map of types gets the type's evidence first.
+      const ofType = [mappings, ...facts.tables.filter(({ title }) => title.startsWith("Type"))];
+      const leading = query.get("evidence") === "type" ? ofType.filter(Boolean) : [];
+      for (const table of leading) showTable(table, name, ".leading");
+      for (const table of [...facts.tables, mappings]) {
+        if (table && !leading.includes(table)) showTable(table, name, ".tables");
+      }
+      if (!mappings && data.withEvidence.includes(Number(layer))) {
         explain("To stay small, this file leaves out the tokens behind this head's type. To list them:", "sinklens labels DIR --out sheet.csv");
       }
     } else explain(`${title} is not in this report.`);
-    const stem = `${name}-prompt-${prompt}`;
-    showPatterns(stem, `${title}, prompt ${prompt}`, example?.pattern, drawn?.pattern);
-    await Promise.all([
-      showChart("profile", stem, drawn?.profile && HeadFigures.profile(example.profile, drawn.profile, Number(skip.checked))),
-      showChart("plane", stem, drawn?.plane && HeadFigures.plane(example.plane, drawn.plane)),
-    ]);
+    const [stem, ofPrompt] = [`${name}-prompt-${prompt}`, `${title}, prompt ${prompt}`];
+    showPatterns(stem, ofPrompt, example?.pattern, drawn?.pattern);
+    showProfile = () =>
+      showChart("profile", stem, drawn?.profile && HeadFigures.profile(example.profile, drawn.profile, Number(skip.checked)), ofPrompt);
+    await Promise.all([showProfile(), showChart("plane", stem, drawn?.plane && HeadFigures.plane(example.plane, drawn.plane), ofPrompt)]);
     if (request !== latest) return;
     view.style.minHeight = "";
     view.dataset.shown = key;
   }
 
+  function address() {
+    const named = new URLSearchParams({ ...Object.fromEntries(query), ...Object.fromEntries(new FormData(pickers)) });
+    for (const setting of settings) {
+      if (named.has(setting.name) || valueOf(setting) !== defaults.get(setting)) named.set(setting.name, valueOf(setting));
+    }
+    return `#${named}`;
+  }
+
+  // This fires no event, so the page stays as it is, and the focus with it.
+  const rewriteAddress = () => history.replaceState(history.state, "", address());
+
   view.addEventListener("open", ({ detail }) => {
     query = detail;
+    for (const setting of settings.filter(({ name }) => query.has(name))) {
+      const value = query.get(setting.name);
+      if (setting.type === "checkbox") setting.checked = value === "1";
+      else if ([...setting.options].some((option) => option.value === value)) setting.value = value;
+    }
     show();
+    // Settings last from one head to the next, whichever link leads there.
+    const isUnsaid = (setting) => !query.has(setting.name) && valueOf(setting) !== defaults.get(setting);
+    if (settings.some(isUnsaid)) rewriteAddress();
   });
-  skip.addEventListener("change", show);
-  pickers.addEventListener("change", () => (location.hash = new URLSearchParams(new FormData(pickers))));
+  for (const setting of settings) setting.addEventListener("change", rewriteAddress);
+  skip.addEventListener("change", () => showProfile?.());
+  // The keys pass through every entry of a list on their way, and Back should not.
+  pickers.addEventListener("keydown", () => (isByKeyboard = true));
+  pickers.addEventListener("pointerdown", () => (isByKeyboard = false));
+  pickers.addEventListener("change", () => (isByKeyboard ? location.replace(address()) : location.assign(address())));
   patternPart?.addEventListener("click", ({ target }) => target.dataset.save && savePatterns(target.dataset.save));
 })();

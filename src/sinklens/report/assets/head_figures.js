@@ -7,7 +7,8 @@ const HeadFigures = (() => {
   const titled = (text, more) => ({ title: { text }, ...more });
   const columns = (points) => ({ x: points.map(([x]) => x), y: points.map(([, y]) => y) });
 
-  function profile({ labels, tokens, filler: [start, stop] }, weights, first) {
+  function profile({ labels, tokens, filler: [start, stop] }, packed, first) {
+    const weights = packed.map(Csv.list);
     const curve = (run, isKept, more) => {
       const kept = [...weights[run].keys()].filter(isKept);
       const points = kept.map((position, at) => [at, weights[run][position], position]).filter((point) => point[2] >= first);
@@ -57,7 +58,8 @@ const HeadFigures = (() => {
     return [...side(sorted), ...side(sorted.toReversed())];
   }
 
-  function plane({ labels, tokens }, { points, variance }) {
+  function plane({ labels, tokens }, { points: packed, variance }) {
+    const points = packed.map(Csv.list);
     const stride = Math.ceil(points[0].length / MAX_ARROWS);
     const thinned = (values) => values.filter((_, at) => at % stride === 0);
     const [tails, tips] = points.map(thinned);
@@ -86,6 +88,7 @@ const HeadFigures = (() => {
       ...columns(drawn),
       name: labels[run],
       text: thinned(tokens).map(asText),
+      meta: { axes: { x: "PC 1", y: "PC 2" }, columns: { token: thinned(tokens) } },
       mode: "markers",
       marker: { symbol: "x-thin", size: 6, line: { color: COLOURS[run], width: 1.5 } },
       hovertemplate: "%{text}<extra></extra>",
@@ -104,7 +107,7 @@ const HeadFigures = (() => {
     const layout = {
       margin: { t: 40 },
       annotations: [],
-      coloraxis: { colorscale: [[0, "white"], [1, COLOURS[0]]], cmin: 0, cmax: Viewer.darkest() },
+      coloraxis: { colorscale: [[0, "white"], [1, COLOURS[0]]], cmin: 0, cmax: Viewer.darkest(), colorbar: titled("Attention", { thickness: 12, outlinewidth: 0 }) },
     };
     const data = runs.map(({ label, tokens, starts }, run) => {
       const [number, left] = run ? ["2", 0.55] : ["", 0];

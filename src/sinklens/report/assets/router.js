@@ -2,7 +2,8 @@
 (() => {
   const scrolled = new Map();
   const title = document.title;
-  let current = { hash: null, view: null };
+  const menu = document.querySelector("nav details");
+  let shown = null;
 
   function targetOf(query) {
     const name = query.has("layer") ? "head" : query.has("prompt") ? "prompt" : [...query.keys()][0];
@@ -10,37 +11,46 @@
     return target?.closest(".view") ? target : document.getElementById("overview");
   }
 
-  function route() {
+  function route(change) {
     const { hash } = location;
     const query = new URLSearchParams(hash.slice(1));
     const target = targetOf(query);
     const view = target.closest(".view");
-    scrolled.set(current.hash, scrollY);
+    if (change) scrolled.set(new URL(change.oldURL).hash, scrollY);
     for (const each of document.querySelectorAll(".view")) each.hidden = each !== view;
     view.dispatchEvent(new CustomEvent("open", { detail: query }));
 
     const heading = target.querySelector(":scope > :is(h2, h3), .heading h2");
     document.title = heading ? `${heading.textContent} · ${title}` : title;
-    document.querySelector("nav details").open = false;
+    menu.open = false;
     for (const link of document.querySelectorAll("nav a")) {
       link.ariaCurrent = link.hash === `#${view.dataset.under ?? view.id}` ? "page" : null;
     }
     // Within a view, as from one head to the next, the reader keeps their place.
-    if (current.view && (view !== current.view || view.querySelector(".topic"))) {
-      view.tabIndex = -1;
-      view.focus({ preventScroll: true });
+    if (shown && (view !== shown || target !== view || view.querySelector(".topic"))) {
+      target.tabIndex = -1;
+      target.focus({ preventScroll: true });
       scrollTo(0, history.state?.visited ? (scrolled.get(hash) ?? 0) : 0);
     }
     if (target !== view && !(history.state?.visited && scrolled.has(hash))) target.scrollIntoView();
     history.replaceState({ visited: true }, "");
-    current = { hash, view };
+    shown = view;
   }
+
+  addEventListener("click", ({ target }) => {
+    if (!menu.querySelector("summary").contains(target)) menu.open = false;
+  });
+  addEventListener("keydown", ({ key }) => {
+    if (key !== "Escape" || !menu.open) return;
+    menu.open = false;
+    menu.querySelector("summary").focus();
+  });
 
   history.scrollRestoration = "manual";
   addEventListener("hashchange", route);
   route();
   // The browser scrolls to a view's id as it loads, which would hide the contents above it.
   addEventListener("load", () => {
-    if (location.hash === `#${current.view.id}`) scrollTo(0, 0);
+    if (location.hash === `#${shown.id}`) scrollTo(0, 0);
   });
 })();

@@ -38,12 +38,19 @@ const Viewer = (() => {
     }
     const pattern = add(run, "div", "pattern");
     if (stop > start) add(pattern, "div", "filler-band");
-    pattern.addEventListener("pointermove", ({ clientX, clientY }) => {
+    function readOut({ clientX, clientY }) {
       const { x, y, width } = pattern.getBoundingClientRect();
       const [key, query] = [clientX - x, clientY - y].map((at) => Math.floor((at / width) * tokens.length));
       const steps = weights[query]?.[key];
       readout.textContent = steps === undefined ? "" : `${tokens[query]} (${starts[query]}) → ${tokens[key]} (${starts[key]}): ${steps / STEPS}`;
-    });
+      // Above the pointer and within the frame, since a phone shows only a part of the pattern.
+      const frame = holder.getBoundingClientRect();
+      const left = Math.max(frame.left, Math.min(clientX - readout.offsetWidth / 2, frame.right - readout.offsetWidth));
+      readout.style.translate = `${left - x}px ${Math.max(frame.top, clientY - 44) - y}px`;
+    }
+    // A finger that taps does not move, and leaves as it lifts.
+    for (const type of ["pointermove", "pointerdown"]) pattern.addEventListener(type, readOut);
+    pattern.addEventListener("pointerleave", ({ pointerType }) => pointerType === "mouse" && readout.replaceChildren());
     // circuitsvis makes a new React root on each call, so each needs a new element.
     const mount = Object.assign(add(pattern, "div"), { id: `pattern-${++mounts}` });
     const readout = add(pattern, "output");

@@ -37,9 +37,15 @@ def mlp_change(mlp: xr.Dataset, variable: str = "near_zero") -> go.Figure:
     lines = Curve("layer", variable, change=True).lines(with_dimensions(mlp))
     figure = layer_lines(lines, f"Change in {STATISTICS[variable]}")
     for row, line in enumerate(lines):
-        layers = line.estimate["layer"][line.estimate["q_value"] < FALSE_DISCOVERY_RATE]
+        is_significant = line.estimate["q_value"].sortby("layer") < FALSE_DISCOVERY_RATE
+        layers = is_significant["layer"][is_significant]
+        # The squares' heights mean nothing, so a CSV file has a column in their place.
+        for curve in figure.select_traces({"name": style.as_text(line.label)}):
+            columns = {"significant": is_significant.values.tolist()}
+            curve.meta = {**(curve.meta or {}), "columns": columns}
         figure.add_scatter(
             name=f"{style.as_text(line.label)}, significant",
+            meta={"is_mark": True},
             legendgroup=line.label,
             x=layers.values.tolist(),
             y=[row] * len(layers),

@@ -38,6 +38,7 @@ def type_by_response(census: xr.Dataset, responses: xr.Dataset) -> go.Figure:
             x=list(RESPONSE_LOOKS),
             y=list(FUNCTION_LOOKS),
             text=[[with_share(n, sum(row)) for n in row] for row in counts.values.tolist()],
+            meta={"columns": {"Heads": counts.values.tolist()}},
             texttemplate="%{text}",
             textfont={"size": 12},
             coloraxis="coloraxis",
@@ -67,12 +68,16 @@ def displacement_by_type(census: xr.Dataset, displacement: xr.Dataset) -> go.Fig
         if "control_relative_norm" in shift:
             controls = statistic(shift["control_relative_norm"], types).assign_coords(places)
             panels[title] += lines_of(controls, "control")
-    axis["ticktext"] = [f"{name}<br>n = {int((types == name).sum())}" for name in kinds]
+    sizes = [int((types == name).sum()) for name in kinds]
+    axis["ticktext"] = [f"{name}<br>n = {size}" for name, size in zip(kinds, sizes, strict=True)]
     borders = [at + 0.5 for at in range(len(kinds) - 1)]
     axis["minor"] = {"tickvals": borders, "showgrid": True, "gridcolor": "#C9CDD3"}
     label, gap = "Displacement / size of the output", 0.6 / max(len(panels[title]), 4)
     figure = line_chart(panels, "type", label, gap, False, title="Function type", **axis)
     figure.update_yaxes(title="Difference from the layer's other heads", col=2)
+    # In a CSV file the panels share their columns, and a type's size has one of its own.
+    either = f"{label}, or its difference within layers"
+    figure.update_traces(meta={"x": kinds, "axes": {"y": either}, "columns": {"Heads": sizes}})
     return figure.update_yaxes(tickformat="~%").update_layout(height=440)
 
 
