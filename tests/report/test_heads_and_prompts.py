@@ -86,7 +86,7 @@ def test_the_filler_is_found_after_a_folded_stretch():
 def test_a_capped_page_keeps_named_heads_then_the_most_affected():
     attention = attention_result()
     attention["filler_mass"][:, 2, 1], attention["filler_mass"][:, 1, 3] = 0, 1
-    data, markup = data_of({"attention": attention}, 6000, [(2, 1)])
+    data, markup = data_of({"attention": attention}, 7000, [(2, 1)])
     assert {"2.1.0", "1.3.0"} <= set(data["drawings"]) and len(data["facts"]) == 3
     assert f"has {len(data['drawings'])} of the 12 sets of figures" in markup
 

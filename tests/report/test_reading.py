@@ -177,6 +177,7 @@ def test_an_edited_figure_is_written_at_the_width_given(tmp_path):
 @pytest.mark.skipif(not shutil.which("pdflatex"), reason="pdflatex is not on PATH")
 def test_every_table_compiles_and_fits_the_page(results, tmp_path):
     blocks = export._report_blocks(by_analysis(results), Options())
+    blocks.append(Table("", "", ["Token"], [['" ." 5" `a`'], ["привет ≥ ✓ 你好"]]))
     tables = "\n\n\\noindent".join(export.as_latex(x) for x in blocks if isinstance(x, Table))
     preamble = r"\documentclass{article}\usepackage[T1]{fontenc}\usepackage{booktabs}"
     (tmp_path / "t.tex").write_text(
@@ -185,6 +186,7 @@ def test_every_table_compiles_and_fits_the_page(results, tmp_path):
     command = ["pdflatex", "-interaction=nonstopmode", "t.tex"]
     log = subprocess.run(command, cwd=tmp_path, capture_output=True, errors="replace", check=False)
     assert log.returncode == 0, log.stdout[-1500:]
+    assert r"Overfull \vbox" not in log.stdout
     assert [
         x for x in re.findall(r"Overfull \\hbox \(([\d.]+)pt", log.stdout) if float(x) > 4
     ] == []

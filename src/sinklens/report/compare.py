@@ -129,6 +129,7 @@ def write_opened(
         links=links,
         answers=answers,
         intro=intro,
+        reports=[reports.get(run.name) for run in runs],
         failures=shareable_reasons(failures or {}),
         sections=[(heading, blocks) for heading, blocks in sections.items() if blocks],
     )

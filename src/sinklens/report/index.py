@@ -127,6 +127,7 @@ def write_index(
         links=links or {},
         answers=answers_of(_by_model(real), most_rows=_MOST_ROWS),
         blocks=[*comparisons, *_other_figures(of_papers or real)],
+        reports=[study.entry.link for study in of_papers or real],
         judged=[
             study
             for study in real
@@ -180,9 +181,11 @@ def _by_model(studies: Sequence[_Study]) -> list[Column]:
 def _other_figures(studies: Sequence[_Study]) -> list[Block]:
     """Return the overview's figures that are not drawn side by side, of the first run with each."""
     charts: list[Block] = []
+    links = [study.entry.link for study in studies]
     for topic in written_topics():
         having = [study for study in studies if study.results.keys() & set(topic.analyses)]
         if having:
             for chart in having[0].openings.get(topic.title, ()):
+                chart.figure.update_layout(meta={"runs": [links.index(having[0].entry.link)]})
                 charts.append(replace(chart, title=f"{chart.title}: {having[0].entry.title}"))
     return charts

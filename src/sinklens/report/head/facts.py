@@ -1,5 +1,6 @@
 """What topics make the tables and figures of a head's page from."""
 
+import base64
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from itertools import chain
@@ -79,7 +80,7 @@ def one_head(example: xr.Dataset, variable: str, layer: int, head: int) -> xr.Da
     return selected if np.isfinite(selected[variable].values).any() else None
 
 
-def rounded(values: np.ndarray) -> list[Any]:
-    """Keep four significant digits, which is what makes the page small."""
-    numbers = [float(f"{value:.4g}") for value in values.ravel().tolist()]
-    return np.reshape(numbers, values.shape).tolist()
+def packed(values: np.ndarray) -> dict[str, str]:
+    """Return an array of up to two dimensions in single precision, as Plotly's JSON holds one."""
+    data = base64.b64encode(values.astype("<f4").tobytes()).decode()
+    return {"dtype": "f4", "bdata": data, "shape": ",".join(map(str, values.shape))}

@@ -17,7 +17,7 @@ from sinklens.errors import SinklensError
 from sinklens.report import style
 from sinklens.report.blocks import Chart, Heads, Options
 from sinklens.report.charts import Curve, Map, draw
-from sinklens.report.head.facts import examples_with, one_head, rounded
+from sinklens.report.head.facts import examples_with, one_head, packed
 from sinklens.report.heads import (
     NUMBERING,
     choose_heads,
@@ -260,8 +260,8 @@ def _opening(results: Results, options: Options) -> list[Chart]:
 
 def _side_by_side(runs: Sequence[tuple[str, Results]]) -> list[Chart]:
     """Draw each run's profile. Runs of one model show the same head."""
-    columns, rankings = [], dict[str, list[Head]]()
-    for label, results in runs:
+    columns, of_runs, rankings = [], [], dict[str, list[Head]]()
+    for run, (label, results) in enumerate(runs):
         for attention in results_of(results, "attention"):
             if not has_examples(attention, "profile"):
                 continue
@@ -270,10 +270,12 @@ def _side_by_side(runs: Sequence[tuple[str, Results]]) -> list[Chart]:
             if shared := [head for head in ranking if head[0] in layers]:
                 attention = attention.sel(layer=[shared[0][0]], head=[shared[0][1]])
             columns.append(attention.assign_attrs(model=label.replace("/", " ")))
+            of_runs.append(run)
     if not columns:
         return []
     # The first token would dwarf the rest in most models.
     figure = compare_profiles(columns[:_MOST_SIDE_BY_SIDE], skip_first_token=True)
+    figure.update_layout(meta={"runs": of_runs})
     caption = "The head that gives the filler the most attention, in each model's first run."
     return [Chart("Attention profiles", f"{caption} {READING_PROFILES}", figure, hint=_HOVER)]
 
@@ -297,7 +299,7 @@ def _head_figures(results: Results) -> Iterator[HeadFigure]:
 def _head_profile(example: xr.Dataset, layer: int, head: int) -> list[Any] | None:
     if (selected := one_head(example, "profile", layer, head)) is None:
         return None
-    return [rounded(run[np.isfinite(run)]) for run in selected["profile"].values]
+    return [packed(run[np.isfinite(run)]) for run in selected["profile"].values]
 
 
 def _head_pattern(

@@ -53,7 +53,6 @@ def decoding_map(
         zmax=1,
         text=np.where(passes, "•", "").tolist(),
         texttemplate="%{text}",
-        meta={"marks": True},
         colorbar={"tickformat": "~%"},
     )
     labels = cells["position"].values.tolist()

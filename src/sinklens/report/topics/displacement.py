@@ -17,7 +17,7 @@ from sinklens.errors import SinklensError, check_choice
 from sinklens.report import style
 from sinklens.report.blocks import Block, Chart, Heads, Note, Options
 from sinklens.report.charts import Curve, Line, Map, draw, layer_lines
-from sinklens.report.head.facts import examples_with, one_head, rounded
+from sinklens.report.head.facts import examples_with, one_head, packed
 from sinklens.report.heads import (
     NUMBERING,
     choose_heads,
@@ -153,6 +153,10 @@ def _draw_plane(figure: go.Figure, head: xr.Dataset, row: int, column: int) -> N
             x=points[condition][drawn, 0],
             y=points[condition][drawn, 1],
             text=tokens,
+            meta={
+                "axes": {"x": "PC 1", "y": "PC 2"},
+                "columns": {"token": visible(head["query_token"].values[drawn])},
+            },
             mode="markers",
             marker={"symbol": "x-thin", "size": 6, "line": {"color": colour, "width": 1.5}},
             hovertemplate=f"%{{text}}<extra>{condition}</extra>",
@@ -259,7 +263,7 @@ def _head_plane(example: xr.Dataset, layer: int, head: int) -> dict[str, Any] | 
     outputs = selected["plane"].transpose("condition", "query", "component").values
     shares = selected["explained_variance"].values.tolist()
     return {
-        "points": rounded(outputs[:, np.isfinite(outputs).all((0, 2))]),
+        "points": [packed(run) for run in outputs[:, np.isfinite(outputs).all((0, 2))]],
         "variance": [share if np.isfinite(share) else None for share in shares],
     }
 

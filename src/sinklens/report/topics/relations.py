@@ -56,6 +56,10 @@ def relation_scores(relations: xr.Dataset, variable: str = "score") -> go.Figure
             for name, row in zip(names, leader_names, strict=True)
         ],
         hovertemplate="%{hovertext}: %{z:.2f}<extra></extra>",
+        meta={
+            "axes": {"x": "Layer", "y": "Relation"},
+            "columns": {"Head": np.where(best > 0, leaders, "").tolist()},
+        },
     )
     for row in np.flatnonzero(best.isnull().all("layer")):
         text = f"<i>{NOT_SCORED}: too few pairs</i>"
