@@ -106,7 +106,8 @@ def _of_survey(survey: xr.Dataset) -> Iterator[Finding]:
 
 def _where(survey: xr.Dataset) -> Finding:
     where = partial(_about(survey), key="sink", question="Where are the sinks?", is_headline=True)
-    bos = f"The windows {'start with the BOS' if survey.attrs['bos'] == 'yes' else 'have no BOS'}."
+    has_bos = survey.attrs["bos"] == "yes"
+    bos = f"The windows {'start with the BOS' if has_bos else 'have no BOS'}."
     if not has_sink(survey):
         note = (
             "This model has no sink: no position is one for more than "
@@ -126,7 +127,7 @@ def _where(survey: xr.Dataset) -> Finding:
         notes.append(f"Other sinks lie at {others}.")
     return where(
         measure="the share of heads that rest on the main one",
-        remark=f"on {_the_sink(survey)}, with {'the' if survey.attrs['bos'] == 'yes' else 'no'} BOS",
+        remark=f"on {_the_sink(survey)}, with {'the' if has_bos else 'no'} BOS",
         estimate=Estimate.of(mean_interval(main_sink_shares(survey)).clip(0, 1)),
         unit=Unit.SHARE,
         note=" ".join([f"That is {_the_sink(survey)}.", *notes, bos]),
