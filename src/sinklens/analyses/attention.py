@@ -13,8 +13,9 @@ from itertools import pairwise
 import numpy as np
 import torch
 import xarray as xr
-from jaxtyping import Float
+from jaxtyping import Bool, Float
 from torch import Tensor
+from torch.nn.functional import pad
 
 from sinklens.analyses.base.conditions import Controls
 from sinklens.analyses.base.declaration import Analysis
@@ -27,7 +28,7 @@ from sinklens.analyses.base.measurement import (
     put_texts,
 )
 from sinklens.analyses.base.measuring import measure_alone
-from sinklens.engine.passes import QueryBlock
+from sinklens.engine.passes import QueryBlock, without
 from sinklens.models.backend import PATTERN, SCORES
 from sinklens.models.config import has_learned_sinks, patternless
 from sinklens.models.model import Model, window_of
@@ -41,6 +42,11 @@ from sinklens.results.variables import Question, Variable
 _MOST_VIEW_CELLS = 2**23
 # A head view takes seconds to draw per hundred tokens, so longer stretches are folded.
 _VIEW_CELLS = {"prefix": 48, "filler": 3, "question": 80}
+_EDGE_TOKENS = 3
+# The spread of fewer keys is hardly more than the gap between two of them.
+_FEWEST_KEYS = 4
+# A profile whose spread is this share of its mean is flat, and any less is rounding error.
+_FLAT = 1e-3
 
 _PER_HEAD = "prompt condition layer head"
 _LEARNED_SINK = Variable(
@@ -58,12 +64,40 @@ _PER_PROMPT = [
         needs_contrast=True,
     ),
     Variable("first_token_mass", _PER_HEAD, "attention on the first token"),
+    Variable("edge_mass", _PER_HEAD, "attention at the filler's edges", needs_filler=True),
+    Variable(
+        "edge_change",
+        _PER_HEAD,
+        "change in attention at the filler's edges",
+        compared="filled",
+        needs_filler=True,
+    ),
+    Variable(
+        "edge_change_before",
+        _PER_HEAD,
+        "change in attention on the token before the filler",
+        needs_filler=True,
+    ),
+    Variable(
+        "spread_log_ratio",
+        _PER_HEAD,
+        "log2 of the profile's spread over its plain spread",
+        compared="filled",
+        needs_filler=True,
+    ),
     Variable(
         "uniform_filler_mass", "prompt layer", "filler mass of uniform attention", needs_filler=True
     ),
     _LEARNED_SINK,
     *TEXT_VARIABLES,
 ]
+_NOT_OF_THE_PLAIN_RUN = {
+    "filler_mass",
+    "js_divergence",
+    "edge_change",
+    "edge_change_before",
+    "spread_log_ratio",
+}
 _PER_EXAMPLE = [
     Variable("profile", "example condition layer head position", "average attention weight"),
     Variable("token", "example condition position", "token", ""),
@@ -86,6 +120,9 @@ def measure_attention(
     progress: bool = False,
 ) -> xr.Dataset:
     """Per prompt and head: the attention that the filler gets, and how the rest of it moves.
+
+    `edge_change` is above 0 where attention gathers at the filler's edges, and `spread_log_ratio`
+    is below 0 where the filler flattens the profile over the question.
 
     Args:
         model: What `load_model` gives.
@@ -126,6 +163,52 @@ def uniform_filler_mass(start: int, stop: int, n_queries: int, window: int | Non
     return float(np.mean(n_filler / (n_keys - first_key)))
 
 
+def _counted(pair: Pair, queries: slice, window: int | None) -> Bool[np.ndarray, "query key"]:
+    """Return which weights the readings of the profile count, by positions in the plain prompt.
+
+    They are the same in every run. As in the profile, a token's attention to itself is left out.
+    So is the first token, whose sink would dwarf the rest, and a key that the filler pushes out
+    of a sliding window, which would lose its attention whatever the head does.
+    """
+    keys = np.arange(queries.stop)
+    distance = np.arange(queries.start, queries.stop)[:, None] - keys
+    counted = (distance > 0) & (keys > 0)
+    if window is not None:
+        distance[:, : len(pair.prefix)] += len(pair.fillers["filled"])
+        counted &= distance < window
+    return counted
+
+
+def _profile_readings(
+    pair: Pair,
+    received: Float[np.ndarray, "condition head key"],
+    n_queries: Float[np.ndarray, " key"],
+) -> dict[str, Float[np.ndarray, "condition head"]]:
+    """Return those of the readings that this prompt has the tokens for.
+
+    Args:
+        pair: The prompt.
+        received: The sum of each key's counted weights. The plain run comes first.
+        n_queries: How many weights each sum has.
+    """
+    readings, start = {}, len(pair.prefix)
+    keys = np.flatnonzero(n_queries)
+    edges = keys[(keys >= start - 1) & (keys < start + _EDGE_TOKENS)]
+    if edges.size:
+        mass = received[..., edges] / len(pair.question)
+        readings["edge_mass"], readings["edge_change"] = mass.sum(-1), (mass - mass[0]).sum(-1)
+        if edges[0] < start:
+            readings["edge_change_before"] = (mass - mass[0])[..., 0]
+    asked = keys[(keys >= pair.asked.start) & (keys < pair.asked.stop)]
+    if asked.size >= _FEWEST_KEYS:
+        profile = received[..., asked] / n_queries[asked]
+        # A head that gives these keys nothing has no profile to scale.
+        with np.errstate(invalid="ignore"):
+            spread = (profile.std(-1) / profile.mean(-1)).clip(min=_FLAT)
+        readings["spread_log_ratio"] = np.log2(spread / spread[0])
+    return readings
+
+
 class Attention(Measurement):
     reads = (SCORES, PATTERN)
 
@@ -156,11 +239,32 @@ class Attention(Measurement):
                 by_query[condition, "js_divergence"] = js_divergence(*patterns)
         # As one tensor, the statistics are summed in one step and read from a GPU once.
         self.add(row, tuple(by_query), torch.stack(list(by_query.values())).sum(-1))
+        if len(self.conditions) > 1:
+            self._add_received(row, blocks)
+
+    def _add_received(self, row: int, blocks: Mapping[str, QueryBlock]) -> None:
+        """Sum what each key outside the filler gets, which lines the runs up token by token."""
+        pair, plain = self.pairs[row], blocks["plain"]
+        counted = _counted(pair, plain.queries, window_of(self.model, plain.layer))
+        weights = torch.from_numpy(counted).to(plain.pattern)
+        received = [
+            (without(blocks[name].pattern, blocks[name].filler, -1) * weights).sum(-2)
+            for name in self.conditions
+        ]
+        to_last_key = (0, len(pair.prefix) + len(pair.question) - plain.queries.stop)
+        self.add(row, "received", pad(torch.stack(received), to_last_key))
+        self.add(row, "n_queries", pad(weights.sum(0), to_last_key))
 
     def finish_layer(self, row: int, layer: int) -> None:
         pair, sums = self.pairs[row], self.sums.pop(row)
         if layer in patternless(self.model.cfg):
             return
+        if "received" in sums:
+            received = sums.pop("received").numpy(force=True)
+            n_queries = sums.pop("n_queries").numpy(force=True)
+            for name, by_run in _profile_readings(pair, received, n_queries).items():
+                for condition, values in zip(self.conditions, by_run, strict=True):
+                    self.record(self.result, row, layer, condition, {name: values})
         statistics, totals = sums.popitem()
         means = totals.numpy(force=True) / len(pair.question)
         for (condition, name), mean in zip(statistics, means, strict=True):
@@ -173,7 +277,7 @@ class Attention(Measurement):
     def dataset(self) -> xr.Dataset:
         put_texts(self.result, self.pairs)
         result = self.result.dataset(self.setup.attrs() | {"token_scope": "question"})
-        result = split_controls(result, self.controls, filled_only={"filler_mass", "js_divergence"})
+        result = split_controls(result, self.controls, filled_only=_NOT_OF_THE_PLAIN_RUN)
         return result.assign(self.examples.dataset().data_vars)
 
 
@@ -182,6 +286,7 @@ ATTENTION = Analysis(
     question=Question.ATTENTION,
     topic="Attention",
     variables=[*_PER_PROMPT, *_PER_EXAMPLE],
+    method_version=2,
     ignores={"arm"},
     measurement=Attention,
 )
