@@ -107,8 +107,10 @@ def test_the_page_draws_and_hostile_text_stays_text(tmp_path, open_page):
     page = open_page(write_report(tmp_path / "report.html", *results))
     unmeasured = "not measured"
     expect(page.locator(".verdicts .badge")).to_have_text(
-        [unmeasured, unmeasured, "✓ holds", unmeasured, "✓ holds", "? undecided"]
+        [unmeasured, unmeasured, "✓ holds", unmeasured, "✓ holds", "? undecided"] + [unmeasured] * 3
     )
+    for link in page.locator(".verdicts a").all():
+        expect(page.locator(link.get_attribute("href")).locator(".chart").first).to_be_attached()
     expect(page.locator("#sinks table")).to_contain_text(HOSTILE[1])
     for name in ("peak-activation", "change-in-mean-size", "pass-at-k"):
         assert drawn(page.locator(f"[data-name={name}]")).locator(".trace").count()
@@ -117,16 +119,14 @@ def test_the_page_draws_and_hostile_text_stays_text(tmp_path, open_page):
     assert HOSTILE[1] in exported and "$x$ <b>" in exported
 
 
-def test_the_index_has_a_grid_of_verdicts_and_folds_findings(tmp_path, open_page):
+def test_the_index_has_a_grid_of_verdicts_that_lead_to_their_evidence(tmp_path, open_page):
     results = [made.mlp_result(), made.sinks_result()]
     entries = [
         Entry(HOSTILE[1], "lab/a", "a.html", results=results),
         Entry("Nothing judged", "lab/b", "b.html", results=results[1:]),
     ]
     page = open_page(write_index(tmp_path / "index.html", entries, "All"))
-    expect(page.locator(".verdict-grid tbody th")).to_have_text([HOSTILE[1]])
-    expect(page.locator(".verdict-grid td").nth(2)).to_contain_text("holds-0.10")
-    study = page.locator(".studies section").first
-    expect(study.locator("details li:visible")).to_have_count(0)
-    study.get_by_text("more finding").click()
-    expect(study.locator("a.evidence:visible")).to_have_count(len(findings(*results)))
+    expect(page.locator(".verdict-grid thead a")).to_have_text([HOSTILE[1]])
+    verdict = page.locator(".verdict-grid tbody tr").nth(2).locator("a")
+    expect(verdict).to_contain_text("holds -0.10")
+    expect(verdict).to_have_attribute("href", "a.html#mlp-activations")

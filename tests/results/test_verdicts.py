@@ -4,6 +4,16 @@ import xarray as xr
 from scipy import stats
 
 import sinklens as sl
+from sinklens.analyses.sweep import SWEEP
+from sinklens.report.answers import column_of
+from sinklens.report.blocks import Options
+from sinklens.report.rendering import slug
+from sinklens.report.topics.attention import ATTENTION
+from sinklens.results.findings.attention import findings
+from sinklens.results.findings.claims import claims_of
+from sinklens.results.upgrade import as_current
+from tests.report.results import attention_result
+from tests.results.test_filler_verdicts import answers, protocol
 
 
 def behaviour(n_gained, n_lost, n_prompts, finished=1.0, n_always_right=0):
@@ -58,6 +68,70 @@ def test_the_verdict_on_answers(counts, verdict):
     table = sl.judge_claims(behaviour(*counts)).set_index("claim")
     assert table.verdict["Answers improve"] == verdict
     assert table.drop("Answers improve").note.str.startswith("Not measured").all()
+
+
+def sweep(n_changed, n_prose_gains=0):
+    """Of 100 answers, this many turn right with 4 dots, or wrong if it is negative."""
+    changes = np.zeros((100, 2, 1, 2))
+    changes[: abs(n_changed), 0, 0, 1], changes[:n_prose_gains, 1, 0, 1] = np.sign(n_changed), 1
+    axes = {"prompt": range(100), "filler": ["dots", "prose"], "place": ["after"], "length": [0, 4]}
+    return SWEEP.describe(xr.Dataset({"accuracy_change": (list(axes), changes)}, axes))
+
+
+@pytest.mark.parametrize(
+    ("results", "verdict", "change", "evidence"),
+    [
+        (lambda: [protocol(232, {4: 152, 16: 160})], "fails", -0.18, "short-answers"),
+        (lambda: [answers(plain=100, filled=200)], "holds", 0.25, "short-answers"),
+        (lambda: [answers(plain=0, filled=0)], "undecided", 0, "short-answers"),
+        (lambda: [behaviour(0, 0, 32), protocol(100, {4: 200})], "holds", 0.25, "short-answers"),
+        (lambda: [behaviour(2, 20, 200), protocol(100, {4: 200})], "fails", -0.09, "behaviour"),
+        (lambda: [sweep(20)], "holds", 0.2, "sweep"),
+        (lambda: [sweep(-20)], "fails", -0.2, "sweep"),
+        (lambda: [sweep(0, n_prose_gains=30)], "undecided", 0, "sweep"),
+    ],
+)
+def test_the_claim_on_answers_takes_the_test_that_the_run_has(results, verdict, change, evidence):
+    claim = claims_of(results())[4]
+    assert (claim.verdict, claim.evidence) == (verdict, evidence)
+    assert claim.estimate.mean == pytest.approx(change)
+    assert evidence == "behaviour" or "tokens of dots" in claim.experiment.describe()
+
+
+def test_the_readings_are_judged_in_the_first_layer_and_are_no_claims():
+    attention = as_current(attention_result(layers=(0, 1), controls=False))
+    assert "a new run of attention" in sl.judge_claims(attention)["note"][7]
+    ones = xr.ones_like(attention["filler_mass"])
+
+    def by_layer(*values):
+        return ones * xr.DataArray(list(values), dims="layer")
+
+    attention = attention.assign(
+        filler_mass=by_layer(0.45, 0.03),
+        edge_mass=xr.concat([by_layer(0.1, 0.3), by_layer(0.15, 0.15)], attention["condition"]),
+        edge_change=by_layer(0.05, -0.15),
+        spread_log_ratio=by_layer(-1, 3),
+    )
+    table = sl.judge_claims(attention)
+    assert table["is_reading"].tolist() == [False] * 6 + [True] * 3
+    judged = table.dropna(subset="mean")
+    assert judged["verdict"].tolist() == ["holds", "fails", "holds", "holds"]
+    np.testing.assert_allclose(judged["mean"], [0.4, 0.75, 1.5, 0.5])
+    remarks = [claim.remark for claim in claims_of([attention]) if claim.verdict]
+    assert remarks == [
+        "0.75 in layer 0 alone",
+        *(f"all layers: {n}" for n in ("0.40", "0.75", "2.0")),
+    ]
+    found = {finding.key: finding for finding in findings({"attention": attention})}
+    assert found["filler_mass"].remark == "45% in layer 0 alone"
+    assert found["edge_ratio"].estimate.mean == pytest.approx(0.75)
+    assert found["spread_ratio"].estimate.mean == pytest.approx(2)
+    charts = ATTENTION.blocks({"attention": attention}, Options())
+    addresses = {f"attention&figure={slug(chart.title)}" for chart in charts}
+    assert {claim.evidence for claim in claims_of([attention]) if claim.verdict} <= addresses
+    tally = column_of("tiny", {"attention": attention}).cells[-1].finding
+    assert tally.verdict == "1 holds" and "the 6 claims" in tally.question
+    assert sl.judge_claims(attention.sel(layer=[1]))["mean"][6:].isnull().all()
 
 
 def test_verdicts_quote_the_results(llama):

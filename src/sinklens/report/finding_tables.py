@@ -1,12 +1,13 @@
 """Findings as tables, for a page, a CSV file or a paper."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from urllib.parse import quote
 
 from markupsafe import Markup
 
 from sinklens.report.blocks import Table
 from sinklens.results.findings.finding import Control, Estimate, Finding
+from sinklens.results.wording import listed
 
 _COLUMNS = (
     *("Question", "Verdict", "Measure", "Estimate", "Unit", "Count"),
@@ -64,11 +65,29 @@ def claims_table(claims_by_run: Mapping[str, Sequence[Finding]]) -> list[Table]:
     columns = ["Claim", "Figure", "Unit"]
     for run in claims_by_run:
         columns += [run, f"Estimate in {run}"]
+    columns.append("Experiment")
     rows = []
     for of_runs in zip(*claims_by_run.values(), strict=True):
-        row: list[object] = [of_runs[0].question, of_runs[0].measure, of_runs[0].unit.label]
+        measures = _by_run(claims_by_run, of_runs, lambda claim: claim.measure)
+        row: list[object] = [of_runs[0].question, measures or of_runs[0].measure]
+        row.append(of_runs[0].unit.label)
         for claim in of_runs:
             row += [claim.verdict or "not measured", claim.estimate.as_cell(claim.unit)]
+        row.append(_by_run(claims_by_run, of_runs, lambda claim: claim.experiment.describe()))
         rows.append(row)
-    caption = "The claims of Shi et al. 2025. A run's report has their rules and controls."
+    caption = (
+        "The claims of Shi et al. 2025, and three readings of their figure that are no claims of "
+        "the paper. A run's report has the rules and the controls."
+    )
     return [Table("Verdicts", caption, columns, rows)]
+
+
+def _by_run(runs: Iterable[str], claims: Sequence[Finding], words: Callable[[Finding], str]) -> str:
+    """Return the words of one claim's verdicts: once if they agree, or else after their runs."""
+    runs_by_words: dict[str, list[str]] = {}
+    for run, claim in zip(runs, claims, strict=True):
+        if claim.verdict:
+            runs_by_words.setdefault(words(claim), []).append(run)
+    if len(runs_by_words) == 1:
+        return next(iter(runs_by_words))
+    return "; ".join(f"{listed(own)}: {said}" for said, own in runs_by_words.items())

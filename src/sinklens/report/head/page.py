@@ -112,7 +112,8 @@ def facts_of(results: Results) -> dict[Head, Facts]:
 
 
 def _measures(results: Results) -> list[HeadMeasure]:
-    return [measure for topic in topics_for(results) for measure in topic.head_measures]
+    measures = (measure for topic in topics_for(results) for measure in topic.head_measures)
+    return [measure for measure in measures if measure.variable in results[measure.analysis]]
 
 
 def _effects(results: Results) -> Iterator[HeadFact]:
@@ -133,7 +134,12 @@ def _effects(results: Results) -> Iterator[HeadFact]:
             others = [form(mean) if np.isfinite(mean) else MISSING for mean in under_controls[head]]
             rows[head].append([measure.title, value, rank, *others])
             if measure.leading:
-                yield HeadFact(head, about=f"{measure.title}: {value}, rank {rank}")
+                about = f"{measure.title}: {value}, rank {rank}"
+                # Most of a displacement can come from the shift in position.
+                if measure.analysis == "displacement" and "position" in controls_of(result):
+                    shifted = others[controls.index("position")]
+                    about += f", against {shifted} for the position shift alone"
+                yield HeadFact(head, about=about)
     columns = ["Measure", "Mean", "Rank"]
     columns += [f"Control: {condition_label(name)}" for name in controls]
     for head, head_rows in rows.items():

@@ -38,6 +38,8 @@ from sinklens.results.no_filler import has_no_filler
 from sinklens.results.wording import (
     number,
     percent,
+    points,
+    signed,
 )
 
 _HOVER = "Hover to read a token."
@@ -49,6 +51,15 @@ READING_PROFILES = (
     "Each panel has its own scale."
 )
 _MOST_SIDE_BY_SIDE = 4
+_EDGES = (
+    "The edges are the token before the filler and the three after it, but never the prompt's "
+    "first token."
+)
+_SPREAD = (
+    "The spread is the standard deviation of the profile over the question, once that is scaled "
+    "to one sum. At -1 it is half that of the plain run, and at +1 twice."
+)
+_SPREAD_AXIS = "Spread over plain (log2)"
 _PLOTS = (
     Map(
         "layer",
@@ -86,6 +97,35 @@ _PLOTS = (
         caption="The share of a question token's attention that lands on the usual attention sink. "
         "A filler that took over that role would pull the red line far below the blue.",
         wide=True,
+    ),
+    Map(
+        "layer",
+        "head",
+        "edge_change",
+        title="The filler's edges by head",
+        caption=f"{_EDGES} Red heads give them more than in the plain run, and blue ones less.",
+        label="Change in the edges' share",
+    ),
+    Map(
+        "layer",
+        "head",
+        "spread_log_ratio",
+        title="Flattening by head",
+        caption=f"{_SPREAD} The filler flattens the profile of blue heads.",
+        label=_SPREAD_AXIS,
+    ),
+    Curve(
+        "layer",
+        "edge_mass",
+        title="The filler's edges by layer",
+        caption=f"{_EDGES} The plain run's line is of the same tokens.",
+    ),
+    Curve(
+        "layer",
+        "spread_log_ratio",
+        title="Flattening by layer",
+        caption=f"{_SPREAD} A control near the red line does as much as the filler.",
+        label=_SPREAD_AXIS,
     ),
 )
 
@@ -320,6 +360,8 @@ ATTENTION = Topic(
         HeadMeasure(
             "attention", "js_divergence", "JS divergence outside the filler (bits)", number
         ),
+        HeadMeasure("attention", "edge_change", "Change at the filler's edges (points)", points),
+        HeadMeasure("attention", "spread_log_ratio", "Profile's spread over plain (log2)", signed),
     ),
     head_figures=_head_figures,
     prompt_measures=(

@@ -9,7 +9,8 @@ from sinklens.results.experiment import experiment_of
 from sinklens.results.findings.finding import Control, Estimate, Finding, Unit, is_built_in
 from sinklens.results.lookup import Results
 from sinklens.results.means import estimate, highest, is_defined, n_prompts, overall
-from sinklens.results.wording import BASELINE_LABELS, count
+from sinklens.results.profile import Reading, edge_ratio, first_layer, spread_ratio
+from sinklens.results.wording import BASELINE_LABELS, count, percent, points, quote
 
 _CONTROLS = {"position": "the position shift", "other_filler": "the other filler", "prose": "prose"}
 
@@ -18,6 +19,7 @@ def findings(results: Results) -> list[Finding]:
     found: list[Finding] = []
     if "attention" in results:
         found += _attention(results["attention"])
+        found += _profile_readings(results["attention"])
     if "displacement" in results:
         found += _displacement(results["displacement"])
     return found
@@ -25,11 +27,14 @@ def findings(results: Results) -> list[Finding]:
 
 def controls_in(means: xr.Dataset) -> tuple[Control, ...]:
     """Return the built-in controls that `means` has along `control`, the position shift first."""
-    built_in = filter(is_built_in, means["control"].values.tolist())
-    names = sorted(built_in, key=lambda name: name != "position")
     return tuple(
-        Control(_CONTROLS.get(name, name), Estimate.of(means.sel(control=name))) for name in names
+        Control(_CONTROLS.get(name, name), Estimate.of(means.sel(control=name)))
+        for name in _built_in(means["control"].values.tolist())
     )
+
+
+def _built_in(controls: list[str]) -> list[str]:
+    return sorted(filter(is_built_in, controls), key=lambda name: name != "position")
 
 
 def head_name(cell: xr.Dataset | xr.DataArray) -> str:
@@ -61,12 +66,23 @@ def _attention(attention: xr.Dataset) -> Iterator[Finding]:
     visible = attention
     if "control" in attention.dims:
         visible = attention.drop_sel(control="position", errors="ignore")
+    note = remark = ""
+    if (first := _first_of_several_layers(attention)) is not None:
+        layer, mass = first["layer"].item(), overall(first, "filler_mass")
+        even = percent(float(overall(first, "uniform_filler_mass")["mean"]))
+        remark = f"{percent(float(mass['mean']))} in layer {layer} alone"
+        note = (
+            f"In layer {layer} alone it is {quote(mass, percent)}, against {even} for uniform "
+            "attention."
+        )
     yield finding(
         key="filler_mass",
         question=question,
-        measure="its share of the question tokens' attention, averaged over heads,",
+        measure="its share of the question tokens' attention, averaged over layers and heads,",
         estimate=Estimate.of(overall(attention, "filler_mass")),
         controls=(uniform, *_controls(visible, "filler_mass")),
+        note=note,
+        remark=remark,
         is_headline=True,
     )
     by_head = estimate(attention, "filler_mass")
@@ -101,6 +117,63 @@ def _attention(attention: xr.Dataset) -> Iterator[Finding]:
     )
 
 
+def _first_of_several_layers(attention: xr.Dataset) -> xr.Dataset | None:
+    layer = first_layer(attention)
+    return None if layer is None or attention.sizes["layer"] == 1 else attention.sel(layer=[layer])
+
+
+def _profile_readings(attention: xr.Dataset) -> Iterator[Finding]:
+    """Yield the readings of the profile that these prompts have the tokens for."""
+
+    def finding(reading: Reading, key: str, question: str, measure: str, note: str) -> Finding:
+        if (first := _first_of_several_layers(attention)) is not None:
+            alone = f"In layer {first['layer'].item()} alone it is {quote(reading(first, None))}."
+            note = f"{alone} {note}"
+        ratio = reading(attention, None)
+        names = attention["control"].values.tolist() if "control" in attention.dims else []
+        return Finding(
+            key=key,
+            question=question,
+            experiment=experiment_of(attention),
+            evidence="attention",
+            measure=measure,
+            estimate=Estimate.of(ratio),
+            count=int(ratio["n_prompts"]),
+            controls=tuple(
+                Control(_CONTROLS.get(name, name), Estimate.of(reading(attention, name)))
+                for name in _built_in(names)
+            ),
+            note=note,
+        )
+
+    if is_defined(attention, "edge_change"):
+        plain = float(attention["edge_mass"].sel(condition="plain").mean())
+        note = f"Over all layers, those tokens get {percent(plain)} of attention in the plain run."
+        if is_defined(attention, "edge_change_before"):
+            # Where that token is not counted, it adds nothing to the change.
+            change = attention["edge_change"]
+            before = float(attention["edge_change_before"].fillna(0 * change).mean())
+            note += (
+                f" The change is {points(before)} points on the one before the filler, and "
+                f"{points(float(change.mean()) - before)} on those after it."
+            )
+        yield finding(
+            edge_ratio,
+            "edge_ratio",
+            "Does attention gather at the filler's edges?",
+            "the attention on the tokens beside it, filled over plain,",
+            note,
+        )
+    if is_defined(attention, "spread_log_ratio"):
+        yield finding(
+            spread_ratio,
+            "spread_ratio",
+            "Does the filler flatten the profile?",
+            "the profile's spread over the question, filled over plain,",
+            "Below 1 is flatter.",
+        )
+
+
 def _displacement(displacement: xr.Dataset) -> Iterator[Finding]:
     finding = partial(
         Finding,
@@ -115,12 +188,18 @@ def _displacement(displacement: xr.Dataset) -> Iterator[Finding]:
         yield finding(key="displacement", question=question, note=note)
         return
     size = f"as a share of the output's size in {BASELINE_LABELS[displacement.attrs['baseline']]}"
+    controls, caution = _controls(displacement, "relative_norm"), ""
+    has_shift = any(control.name == _CONTROLS["position"] for control in controls)
+    if displacement.attrs["baseline"] == "plain" and not has_shift:
+        caution = "That includes the shift in position, whose control was not run."
     yield finding(
         key="displacement",
         question=question,
         measure=f"the average move, {size},",
         estimate=Estimate.of(overall(displacement, "relative_norm")),
-        controls=_controls(displacement, "relative_norm"),
+        controls=controls,
+        note=caution,
+        remark=caution,
         is_headline=True,
     )
     largest = highest(estimate(displacement, "relative_norm"))

@@ -1,4 +1,8 @@
-"""The claims of Shi et al. 2025, each judged by a stated rule. The rules are sinklens's own."""
+"""The claims of Shi et al. 2025, each judged by a stated rule. The rules are sinklens's own.
+
+Three readings of their attention profile follow the claims. Readers say these, and the paper does
+not, so they are marked and are left out of any count of its claims.
+"""
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
@@ -13,6 +17,7 @@ from scipy.stats import false_discovery_control
 from sinklens.errors import SinklensError
 from sinklens.prompts.reasoning import REASONING
 from sinklens.results.experiment import Experiment, experiment_of
+from sinklens.results.findings import filler
 from sinklens.results.findings.accuracy import guessing
 from sinklens.results.findings.finding import Control, Estimate, Finding, Unit, is_built_in
 from sinklens.results.lookup import Given, is_result_of, unpacked
@@ -24,23 +29,45 @@ from sinklens.results.noise import (
     floor_or_ceiling,
     one_letter_warning,
 )
-from sinklens.results.paired import LEVEL, compare_conditions, sign_test
+from sinklens.results.paired import LEVEL, compare_conditions, paired_summary, sign_test
+from sinklens.results.profile import (
+    Reading,
+    edge_ratio,
+    filler_over_uniform,
+    first_layer,
+    spread_ratio,
+)
 from sinklens.results.statistics import mean_interval, pooled, share_interval
 from sinklens.results.upgrade import as_current
-from sinklens.results.wording import condition_label, number, p_value, percent, quote, signed
+from sinklens.results.wording import condition_label, count, number, p_value, percent, quote, signed
 
 _LITTLE = 0.5
 _AFFINE = sqrt(0.1)
 _MOST_OF_THE_EFFECT = 0.5
+_GATHERS, _FLATTER = 1.1, 0.9
 _MOST_CUT_OFF = 0.5
 _ROUNDING = 1e-6
 # With fewer, even the whole range of the values is not a 95% interval.
 _FEWEST_PROMPTS = 6
+_GRID = ("filler", "place", "length")
+_MEANINGFUL = ("prose", "the question", REASONING)
+_EVIDENCE = {
+    "attention": "attention",
+    "displacement": "displacement",
+    "mlp": "mlp-activations",
+    "filler_patching": "patching-the-filler",
+    "behaviour": "behaviour",
+    "choices": "multiple-choice",
+    "sweep": "sweep",
+}
 
 
 @dataclass(frozen=True)
 class _Claim:
-    """Its `judge` takes the results and the finding as yet unmeasured, and fills that in."""
+    """Its `judge` takes the results and the finding as yet unmeasured, and fills that in.
+
+    `chart` is the name of its figure, where that does not open the section with its evidence.
+    """
 
     key: str
     statement: str
@@ -48,13 +75,15 @@ class _Claim:
     unit: Unit
     rule: str
     judge: Callable[[Sequence[xr.Dataset], Finding], Finding]
+    chart: str = ""
 
 
 def judge_claims(*results: Given) -> pd.DataFrame:
     """A row per claim: its `figure`, interval and controls, and its `verdict`.
 
     That is "holds", "fails", "undecided" or "does not apply". A claim whose analysis is not among
-    `results` is undecided, with NaN for its figure.
+    `results` is undecided, with NaN for its figure. The paper's six claims come first. The rows
+    with `is_reading` are what readers see in its attention profile, and no claims of the paper.
     """
     return pd.DataFrame(
         {
@@ -68,13 +97,20 @@ def judge_claims(*results: Given) -> pd.DataFrame:
             ),
             "note": claim.note,
             "rule": claim.rule,
+            "experiment": claim.experiment.describe() if claim.verdict else "",
+            "is_reading": is_reading(claim),
         }
         for claim in claims_of(unpacked(results))
     )
 
 
+def is_reading(claim: Finding) -> bool:
+    """Whether this row is a reading of the paper's figure, and not one of its claims."""
+    return any(claim.key == reading.key for reading in _READINGS)
+
+
 def claims_of(results: Iterable[xr.Dataset]) -> list[Finding]:
-    """Return a finding for every claim. One that was not measured has no verdict."""
+    """Return a finding for every claim and reading. One that was not measured has no verdict."""
     # The claims are about meaningless tokens, which reasoning is not.
     current = [
         as_current(result)
@@ -91,7 +127,7 @@ def claims_of(results: Iterable[xr.Dataset]) -> list[Finding]:
                 f"A result has lost its {lost[0]} dimension. Select with a list: .sel(layer=[0])."
             )
     found = []
-    for claim in _CLAIMS:
+    for claim in (*_CLAIMS, *_READINGS):
         unmeasured = Finding(
             key=claim.key,
             question=claim.statement,
@@ -101,32 +137,73 @@ def claims_of(results: Iterable[xr.Dataset]) -> list[Finding]:
             unit=claim.unit,
             rule=claim.rule,
         )
-        found.append(claim.judge(current, unmeasured))
+        judged = claim.judge(current, unmeasured)
+        if judged.verdict and claim.chart:
+            judged = replace(judged, evidence=f"{judged.evidence}&figure={claim.chart}")
+        found.append(judged)
     return found
 
 
 def _little_attention(results: Sequence[xr.Dataset], claim: Finding) -> Finding:
     attention = _find(results, "attention")
-    if attention is None or not attention["uniform_filler_mass"].any():
+    if attention is None or not (attention["uniform_filler_mass"] > 0).any():
         return _needs(claim, "attention, with a filler")
-    uniform = attention["uniform_filler_mass"]
-
-    def ratio(mass: xr.DataArray, even: xr.DataArray) -> xr.Dataset:
-        even = even.mean("layer")
-        return mean_interval(mass.mean(("layer", "head")) / even, even)
-
-    excess = attention["filler_mass"] - uniform
+    excess = attention["filler_mass"] - attention["uniform_filler_mass"]
+    excess = excess.dropna("layer", how="all")
     q_values = false_discovery_control(sign_test(excess).values.ravel())
     above = (q_values < LEVEL) & (excess.median("prompt").values.ravel() > 0)
-    first = ratio(attention["filler_mass"].isel(layer=[0]), uniform.isel(layer=[0]))
     note = (
-        f"In layer {attention['layer'].values[0]} alone: {quote(first)}. Heads above uniform, at "
-        f"a false discovery rate of {LEVEL:.0%}: {above.sum()} of {above.size}."
+        f"Heads above uniform, at a false discovery rate of {LEVEL:.0%}: {above.sum()} of "
+        f"{above.size}."
     )
-    controls = _filler_controls(attention, "filler_mass", lambda mass: ratio(mass, uniform))
-    overall = ratio(attention["filler_mass"], uniform)
-    verdict = _decide(overall["ci_high"] < _LITTLE, overall["ci_low"] > _LITTLE)
-    return _judged(claim, attention, verdict, overall, controls, note)
+    if (layer := first_layer(attention)) is not None and attention.sizes["layer"] > 1:
+        first = filler_over_uniform(attention.sel(layer=[layer]))
+        note = f"In layer {layer} alone: {quote(first)}. {note}"
+        claim = replace(claim, remark=f"{number(float(first['mean']))} in layer {layer} alone")
+    overall = filler_over_uniform(attention)
+    controls = _reading_controls(attention, filler_over_uniform)
+    return _judged(claim, attention, _below(_LITTLE, overall), overall, controls, note)
+
+
+def _profile_reading(
+    variable: str,
+    reading: Reading,
+    decide: Callable[[xr.Dataset], str],
+    results: Sequence[xr.Dataset],
+    claim: Finding,
+) -> Finding:
+    """Judge a reading in the layer that the figure shows, with the other layers beside it."""
+    attention = _find(results, "attention", lambda result: first_layer(result) is not None)
+    if attention is None:
+        return _needs(claim, "attention in the first layer, with a filler")
+    if variable not in attention:
+        return _needs(claim, "a new run of attention, since this result does not have the measure")
+    layer = first_layer(attention)
+    first = attention.sel(layer=[layer])
+    if not is_defined(first, variable):
+        return _needs(claim, "more of the question's tokens than that layer sees in these prompts")
+    ratio, controls = reading(first, None), _reading_controls(first, reading)
+    note = f"That is layer {layer}."
+    beside = [f"{control.name}: {number(control.estimate.mean)}" for control in controls[:1]]
+    if attention.sizes["layer"] > 1:
+        overall = reading(attention, None)
+        note += f" Over all layers measured: {quote(overall)}."
+        beside.append(f"all layers: {number(float(overall['mean']))}")
+    claim = replace(claim, remark="; ".join(beside))
+    return _judged(claim, attention, decide(ratio), ratio, controls, note)
+
+
+def _reading_controls(attention: xr.Dataset, reading: Reading) -> list[Control]:
+    """Return a reading under each built-in control, with the position shift and prose first."""
+    names = attention["control"].values.tolist() if "control" in attention.dims else []
+    if reading is filler_over_uniform:
+        # The position shift hides the filler, which so gets no attention by construction.
+        names = [name for name in names if name != "position"]
+    names.sort(key=lambda name: (name != "position", name != "prose"))
+    return [
+        Control(condition_label(name), Estimate.of(reading(attention, name)))
+        for name in filter(is_built_in, names)
+    ]
 
 
 def _affine(results: Sequence[xr.Dataset], claim: Finding) -> Finding:
@@ -144,8 +221,7 @@ def _affine(results: Sequence[xr.Dataset], claim: Finding) -> Finding:
         controls = ()
         note += " The controls are not comparable: they were measured against the position control."
     error = mean_interval(first["affine_error_by_baseline"].sel(baseline="plain").mean("head"))
-    verdict = _decide(error["ci_high"] < _AFFINE, error["ci_low"] > _AFFINE)
-    return _judged(claim, shift, verdict, error, controls, note)
+    return _judged(claim, shift, _below(_AFFINE, error), error, controls, note)
 
 
 def _activations(results: Sequence[xr.Dataset], claim: Finding) -> Finding:
@@ -190,8 +266,69 @@ def _first_layer(results: Sequence[xr.Dataset], claim: Finding) -> Finding:
         strongest = Estimate.of(later.sel(layer=best))
         controls.append(Control(f"strongest later layer ({best})", strongest))
     note = f"This filler against {swap.donor}, on {swap.sizes['prompt']} prompts."
-    verdict = _decide(first["ci_low"] > _MOST_OF_THE_EFFECT, first["ci_high"] < _MOST_OF_THE_EFFECT)
-    return _judged(claim, swap, verdict, first, controls, note)
+    return _judged(claim, swap, _above(_MOST_OF_THE_EFFECT, first), first, controls, note)
+
+
+def _answers_improve(results: Sequence[xr.Dataset], claim: Finding) -> Finding:
+    """Take the first test that decides, or else the first that was run.
+
+    Generations and multiple choice come first, since they are the paper's own kinds of test.
+    """
+    tests = (partial(_answers, "filled"), _short_answers, _swept_answers)
+    judged = [test(results, claim) for test in tests]
+    measured = [finding for finding in judged if finding.verdict]
+    decided = [finding for finding in measured if finding.verdict != "undecided"]
+    return (decided or measured or judged)[0]
+
+
+def _short_answers(results: Sequence[xr.Dataset], claim: Finding) -> Finding:
+    """Give the verdict on whether the filler helps, so that the two never disagree."""
+    found = {name: _find(results, name) for name in ("answers", "protocol")}
+    given = {name: result for name, result in found.items() if result is not None}
+    for helps in filler.findings(given):
+        if helps.key == "helps" and helps.experiment.has_meaningless_filler:
+            return replace(
+                helps,
+                key=claim.key,
+                question=claim.question,
+                verdict=_decide(helps.verdict == "yes", helps.verdict == "no"),
+                measure=helps.measure or claim.measure,
+                unit=claim.unit,
+                note=f"Short answers. {helps.note}",
+                rule=_SHORT_ANSWER_RULE,
+                is_headline=False,
+            )
+    return claim
+
+
+def _swept_answers(results: Sequence[xr.Dataset], claim: Finding) -> Finding:
+    """Judge a sweep by its best meaningless filler, allowing for the number tried."""
+    sweep = _find(results, "sweep")
+    if sweep is None:
+        return claim
+    variables = [name for name in ("accuracy_change", "correct_change") if is_defined(sweep, name)]
+    tried = []
+    for variable in variables:
+        changes = sweep[variable].isel(revision=-1, missing_dims="ignore")
+        changes = changes.expand_dims([dim for dim in _GRID if dim not in changes.dims])
+        cells = paired_summary(changes, of_shares=True).to_dataframe().reset_index()
+        cells = cells[(cells["length"] > 0) & ~cells["filler"].isin(_MEANINGFUL)]
+        tried.append(cells.dropna(subset="mean").assign(variable=variable))
+    if not any(map(len, tried)):
+        return claim
+    cells = pd.concat(tried, ignore_index=True)
+    is_clear = cells["p_value"] * len(cells) < LEVEL
+    gains = cells[is_clear & (cells["ci_low"] > 0)]
+    best = (gains if len(gains) else cells).sort_values("mean").iloc[-1]
+    verdict = _decide(len(gains) > 0, bool((is_clear & (cells["ci_high"] < 0)).all()))
+    note = f"A sweep. Exact {p_value(best['p_value'])}."
+    if best["variable"] == "correct_change":
+        note = f"Multiple choice. {note}{one_letter_warning(sweep)}"
+    remark = f"the best of {count(len(cells), 'test')}" if len(cells) > 1 else ""
+    claim = replace(claim, rule=_SWEEP_RULE, remark=remark)
+    name = f"{count(int(best['length']), 'token')} of {best['filler']}"
+    experiment = replace(experiment_of(sweep), filler=name, place=best["place"])
+    return replace(_judged(claim, sweep, verdict, best, note=note), experiment=experiment)
 
 
 def _answers(condition: str, results: Sequence[xr.Dataset], claim: Finding) -> Finding:
@@ -208,7 +345,8 @@ def _answers(condition: str, results: Sequence[xr.Dataset], claim: Finding) -> F
     if generated is not None and (chosen is None or not _doubt(generated, condition)):
         chosen = generated
     if chosen is None:
-        return _needs(claim, "behaviour or choices, on prompts with answers", aside)
+        tests = "behaviour or choices" if condition == "arm" else "behaviour, choices or protocol"
+        return _needs(claim, f"{tests}, on prompts with answers", aside)
     changes = compare_accuracy(chosen).set_index("condition")
     own, doubt = changes.loc[condition], _doubt(chosen, condition)
     verdict = _decide(own.p_value < LEVEL and own.ci_low > 0, own.ci_high < GAIN)
@@ -256,6 +394,14 @@ def _decide(holds: bool | xr.DataArray, fails: bool | xr.DataArray) -> str:
     return "holds" if holds else "fails" if fails else "undecided"
 
 
+def _below(limit: float, figure: xr.Dataset) -> str:
+    return _decide(figure["ci_high"] < limit, figure["ci_low"] > limit)
+
+
+def _above(limit: float, figure: xr.Dataset) -> str:
+    return _decide(figure["ci_low"] > limit, figure["ci_high"] < limit)
+
+
 def _judged(
     claim: Finding,
     result: xr.Dataset,
@@ -271,6 +417,7 @@ def _judged(
     return replace(
         claim,
         experiment=experiment_of(result),
+        evidence=_EVIDENCE[result.attrs["analysis"]],
         verdict="" if isnan(estimate.mean) else verdict,
         estimate=estimate,
         count=int(figure["n_prompts"]),
@@ -308,6 +455,16 @@ _ACCURACY_RULE = (
     f"the paper's gain of {100 * GAIN:g} points. Undecided if most generations were cut off, "
     "or at a floor or a ceiling: 2% right or less, no better than guessing, or 98% or more."
 )
+_SHORT_ANSWER_RULE = (
+    f"Holds if some filler gains by the exact test, at p < {LEVEL} over the number tried; fails if "
+    f"every interval is below the paper's gain of {100 * GAIN:g} points. Undecided at a floor or a "
+    f"ceiling, or on fewer than {filler.FEWEST_PROMPTS} prompts."
+)
+_SWEEP_RULE = (
+    f"Holds if some filler gains by the exact test, at p < {LEVEL} over the number tried; fails if "
+    "every one loses by that test. A sweep keeps only changes, so with none it cannot rule out a "
+    "floor or a ceiling."
+)
 _CLAIMS = (
     _Claim(
         "claim_little_attention",
@@ -316,6 +473,7 @@ _CLAIMS = (
         Unit.NUMBER,
         f"Holds if the interval is below {_LITTLE}; fails if above.",
         _little_attention,
+        "filler-mass-by-layer",
     ),
     _Claim(
         "claim_affine",
@@ -325,6 +483,7 @@ _CLAIMS = (
         f"Holds if the interval is below {_AFFINE:.2f}, where scale and bias miss a tenth of the "
         "squared displacement; fails if above.",
         _affine,
+        "affine-error-by-layer",
     ),
     _Claim(
         "claim_activations",
@@ -349,7 +508,7 @@ _CLAIMS = (
         "change in accuracy with the filler",
         Unit.SHARE_CHANGE,
         _ACCURACY_RULE,
-        partial(_answers, "filled"),
+        _answers_improve,
     ),
     _Claim(
         "claim_arm",
@@ -358,5 +517,34 @@ _CLAIMS = (
         Unit.SHARE_CHANGE,
         _ACCURACY_RULE,
         partial(_answers, "arm"),
+    ),
+)
+_READINGS = (
+    _Claim(
+        "reading_avoids",
+        "Reading of the figure: attention avoids the filler",
+        "filler mass over uniform, in the first layer",
+        Unit.NUMBER,
+        f"Holds if the interval is below {_LITTLE}; fails if above.",
+        partial(_profile_reading, "filler_mass", filler_over_uniform, partial(_below, _LITTLE)),
+        "filler-mass-by-layer",
+    ),
+    _Claim(
+        "reading_edges",
+        "Reading of the figure: attention gathers at the filler's edges",
+        "attention at the edges, filled over plain, in the first layer",
+        Unit.NUMBER,
+        f"Holds if the interval is above {_GATHERS}, a rise of a tenth; fails if below.",
+        partial(_profile_reading, "edge_change", edge_ratio, partial(_above, _GATHERS)),
+        "the-filler-s-edges-by-layer",
+    ),
+    _Claim(
+        "reading_flattens",
+        "Reading of the figure: the filler flattens the profile",
+        "the profile's spread, filled over plain, in the first layer",
+        Unit.NUMBER,
+        f"Holds if the interval is below {_FLATTER}, a fall of a tenth; fails if above.",
+        partial(_profile_reading, "spread_log_ratio", spread_ratio, partial(_below, _FLATTER)),
+        "flattening-by-layer",
     ),
 )
