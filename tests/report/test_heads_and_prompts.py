@@ -132,6 +132,7 @@ def test_a_layer_with_no_attention_has_no_figures_and_no_rank():
     assert not any(key.startswith("0.") for key in data["drawings"])
     assert unpacked(data["facts"]["0"])["0"] == {"about": "", "tables": []}
     assert " of 8." in unpacked(data["facts"]["1"])["0"]["about"]
+    assert "for the position shift alone" in unpacked(data["facts"]["1"])["0"]["about"]
 
 
 def test_parts_of_characters_are_named():

@@ -12,7 +12,7 @@ from sinklens.report.caveats import caveats
 from sinklens.report.sections import findings_in, in_topic_order
 from sinklens.results.built import built_notice
 from sinklens.results.experiment import Experiment, experiment_of
-from sinklens.results.findings.claims import claims_of
+from sinklens.results.findings.claims import claims_of, is_reading
 from sinklens.results.findings.filler import unanswered
 from sinklens.results.findings.finding import Finding, Unit
 from sinklens.results.lookup import Results
@@ -197,18 +197,23 @@ def column_of(
     return Column(title, cells, report or None, cautions)
 
 
-def _tally(claims: Sequence[Finding]) -> Iterator[Finding]:
+def _tally(claims_and_readings: Sequence[Finding]) -> Iterator[Finding]:
+    claims = [claim for claim in claims_and_readings if not is_reading(claim)]
     counts = Counter(claim.verdict for claim in claims)
     said = [f"{n} {verbs[n > 1]}" for word, verbs in _VERDICTS.items() if (n := counts[word])]
     if said:
         unmeasured = f"The other {counts['']} went unmeasured." if counts[""] else ""
+        experiments = [claim.experiment for claim in claims if claim.verdict]
+        n_experiments = len({experiment.describe() for experiment in experiments})
+        mixed = f"That is over {n_experiments} experiments." if n_experiments > 1 else ""
         yield Finding(
             key="claims",
             question=f"Do the {len(claims)} claims of Shi et al. 2025 hold?",
-            experiment=next(claim.experiment for claim in claims if claim.verdict),
+            experiment=experiments[0],
             evidence="verdicts",
             verdict=listed(said),
-            note=unmeasured,
+            note=f"{mixed} {unmeasured}".strip(),
+            remark=mixed,
         )
 
 

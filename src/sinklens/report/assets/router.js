@@ -32,7 +32,9 @@
       target.focus({ preventScroll: true });
       scrollTo(0, history.state?.visited ? (scrolled.get(hash) ?? 0) : 0);
     }
-    if (target !== view && !(history.state?.visited && scrolled.has(hash))) target.scrollIntoView();
+    const figure = target.querySelector(`[data-name="${CSS.escape(query.get("figure"))}"]`);
+    const place = figure ?? target;
+    if (place !== view && !(history.state?.visited && scrolled.has(hash))) place.scrollIntoView();
     history.replaceState({ visited: true }, "");
     shown = view;
   }

@@ -287,6 +287,14 @@ DISPLACEMENT = Topic(
     head_figures=_head_figures,
     prompt_measures=(
         PromptMeasure("displacement", "relative_norm", "Displacement", percent, rank=60),
+        PromptMeasure(
+            "displacement",
+            "relative_norm",
+            "Displacement by the position shift alone",
+            percent,
+            rank=61,
+            conditions=("position", "plain"),
+        ),
     ),
     settings=partial(
         provenance_rows, labels={"space": "Displacement space", "baseline": "Displacement baseline"}
