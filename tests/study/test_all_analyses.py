@@ -72,7 +72,7 @@ def test_several_studies_show_their_first_figures_early_and_link_to_each_other(
         xr.testing.assert_allclose(grown[name], result, atol=1e-5)
     index, comparison = ((out / f"{name}.html").read_text() for name in ("index", "comparison"))
     assert 'href="comparison.html"' in index
-    assert "How much attention does the filler get?</b> In 2 studies, its share" in index
+    assert 'href="gpt2/report.html#attention"' in index and "<mark> / / /" in index
     assert 'href="index.html"' in comparison and 'href="gpt2/report.html"' in comparison
     assert 'href="../index.html"' in (out / "gpt2" / "report.html").read_text()
     # The two have the same shape, but no head in common.

@@ -202,18 +202,21 @@ def _tally(claims_and_readings: Sequence[Finding]) -> Iterator[Finding]:
     counts = Counter(claim.verdict for claim in claims)
     said = [f"{n} {verbs[n > 1]}" for word, verbs in _VERDICTS.items() if (n := counts[word])]
     if said:
-        unmeasured = f"The other {counts['']} went unmeasured." if counts[""] else ""
         experiments = [claim.experiment for claim in claims if claim.verdict]
         n_experiments = len({experiment.describe() for experiment in experiments})
-        mixed = f"That is over {n_experiments} experiments." if n_experiments > 1 else ""
+        remarks = []
+        if counts[""]:
+            remarks.append(f"{counts['']} not measured")
+        if n_experiments > 1:
+            remarks.append(f"over {n_experiments} experiments")
         yield Finding(
             key="claims",
             question=f"Do the {len(claims)} claims of Shi et al. 2025 hold?",
             experiment=experiments[0],
             evidence="verdicts",
             verdict=listed(said),
-            note=f"{mixed} {unmeasured}".strip(),
-            remark=mixed,
+            note="; ".join(remarks),
+            remark="; ".join(remarks),
         )
 
 
@@ -241,10 +244,19 @@ def answers_of(
     by_experiment: dict[str, list[Row]] = {}
     for row in _shortened(ordered, most_rows):
         by_experiment.setdefault(row.first.experiment.describe(), []).append(row)
-    groups = [Group(_settings(own, columns), own) for own in by_experiment.values()]
-    # What most columns answer comes first, since that is where they can be compared.
-    groups.sort(key=lambda group: -max(len(row.answered) for row in group.rows))
-    return Answers(columns, groups)
+    groups = []
+    for own in by_experiment.values():
+        # What most columns answer comes first, since that is where they can be compared.
+        own.sort(key=lambda row: -len(row.answered))
+        groups.append(Group(_settings(own, columns), own))
+    return Answers(columns, sorted(groups, key=_place))
+
+
+def _place(group: Group) -> tuple[bool, bool, int]:
+    """Meaningless filler comes first, then reasoning, and then what has no filler."""
+    row = group.rows[0]
+    experiment = row.first.experiment
+    return not experiment.filler, not experiment.has_meaningless_filler, -len(row.answered)
 
 
 def _shortened(rows: Sequence[Row], most_rows: int | None) -> list[Row]:

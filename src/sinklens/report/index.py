@@ -22,7 +22,7 @@ from sinklens.results.findings.finding import Finding
 from sinklens.results.lookup import Results
 
 # With their experiments, about this many fill a laptop's screen.
-_MOST_ROWS = 13
+_MOST_ROWS = 11
 _OF_ONE_MODEL = ("model", "revision", "dtype", "adapter")
 # Those of the profile, the displacement plane and the census's bars.
 _ANALYSES_OF_THE_PAPERS = {"attention", "displacement", "census"}

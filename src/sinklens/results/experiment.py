@@ -11,8 +11,8 @@ from sinklens.results.lookup import is_result_of
 
 EXAMPLE = "example_prompt"
 """The attribute that holds the first prompt's text around its filler, as a JSON list of three."""
-# How many characters are shown of the question, of a filler, and of the filler's other side.
-_OF_QUESTION, _OF_FILLER, _OF_OTHER_SIDE = 60, 24, 20
+# How many characters are shown of a filler, and of the text on each side of it.
+_OF_FILLER, _OF_A_SIDE = 24, 70
 _SETTINGS = (
     *("template", "instruction", "examples", "fill_examples", "assistant_opening", "join"),
     *("chat_template", "chat_options", "earlier_turns", "window_tokens", "bos"),
@@ -99,17 +99,12 @@ def experiment_at(grid: xr.Dataset, label: str) -> Experiment:
     return replace(experiment, place=_places(grid)[at], example=() if at else experiment.example)
 
 
-def example_text(before: str, filler: str, after: str, follows_question: bool) -> str:
-    """Return the value of `EXAMPLE`, with most room for the side that holds the question."""
-    n_before, n_after = _OF_OTHER_SIDE, _OF_QUESTION
-    if follows_question:
-        n_before, n_after = n_after, n_before
-    if not filler:
-        before, after = "", before + after
+def example_text(before: str, filler: str, after: str) -> str:
+    """Return the value of `EXAMPLE`, cut down to what lies next to the filler."""
     parts = (
-        before if len(before) <= n_before else f"…{before[-n_before:]}",
+        before if len(before) <= _OF_A_SIDE else f"…{before[-_OF_A_SIDE:]}",
         filler if len(filler) <= _OF_FILLER else f"{filler[:_OF_FILLER]}…",
-        after if len(after) <= n_after else f"{after[:n_after]}…",
+        after if len(after) <= _OF_A_SIDE else f"{after[:_OF_A_SIDE]}…",
     )
     return json.dumps([part.replace("\n", "↵") for part in parts])
 

@@ -108,9 +108,22 @@ def example_of(pair: Pair) -> Attributes:
     """Return the attribute from which a report shows what this pair looks like."""
     if pair.tokenizer is None:
         return {}
-    parts = pair.before_filler("filled"), pair.fillers["filled"], pair.question
-    before, filler, after = (storable(decode(pair.tokenizer, ids)) for ids in parts)
-    return {EXAMPLE: example_text(before, filler, after, pair.filler_sees_question)}
+    ids, filler, asked = pair.filled_ids, pair.filler_slice("filled"), pair.asked_when_filled
+
+    def text(start: int, stop: int | None = None) -> str:
+        return storable(decode(pair.tokenizer, ids[start:stop]))
+
+    def left_out(start: int, stop: int) -> str:
+        """An instruction, examples or a chat template's marks would hide the question."""
+        return "… " if text(start, stop).strip() else text(start, stop)
+
+    if filler.start == filler.stop:
+        return {EXAMPLE: example_text("", "", text(0 if are_windows([pair]) else asked.start))}
+    before = left_out(0, filler.start)
+    if pair.filler_sees_question:
+        end = min(asked.stop, filler.start)
+        before = text(asked.start, end) + left_out(end, filler.start)
+    return {EXAMPLE: example_text(before, text(filler.start, filler.stop), text(filler.stop))}
 
 
 def provenance(model: Model, pairs: Sequence[Pair] = ()) -> Attributes:
