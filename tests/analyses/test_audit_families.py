@@ -95,8 +95,9 @@ def test_learned_sinks_are_counted_and_hidden(cli, tmp_path):
     (window,) = sl.make_windows(sl.load_model(tmp_path / "model"), n_tokens=N_TOKENS, limit=1)
 
     on_sinks = float(eager_run(reference, window.plain_ids)[1][..., -1].mean())
-    assert "rest on their learned sink is 100%" in said
-    assert f"learned sinks take {on_sinks:.0%} of all attention" in said
+    page = (tmp_path / "run" / "report.html").read_text()
+    assert "on their learned sink" in said and "| 100%" in said
+    assert f"learned sinks take {on_sinks:.0%} of all attention" in page
     assert (run["audit"]["sink_rate"] == 1).all() and "sink_neurons" not in run
     ablations = run["sink_ablations"].isel(prompt=0)
     for condition, first_query in (("hidden", 0), ("hidden_late", 32)):

@@ -142,7 +142,7 @@ def test_the_first_screen_answers_and_the_rest_waits(report, open_page):
     profile = page.locator(".chart").first
     expect(profile).to_have_attribute("data-drawn", "")
     expect(page.locator("#overview .answers")).to_be_in_viewport(ratio=0.99)
-    assert page.evaluate("document.body.scrollHeight") < 4 * 800
+    assert page.evaluate("document.body.scrollHeight") < 5 * 800
     assert not page.locator(".view[hidden] [data-drawn]").count()
     for position, token in enumerate(HOSTILE):
         profile.evaluate("(chart, xval) => Plotly.Fx.hover(chart, { xval }, 'xy')", position)

@@ -156,7 +156,7 @@ def test_the_table_says_what_was_run_what_it_did_and_how_sure_that_is():
 
 def test_sentences_agree_that_a_claim_does_not_apply():
     mlp = made.mlp_result().assign_attrs(first_mlp="sees its own token alone")
-    fixed, _ = findings(mlp)
+    _, fixed, _ = findings(mlp)
     assert "does not apply" in fixed
     assert "1 does not apply" in said(mlp)
 

@@ -28,7 +28,7 @@ def prose(tmp_path, *results):
 
 def test_sinks_give_the_commonest_site_and_state_the_cap(tmp_path):
     rate, peak, new = findings(made.sinks_result())
-    assert "under the filler is 25% on 12 prompts, against 50% for the plain run" in rate
+    assert "that token is 25% on 12 prompts, against 50% for the plain run" in rate
     assert "is 3,000 on 12 prompts" in peak
     assert "after layer 1, in dimension 447, position 0, in 10 of 12 prompts" in peak
     assert "is 11 of 12 prompts, against 0 for prose." in new

@@ -93,14 +93,15 @@ def test_figures_replace_only_their_own_unedited_files(tmp_path, monkeypatch):
     check_refused()
 
 
-def test_a_prompts_page_has_its_letters_unless_they_are_of_other_prompts(tiny_of, tmp_path):
+def test_a_prompts_page_has_its_letters_under_its_own_sets_address(tiny_of, tmp_path):
     model = tiny_of("llama").model
     prompts = [sl.Prompt("Which?", choices=["this", "that"], correct=at) for at in (0, 1)]
     choices = sl.measure_choices(model, sl.make_pairs(model, prompts, sl.Filler(" /", n_tokens=2)))
     page = sl.write_report(tmp_path / "a.html", choices).read_text("utf-8")
     assert page.count("The letter chosen") == 2 and re.search("<dd>[AB] ✓", page)
     page = sl.write_report(tmp_path / "a.html", choices.assign_attrs(own_prompts="others"))
-    assert "Each prompt" not in page.read_text("utf-8")
+    own = page.read_text("utf-8")
+    assert 'data-prompt="question-0"' in own and 'data-prompt="0"' not in own
 
 
 @pytest.mark.parametrize(("format", "start"), [("pdf", b"%PDF"), ("png", b"\x89PNG")])

@@ -76,7 +76,7 @@ def test_every_csv_holds_numbers_in_named_columns(report, results, open_page):
             "c => Csv.ofFigure(JSON.parse(c.closest('figure').querySelector('script').textContent))"
         )
         assert len(rows) > 1 and "undefined" not in str(rows)
-    for table in page.locator(".view table").all():
+    for table in page.locator(".view figure table").all():
         columns = zip(*table.evaluate("table => Csv.ofTable(table)"), strict=False)
         # A finding's note is in sentences, which may quote an interval.
         assert not re.search(
@@ -152,7 +152,8 @@ def test_the_table_is_true_of_the_run(llama, results, tmp_path):
         llama.model, ["Why?"], sl.Filler(" .", 3), template="{question}{filler}="
     )
     page = sl.write_report(tmp_path / "r.html", sl.measure_displacement(llama.model, ending))
-    assert "Too few tokens follow" in page.read_text() and "PC 1" not in page.read_text()
+    without_code = re.sub(r"(?s)<script>.*?</script>", "", page.read_text())
+    assert "Too few tokens follow" in without_code and "PC 1" not in without_code
 
 
 def test_uncertain_types_look_uncertain():

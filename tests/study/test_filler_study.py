@@ -36,7 +36,11 @@ def test_the_built_models_get_the_verdicts_that_they_were_built_for(cli, tmp_pat
     assert swap["holding_follows_donor"].mean() > swap["other_follows_donor"].mean() + 0.2
 
     assert result.output.count("This is no real language model") == 4
-    assert "Does the answer use it? No." in result.output
+    assert re.search(
+        r"Does the answer use it\? +\| Yes.*\| Yes.*\| No.*\| Undecided", result.output
+    )
+    index = re.sub(r"<[^>]+>", "", (tmp_path / "index.html").read_text())
+    assert len(re.findall(r"Found: (\w+)Expected: \1", index)) == 12
     page = (tmp_path / "built-models" / "2-built-uses-filler" / "report.html").read_text()
     assert "no real language model" in page and "Does it hold anything?" in page
 
@@ -78,7 +82,7 @@ def test_equal_answers_leave_the_third_verdict_undecided(cli, llama, tmp_path):
     result = cli("run", "filler", "--model", llama.folder, *flags, "--out", tmp_path / "run")
     page = re.sub(r"<[^>]+>", "", (tmp_path / "run" / "report.html").read_text())
     for text in (result.output, page):
-        assert "Does the answer use it? Undecided." in text and "the same answer" in text
+        assert re.search(r"Does the answer use it\?[\s|]+Undecided", text) and "same answer" in text
     assert "--chat-template" in result.output
 
 

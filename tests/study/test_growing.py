@@ -9,6 +9,7 @@ import xarray as xr
 
 import sinklens as sl
 from sinklens.models.memory import container_limits
+from sinklens.results.findings.attention import findings
 from sinklens.results.provenance import library_versions
 from sinklens.study.storage.chunks import ChunkStore
 from tests.test_compatibility import DATA
@@ -163,6 +164,12 @@ def test_a_run_of_version_0_2_grows_where_its_methods_stand(cli, no_report, tmp_
     grown, clean = (sl.load_run(out)["attention"] for out in (old, tmp_path / "clean"))
     assert (grown["filler_mass"].sel(prompt=before["prompt"]) == before).all()
     xr.testing.assert_allclose(grown["filler_mass"], clean["filler_mass"], atol=1e-5)
+    # What that release did not measure is there for the new prompts alone, and says so.
+    is_new = ~grown["prompt"].isin(before["prompt"])
+    spreads = grown["spread_log_ratio"], clean["spread_log_ratio"].where(is_new)
+    xr.testing.assert_allclose(*spreads, atol=1e-5)
+    (flatter,) = [found for found in findings({"attention": grown}) if found.key == "spread_ratio"]
+    assert flatter.count == is_new.sum() < 4
 
 
 def test_other_stop_tokens_or_another_back_end_are_refused(run, llama, tmp_path):

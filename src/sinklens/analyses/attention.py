@@ -286,7 +286,6 @@ ATTENTION = Analysis(
     question=Question.ATTENTION,
     topic="Attention",
     variables=[*_PER_PROMPT, *_PER_EXAMPLE],
-    method_version=2,
     ignores={"arm"},
     measurement=Attention,
 )

@@ -192,9 +192,12 @@ def column_of(
         replace(finding, experiment=experiment_of(first), evidence="overview")
         for finding in unanswered(results, missing or {})
     ]
-    cells = [Cell(finding, report) for finding in (*main, *_tally(claims_of(results.values())))]
-    cautions = list(filter(None, [built_notice(first.attrs["model"]), *caveats(results)]))
-    return Column(title, cells, report or None, cautions)
+    notice = built_notice(first.attrs["model"])
+    # The claims are about real models.
+    if not notice:
+        main += _tally(claims_of(results.values()))
+    cautions = list(filter(None, [notice, *caveats(results)]))
+    return Column(title, [Cell(finding, report) for finding in main], report or None, cautions)
 
 
 def _tally(claims_and_readings: Sequence[Finding]) -> Iterator[Finding]:

@@ -118,7 +118,7 @@ _LATER_SETTINGS: dict[str, Any] = {
     "difficulty": 2,
     "task_seed": 0,
     "filler": {"ids": None},
-    "patching": {"metric": None, "n_random": 3},
+    "patching": {"metric": None, "n_random": 3, "sizes": None},
     "behaviour": {
         "stop": [],
         "noise_seeds": 0,
@@ -283,6 +283,7 @@ def up_to_date_manifest(manifest: Mapping[str, Any]) -> Manifest:
             identity.setdefault("fill_examples", False)
         if name == "top_heads" and "patching.site" in identity:
             identity.setdefault("patching.n_random", 3)
+            identity.setdefault("patching.sizes", None)
         # Its cells are as they were, and `up_to_date` fits its trends to them again.
         if "protocol.lengths" in identity and identity["method_version"] == 1:
             identity["method_version"] = 2

@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any
 
 import xarray as xr
-from pydantic import NonNegativeInt, PositiveInt
+from pydantic import Field, NonNegativeInt, PositiveInt
 
 from sinklens.analyses.base.declaration import Analysis, ResultSpec
 from sinklens.analyses.base.settings import AnalysisSettings, Unkeyed
@@ -43,6 +43,7 @@ class Settings(AnalysisSettings):
     direction: str = "plain_to_filled"
     confirm: NonNegativeInt = 0
     n_random: NonNegativeInt = 3
+    sizes: tuple[PositiveInt, ...] | None = Field(None, min_length=1)
     donor: str | None = None
     filler_sites: tuple[str, ...] = ("resid", "kv")
     segments: NonNegativeInt = 3
@@ -105,7 +106,7 @@ class _Planner:
 
     def top_heads(self, heads: Task) -> list[Task]:
         """Score the heads that some prompts ranked on as many others, if there are any."""
-        pairs, n_random = self.job.pairs, self.settings.n_random
+        pairs, sizes, n_random = self.job.pairs, self.settings.sizes, self.settings.n_random
         n_ranking = min(self.settings.limit, len(pairs) // 2)
         seen = {prompt_digest(pair) for pair in pairs[:n_ranking]}
         unseen = [pair for pair in pairs[n_ranking:] if prompt_digest(pair) not in seen]
@@ -113,12 +114,15 @@ class _Planner:
         def compute(model: Model, chunk: list[Pair], _: object, earlier: Results) -> Results:
             ranking = earlier[HEAD_PATCHING.name].isel(prompt=slice(n_ranking))
             ranking = ranking.assign_attrs(model=model.cfg.model_name)
-            together = patch_top_heads(model, chunk, ranking, n_random=n_random, **self.options)
+            together = patch_top_heads(
+                model, chunk, ranking, sizes=sizes, n_random=n_random, **self.options
+            )
             return {TOP_HEADS.name: together}
 
         if not (scoring := unseen[:n_ranking]):
             return []
-        task = self.task(TOP_HEADS, patch_top_heads, n_patches=15 * (1 + n_random))
+        n_sizes = len(sizes) if sizes else 15
+        task = self.task(TOP_HEADS, patch_top_heads, n_patches=n_sizes * (1 + n_random))
         return [replace(task, compute=compute, pairs=scoring, chunk_size=None, after=heads)]
 
     def filler_sites(self) -> list[Task]:

@@ -36,7 +36,7 @@ ABLATIONS = ("zero", "mean")
 TRANSPLANT = "transplant"
 _OTHER_FILLER = Filler(" .")
 
-_OF_HEADS_ALONE = {"controls", "arm", "site", "method", "direction", "confirm", "n_random"}
+_OF_HEADS_ALONE = {"controls", "arm", "site", "method", "direction", "confirm", "n_random", "sizes"}
 FILLER_PATCHING = ResultSpec(
     name="filler_patching",
     question=Question.COMPUTES,

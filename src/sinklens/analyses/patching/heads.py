@@ -30,7 +30,7 @@ HEAD_PATCHING = ResultSpec(
     topic="Patching heads",
     variables=PATCHING_VARIABLES,
     method_version=2,
-    ignores={"controls", "arm", "donor", "filler_sites", "segments", "n_random"},
+    ignores={"controls", "arm", "donor", "filler_sites", "segments", "n_random", "sizes"},
 )
 
 

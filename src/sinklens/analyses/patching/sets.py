@@ -22,7 +22,9 @@ from sinklens.results.variables import Variable
 
 HEAD_SET = replace(HEAD_PATCHING, name="head_set")
 TOP_HEADS = replace(
-    HEAD_PATCHING, name="top_heads", ignores={*HEAD_PATCHING.ignores, "confirm"} - {"n_random"}
+    HEAD_PATCHING,
+    name="top_heads",
+    ignores={*HEAD_PATCHING.ignores, "confirm"} - {"n_random", "sizes"},
 )
 
 

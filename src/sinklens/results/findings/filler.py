@@ -123,7 +123,10 @@ def _verdicts(judged: Results) -> list[Finding]:
     if "swap" in judged:
         found.append(_uses(judged["swap"]))
     if found:
-        found[0] = replace(found[0], note=" ".join([found[0].note, *of_the_prompts(judged)]))
+        note, remark = " ".join([found[0].note, *of_the_prompts(judged)]), found[0].remark
+        if any("unused_chat_template" in result.attrs for result in judged.values()):
+            remark = "; ".join(filter(None, [remark, "no chat template"]))
+        found[0] = replace(found[0], note=note, remark=remark)
     return found
 
 
