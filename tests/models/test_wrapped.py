@@ -145,6 +145,7 @@ def test_a_model_whose_layers_we_cannot_follow_is_refused(tmp_path):
         sl.wrap_model(hf.AutoModel.from_pretrained(tmp_path), tokenizer_of("olmo2"))
 
 
+@pytest.mark.slow
 def test_all_skips_aloud_what_a_name_is_refused(cli, tiny_of, tmp_path):
     command = ["run", "--model", tiny_of(HYBRID).folder, "--limit", 2, "--out", tmp_path]
     command += ["--filler-tokens", 3, "--instruction", "Go.", "--set", "sweep.lengths=[2]"]

@@ -104,7 +104,9 @@ def test_a_prompts_page_has_its_letters_under_its_own_sets_address(tiny_of, tmp_
     assert 'data-prompt="question-0"' in own and 'data-prompt="0"' not in own
 
 
-@pytest.mark.parametrize(("format", "start"), [("pdf", b"%PDF"), ("png", b"\x89PNG")])
+@pytest.mark.parametrize(
+    ("format", "start"), [("pdf", b"%PDF"), pytest.param("png", b"\x89PNG", marks=pytest.mark.slow)]
+)
 def test_figures_are_written(cli, runs, tmp_path, format, start):
     assert cli("figures", runs[2], "--format", format, "--out", tmp_path).exit_code == 0
     files = list(tmp_path.glob(f"*.{format}"))

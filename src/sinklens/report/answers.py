@@ -232,7 +232,7 @@ def answers_of(
         columns: Each model's or run's findings.
         aligned: Whether a question has one row even where the columns' experiments differ, as a
             comparison of two fillers wants.
-        most_rows: Beyond this many, the topics that have most rows lose their last ones.
+        most_rows: Beyond this many, topics that have several rows lose their last ones.
     """
     cells_by_row: dict[Hashable, list[Cell | None]] = {}
     for at, column in enumerate(columns):
@@ -263,12 +263,18 @@ def _place(group: Group) -> tuple[bool, bool, int]:
 
 
 def _shortened(rows: Sequence[Row], most_rows: int | None) -> list[Row]:
+    """A plan's first row sums it up, so rows with no filler go first. Every topic keeps one."""
     kept = list(rows)
     while most_rows is not None and len(kept) > most_rows:
         sizes = Counter(row.first.evidence for row in kept)
-        if max(sizes.values()) == 1:
+        spare = [
+            (not row.first.experiment.filler, sizes[row.first.evidence], at)
+            for at, row in enumerate(kept)
+            if sizes[row.first.evidence] > 1
+        ]
+        if not spare:
             break
-        del kept[max(range(len(kept)), key=lambda at: (sizes[kept[at].first.evidence], at))]
+        del kept[max(spare)[-1]]
     return kept
 
 
