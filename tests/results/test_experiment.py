@@ -7,7 +7,8 @@ import xarray as xr
 
 import sinklens as sl
 from sinklens.analyses.base.declaration import declared
-from sinklens.results.comparison import ComparedRun, measures
+from sinklens.results.compared_runs import ComparedRun
+from sinklens.results.comparison import measures
 from sinklens.results.experiment import Experiment, experiment_of
 from sinklens.results.no_filler import drop_filler_parts
 from sinklens.results.upgrade import as_current

@@ -61,7 +61,7 @@ def launch_series(
         _preview({step.name: step.study for step in steps}, out, share, overwrite, apart=True)
         return
     from sinklens.report.compare import series_answers, write_opened
-    from sinklens.results.comparison import open_runs
+    from sinklens.results.compared_runs import open_runs
     from sinklens.results.files import check_page_replaceable
     from sinklens.results.runs import COMPARISON, REPORT
 

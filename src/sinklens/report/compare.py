@@ -4,6 +4,7 @@ import json
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import xarray as xr
 
@@ -16,16 +17,15 @@ from sinklens.report.finding_tables import claims_table, compared_table
 from sinklens.report.privacy import shareable, shareable_reasons, shareable_result
 from sinklens.report.rendering import render
 from sinklens.report.sections import by_analysis, side_by_side, written_topics
-from sinklens.results.comparison import (
+from sinklens.results.compared_runs import (
     WEIGHTS_DIGEST,
     ComparedRun,
     LabelledRuns,
-    Measure,
     Run,
     differing_settings,
-    measures,
     open_runs,
 )
+from sinklens.results.comparison import Measure, measures
 from sinklens.results.files import check_page_replaceable, write_atomically
 from sinklens.results.findings.claims import claims_of
 from sinklens.results.findings.finding import Estimate, Unit
@@ -73,68 +73,61 @@ def write_opened(
     failures: Mapping[str, str] | None = None,
 ) -> Path:
     """Write the comparison of these runs. It names the `failures`, each with its reason."""
-    base, measured = runs[0].name, list(measures(runs))
-    drawn = [
-        measure
-        for measure in measured
-        if any(values.fillna(0).any() for values in measure.values.values())
-    ]
-    named = {run.name: by_analysis(list(run.results.values())) for run in runs}
     reports = {
         run.name: link for run in runs if run.folder and (link := _link(path, run.folder / REPORT))
     }
-    columns = [column_of(name, results, reports.get(name)) for name, results in named.items()]
-    answers = answers_of(columns, aligned=True)
-    main = [
-        (column.title, cell.finding)
-        for row in answers.rows
-        for column, cell in zip(columns, row.cells, strict=True)
-        if cell
-    ]
-    tables: list[Block] = [*compared_table(main, reports)]
-    if measured:
-        tables += [*map(Note, _clearest(measured, base)), _table(measured, base)]
-    settings = {
-        key: [_setting(value) for value in shareable(values, key)]
-        for key, values in differing_settings(runs).items()
-    }
-    links = {f"Report of {name}": link for name, link in reports.items()}
-    if runs[0].number is None:
-        title = f"{listed(named)}, side by side"
-        intro = [_intro(runs, list(settings))]
-        if rows := [[key, *own] for key, own in settings.items()]:
-            tables.append(Table("Settings that differ", "", ["Setting", *named], rows))
-        sections = _side_by_side(runs, drawn, tables)
-        sections["Verdicts"] = claims_table(
-            {name: claims_of(results.values()) for name, results in named.items()}
-        )
-    else:
-        numbers = [run.number or 0 for run in runs]
-        title = f"{len(runs)} runs, from {by} {min(numbers):,} to {max(numbers):,}"
-        # A column for each of many steps would not be read, and the curves say the same.
-        answers, intro = series_answers(runs, by), []
-        if others := [key for key in settings if key not in _OF_A_STEP]:
-            intro.append(f"Besides their weights, these runs differ in {listed(others)}.")
-        if rows := [list(row) for row in zip(named, *settings.values(), strict=True)]:
-            tables.append(Table("Settings that differ", "", [by.capitalize(), *settings], rows))
-        sections = _over_numbers(runs, drawn, by) | {"Each run": tables}
-        links = {f"{by.capitalize()} {name}": link for name, link in reports.items()}
+    compared = _Compared(runs, reports)
+    content = _side_by_side(compared) if runs[0].number is None else _over_numbers(compared, by)
     index = index_above(runs[0].folder) if runs[0].folder else None
     if index and (link := _link(path, index)):
-        links = {"All studies": link} | links
+        content["links"] = {"All studies": link} | content["links"]
+    content["sections"] = [section for section in content["sections"].items() if section[1]]
     page = render(
         "blocks_page.html",
-        title=title,
         kind="comparison",
-        links=links,
-        answers=answers,
-        intro=intro,
         reports=[reports.get(run.name) for run in runs],
         failures=shareable_reasons(failures or {}),
-        sections=[(heading, blocks) for heading, blocks in sections.items() if blocks],
+        **content,
     )
     write_atomically(path, page)
     return path
+
+
+class _Compared:
+    """What both kinds of comparison show. `reports` has the path of each run's that is near."""
+
+    def __init__(self, runs: Sequence[ComparedRun], reports: Mapping[str, str]) -> None:
+        self.runs, self.reports, self.base = runs, reports, runs[0].name
+        self.results = {run.name: by_analysis(list(run.results.values())) for run in runs}
+        self.settings = {
+            key: [_setting(value) for value in shareable(values, key)]
+            for key, values in differing_settings(runs).items()
+        }
+        columns = [column_of(name, own, reports.get(name)) for name, own in self.results.items()]
+        self.answers = answers_of(columns, aligned=True)
+        self.measured = list(measures(runs))
+
+    @property
+    def drawn(self) -> list[Measure]:
+        """The measures that are not 0 throughout."""
+        return [
+            measure
+            for measure in self.measured
+            if any(values.fillna(0).any() for values in measure.values.values())
+        ]
+
+    def tables(self) -> list[Block]:
+        main = [
+            (column.title, cell.finding)
+            for row in self.answers.rows
+            for column, cell in zip(self.answers.columns, row.cells, strict=True)
+            if cell
+        ]
+        blocks: list[Block] = [*compared_table(main, self.reports)]
+        if self.measured:
+            blocks += map(Note, _clearest(self.measured, self.base))
+            blocks.append(_table(self.measured, self.base))
+        return blocks
 
 
 def series_answers(runs: Sequence[ComparedRun], by: str = "step") -> Answers:
@@ -144,30 +137,56 @@ def series_answers(runs: Sequence[ComparedRun], by: str = "step") -> Answers:
     return answers_of([Column("Answer", [Cell(finding) for finding in found])])
 
 
-def _side_by_side(
-    runs: Sequence[ComparedRun], drawn: Sequence[Measure], tables: Sequence[Block]
-) -> dict[str, Sequence[Block]]:
-    labelled, base = [(run.name, _by_own_name(run)) for run in runs], runs[0].name
-    of_topics = [block for topic in written_topics() for block in topic.compared(labelled)]
+def _side_by_side(compared: _Compared) -> dict[str, Any]:
+    """Return the content of a page with a column or a line for each run."""
+    runs, base, drawn = compared.runs, compared.base, compared.drawn
+    labelled = [(run.name, _by_own_name(run)) for run in runs]
+    first = [
+        *side_by_side(labelled),
+        *(block for topic in written_topics() for block in topic.compared(labelled)),
+        *compared.tables(),
+    ]
+    if rows := [[key, *own] for key, own in compared.settings.items()]:
+        first.append(Table("Settings that differ", "", ["Setting", *compared.results], rows))
+    claims = {name: claims_of(results.values()) for name, results in compared.results.items()}
     return {
-        "Side by side": [*side_by_side(labelled), *of_topics, *tables],
-        "By layer": [chart for measure in drawn for chart in _by_layer(measure, base)],
-        "By head": [chart for measure in drawn for chart in _by_head(measure, base)],
+        "title": f"{listed(compared.results)}, side by side",
+        "links": {f"Report of {name}": link for name, link in compared.reports.items()},
+        "answers": compared.answers,
+        "intro": [_intro(runs, list(compared.settings))],
+        "sections": {
+            "Side by side": first,
+            "By layer": [chart for measure in drawn for chart in _by_layer(measure, base)],
+            "By head": [chart for measure in drawn for chart in _by_head(measure, base)],
+            "Verdicts": claims_table(claims),
+        },
     }
 
 
-def _over_numbers(
-    runs: Sequence[ComparedRun], drawn: Sequence[Measure], by: str
-) -> dict[str, Sequence[Block]]:
-    """A line or a column for each run would not be read past a few, so each measure is a curve."""
+def _over_numbers(compared: _Compared, by: str) -> dict[str, Any]:
+    """Return the content of a page of curves. A column for each of many steps would not be read."""
+    runs, settings = compared.runs, compared.settings
     surveys = surveys_of(runs)
-    blocks = formation_blocks(surveys, by) if len(surveys) > 1 else []
-    for measure in drawn:
+    curves = formation_blocks(surveys, by) if len(surveys) > 1 else []
+    for measure in compared.drawn:
         # The audit has curves of its own, beside which its means over layers would confuse.
         if measure.analysis != "audit" or len(surveys) < 2:
-            blocks.append(measure_curve(measure, runs, by))
-        blocks += measure_maps(measure, runs, by)
-    return {"Curves": blocks}
+            curves.append(measure_curve(measure, runs, by))
+        curves += measure_maps(measure, runs, by)
+    tables, intro = compared.tables(), []
+    if others := [key for key in settings if key not in _OF_A_STEP]:
+        intro.append(f"Besides their weights, these runs differ in {listed(others)}.")
+    if settings:
+        rows = list(zip(compared.results, *settings.values(), strict=True))
+        tables.append(Table("Settings that differ", "", [by.capitalize(), *settings], rows))
+    numbers = [run.number or 0 for run in runs]
+    return {
+        "title": f"{len(runs)} runs, from {by} {min(numbers):,} to {max(numbers):,}",
+        "links": {f"{by.capitalize()} {name}": link for name, link in compared.reports.items()},
+        "answers": series_answers(runs, by),
+        "intro": intro,
+        "sections": {"Curves": curves, "Each run": tables},
+    }
 
 
 def _link(page: Path, target: Path) -> str | None:

@@ -8,7 +8,8 @@ import xarray as xr
 from sinklens.report import style
 from sinklens.report.blocks import Block, Chart, Table
 from sinklens.report.charts import Line, layer_head_map, line_chart
-from sinklens.results.comparison import ComparedRun, Measure
+from sinklens.results.compared_runs import ComparedRun
+from sinklens.results.comparison import Measure
 from sinklens.results.findings.finding import Estimate, Unit
 from sinklens.results.findings.formation import (
     Surveys,
