@@ -96,7 +96,7 @@ def test_learned_sinks_are_counted_and_hidden(cli, tmp_path):
 
     on_sinks = float(eager_run(reference, window.plain_ids)[1][..., -1].mean())
     page = (tmp_path / "run" / "report.html").read_text()
-    assert "on their learned sink" in said and "| 100%" in said
+    assert "their learned sink" in said and "weights. 100%" in said
     assert f"learned sinks take {on_sinks:.0%} of all attention" in page
     assert (run["audit"]["sink_rate"] == 1).all() and "sink_neurons" not in run
     ablations = run["sink_ablations"].isel(prompt=0)

@@ -10,7 +10,7 @@ import pytest
 import xarray as xr
 
 import sinklens as sl
-from sinklens.results.comparison import differing_settings, open_runs
+from sinklens.results.compared_runs import differing_settings, open_runs
 from sinklens.results.runs import read_manifest
 from sinklens.results.storage import from_bytes, join_results, to_bytes
 from sinklens.results.upgrade import up_to_date

@@ -152,9 +152,9 @@ def compare(
     out: Annotated[Path, typer.Option(help="The HTML file to write.")] = Path("comparison.html"),
 ) -> None:
     """Set runs side by side, with paired differences where their prompts are the same."""
-    from sinklens.report.compare import write_comparison
+    from sinklens.cli.launching import compare_folders
 
-    typer.echo(f"Comparison: {write_comparison(out, *folders)}")
+    compare_folders(folders, out)
 
 
 @app.command()

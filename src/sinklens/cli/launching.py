@@ -60,7 +60,7 @@ def launch_series(
     if dry_run:
         _preview({step.name: step.study for step in steps}, out, share, overwrite, apart=True)
         return
-    from sinklens.report.compare import series_answers, write_opened
+    from sinklens.report.compare import write_opened
     from sinklens.results.compared_runs import open_runs
     from sinklens.results.files import check_page_replaceable
     from sinklens.results.runs import COMPARISON, REPORT
@@ -68,10 +68,8 @@ def launch_series(
     check_page_replaceable(out / COMPARISON, "comparison")
     finished, failures = run_series(steps, out, overwrite, jobs)
     if len(finished) > 1:
-        runs = open_runs([finished])
-        page = write_opened(out / COMPARISON, runs, failures=failures)
-        _say(series_answers(runs))
-        typer.echo(f"By step: {page}")
+        _say(write_opened(out / COMPARISON, open_runs([finished]), failures=failures))
+        typer.echo(f"By step: {out / COMPARISON}")
     elif finished:
         (folder,) = finished.values()
         say_answers(folder)
@@ -152,6 +150,16 @@ def say_answers(folder: Path, results: "Results | None" = None) -> None:
     from sinklens.study.reporting import run_answers
 
     _say(run_answers(folder, results))
+
+
+def compare_folders(folders: list[Path], out: Path) -> None:
+    from sinklens.report.compare import write_opened
+    from sinklens.results.compared_runs import open_runs
+    from sinklens.results.files import check_page_replaceable
+
+    check_page_replaceable(out, "comparison")
+    _say(write_opened(out, open_runs(folders)))
+    typer.echo(f"Comparison: {out}")
 
 
 def _say(answers: "Answers") -> None:

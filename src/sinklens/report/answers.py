@@ -214,7 +214,7 @@ def _tally(claims_and_readings: Sequence[Finding]) -> Iterator[Finding]:
             remarks.append(f"over {n_experiments} experiments")
         yield Finding(
             key="claims",
-            question=f"Do the {len(claims)} claims of Shi et al. 2025 hold?",
+            question=f"Do the {len(claims)} claims of a paper on filler (Shi et al. 2025) hold?",
             experiment=experiments[0],
             evidence="verdicts",
             verdict=listed(said),

@@ -63,7 +63,8 @@ def write_comparison(
     if not isinstance(path, str | os.PathLike):
         raise SinklensError('Give the file to write first: write_comparison("steps.html", runs).')
     check_page_replaceable(Path(path), "comparison")
-    return write_opened(Path(path), open_runs(folders), by)
+    write_opened(Path(path), open_runs(folders), by)
+    return Path(path)
 
 
 def write_opened(
@@ -71,8 +72,8 @@ def write_opened(
     runs: Sequence[ComparedRun],
     by: str = "step",
     failures: Mapping[str, str] | None = None,
-) -> Path:
-    """Write the comparison of these runs. It names the `failures`, each with its reason."""
+) -> Answers:
+    """Write the comparison of these runs, and return its table. It names the `failures`."""
     reports = {
         run.name: link for run in runs if run.folder and (link := _link(path, run.folder / REPORT))
     }
@@ -85,12 +86,13 @@ def write_opened(
     page = render(
         "blocks_page.html",
         kind="comparison",
+        model=path.stem,
         reports=[reports.get(run.name) for run in runs],
         failures=shareable_reasons(failures or {}),
         **content,
     )
     write_atomically(path, page)
-    return path
+    return content["answers"]
 
 
 class _Compared:
@@ -130,7 +132,7 @@ class _Compared:
         return blocks
 
 
-def series_answers(runs: Sequence[ComparedRun], by: str = "step") -> Answers:
+def _series_answers(runs: Sequence[ComparedRun], by: str = "step") -> Answers:
     """Say when the sink forms, if two or more of these numbered runs are audits."""
     surveys = surveys_of(runs)
     found = formation_findings(surveys, by) if len(surveys) > 1 else []
@@ -183,7 +185,7 @@ def _over_numbers(compared: _Compared, by: str) -> dict[str, Any]:
     return {
         "title": f"{len(runs)} runs, from {by} {min(numbers):,} to {max(numbers):,}",
         "links": {f"{by.capitalize()} {name}": link for name, link in compared.reports.items()},
-        "answers": series_answers(runs, by),
+        "answers": _series_answers(runs, by),
         "intro": intro,
         "sections": {"Curves": curves, "Each run": tables},
     }

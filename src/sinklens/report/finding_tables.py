@@ -46,7 +46,7 @@ def _row(finding: Finding, report: str | None) -> list[object]:
     return [
         finding.question,
         finding.verdict,
-        finding.measure,
+        finding.measure.rstrip(","),
         finding.estimate.as_cell(finding.unit),
         finding.unit.label or finding.unit.value or "number",
         finding.count or "",

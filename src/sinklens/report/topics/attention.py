@@ -316,7 +316,9 @@ def _side_by_side(runs: Sequence[tuple[str, Results]]) -> list[Chart]:
     # The first token would dwarf the rest in most models.
     figure = compare_profiles(columns[:_MOST_SIDE_BY_SIDE], skip_first_token=True)
     figure.update_layout(meta={"runs": of_runs})
-    caption = "The head that gives the filler the most attention, in each model's first run."
+    caption = (
+        "The head that gives the filler the most attention. Runs of one model show the same head."
+    )
     return [Chart("Attention profiles", f"{caption} {READING_PROFILES}", figure, hint=_HOVER)]
 
 

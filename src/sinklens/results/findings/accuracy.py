@@ -215,6 +215,9 @@ def _outputs(outputs: xr.Dataset) -> list[Finding]:
         note=test,
         is_headline=True,
     )
+    gains = change["mean"].to_series()
+    if verdict == "yes" and gains.get("prose", 0) >= gains["filled"]:
+        likelier = replace(likelier, remark="so prose does as well")
     return [likelier, moved]
 
 

@@ -216,6 +216,7 @@ def _displacement(displacement: xr.Dataset) -> Iterator[Finding]:
     first, *later = sorted(displacement["layer"].values[has_heads.values].tolist())
     for baseline, errors in affine_errors(displacement).items():
         measure = f"the affine error against {BASELINE_LABELS[baseline]}, over the displacement,"
+        aside = "" if baseline == "plain" else ", apart from the shift in position"
         if (first, baseline) == (0, "position"):
             error = Estimate()
             note = "Against the position control, it is affine by construction, which is no test."
@@ -224,7 +225,7 @@ def _displacement(displacement: xr.Dataset) -> Iterator[Finding]:
             note = "Shi et al.'s claim of the first layer would make it 0%."
         yield finding(
             key=f"first_affine_error_{baseline}",
-            question=f"Does the filler only scale layer {first}'s outputs and add a bias?",
+            question=f"Does the filler only scale layer {first}'s outputs and add a bias{aside}?",
             measure=measure,
             estimate=error,
             note=note,
@@ -232,7 +233,7 @@ def _displacement(displacement: xr.Dataset) -> Iterator[Finding]:
         if later:
             yield finding(
                 key=f"later_affine_error_{baseline}",
-                question="Is the filler's change affine in later layers?",
+                question=f"Is the filler's change affine in later layers{aside}?",
                 measure=measure,
                 estimate=Estimate.of(overall(errors.sel(layer=later), "affine_error")),
             )

@@ -125,24 +125,27 @@ def _where(survey: xr.Dataset) -> Finding:
             notes.append(f"For a sink on the first token, that is layer {later}.")
     if others := _other_sinks(survey):
         notes.append(f"Other sinks lie at {others}.")
+    place, token = _the_sink(survey)
     return where(
-        measure="the share of heads that rest on the main one",
-        remark=f"on {_the_sink(survey)}, with {'the' if has_bos else 'no'} BOS",
+        verdict=place,
+        measure="the share of heads that rest there",
+        remark=f"{token}, with {'the' if has_bos else 'no'} BOS",
         estimate=Estimate.of(mean_interval(main_sink_shares(survey)).clip(0, 1)),
         unit=Unit.SHARE,
-        note=" ".join([f"That is {_the_sink(survey)}.", *notes, bos]),
+        note=" ".join([f"That is {token}.", *notes, bos]),
     )
 
 
-def _the_sink(survey: xr.Dataset) -> str:
+def _the_sink(survey: xr.Dataset) -> tuple[str, str]:
+    """Return where the main sink is, and what stands there."""
     if (sink := main_sink(survey)) == LEARNED:
-        return "their learned sink"
+        return "in the heads' weights", "their learned sink"
     positions = zip(tokens_of(survey), sink_positions(survey).values(), strict=True)
     at_sink = Counter(tokens[position] for tokens, position in positions)
     token = repr(at_sink.most_common(1)[0][0])
     if sink == VARYING:
-        return f"one token of each window (at no fixed position, and most often {token})"
-    return f"position {sink} ({token if len(at_sink) == 1 else 'whatever token stands there'})"
+        return "at no fixed position", f"one token of each window, most often {token}"
+    return f"position {sink}", token if len(at_sink) == 1 else "whatever token stands there"
 
 
 def _other_sinks(survey: xr.Dataset) -> str:
@@ -226,7 +229,10 @@ def _of_ablations(ablations: xr.Dataset) -> Iterator[Finding]:
 
 
 def _what_to_keep(ablations: xr.Dataset) -> Finding:
-    size, question = ablations.attrs["sliding_window"], "What must be kept in the KV cache?"
+    size, question = (
+        ablations.attrs["sliding_window"],
+        "What must be kept if every head has a sliding window?",
+    )
     finding = partial(
         _about(ablations), key="kept", question=question, unit=Unit.SHARE, is_headline=True
     )

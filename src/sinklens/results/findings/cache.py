@@ -124,7 +124,7 @@ def _what_to_hold(plan: xr.Dataset, failing_length: int) -> Finding:
     longest = attrs["long_tokens"] if "long_loss" in plan else attrs["window_tokens"]
     if failing_length:
         note += f" But on other text it fails at {failing_length:,} tokens, as below."
-        remark += f"; but it fails on other text at {failing_length:,} tokens"
+        held += f", but that fails at {failing_length:,} tokens"
     elif attrs["context_tokens"] > longest:
         note += f" Cost and recall are untested beyond {longest:,} tokens."
         remark += f"; untested beyond {longest:,} tokens"

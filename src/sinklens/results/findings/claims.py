@@ -244,7 +244,7 @@ def _activations(results: Sequence[xr.Dataset], claim: Finding) -> Finding:
     reason = f"{', '.join(failed).capitalize()}. " if failed else ""
     note = f"{reason}{norms} Tokens: {mlp.token_scope}."
     controls = _other_conditions(changes["near_zero"], "filled")
-    return _judged(claim, mlp, verdict, zeros, controls, note)
+    return _judged(replace(claim, remark=", ".join(failed)), mlp, verdict, zeros, controls, note)
 
 
 def _first_layer(results: Sequence[xr.Dataset], claim: Finding) -> Finding:
@@ -346,7 +346,7 @@ def _answers(condition: str, results: Sequence[xr.Dataset], claim: Finding) -> F
         chosen = generated
     if chosen is None:
         tests = "behaviour or choices" if condition == "arm" else "behaviour, choices or protocol"
-        return _needs(claim, f"{tests}, on prompts with answers", aside)
+        return _needs(claim, f"accuracy from {tests}, on prompts with answers", aside)
     changes = compare_accuracy(chosen).set_index("condition")
     own, doubt = changes.loc[condition], _doubt(chosen, condition)
     verdict = _decide(own.p_value < LEVEL and own.ci_low > 0, own.ci_high < GAIN)

@@ -254,6 +254,8 @@ def _helps(answers: xr.Dataset | None, protocol: xr.Dataset | None) -> list[Find
         f"Accuracy is {mean_share(best.plain)} without filler and {mean_share(best.filled)} with "
         f"{best.filler}."
     ]
+    if protocol is not None and protocol.sizes["place"] > 1:
+        sentences.append("Filler before the question is a control, and is not counted.")
     if gains:
         verdict = "yes"
         if answers is not None:

@@ -88,7 +88,9 @@ def _which_to_take(plan: xr.Dataset, costs: xr.Dataset) -> Finding:
     best, second, *_ = sorted(
         OF_MODULES, key=lambda scheme: (shares[scheme], SCHEMES[scheme].scale != "static")
     )
-    finding = partial(_about(plan), key="precision_scheme", question="Which 8-bit scheme is best?")
+    finding = partial(
+        _about(plan), key="precision_scheme", question="Which 8-bit scheme should it take?"
+    )
     tolerance = f"the tolerance of {percent(_tolerated_rise(plan))}"
     caveats = "Plain rounding to the nearest level is simulated, and no cleverer method."
     if left_out := plan.attrs["unrounded"]:
@@ -105,6 +107,12 @@ def _which_to_take(plan: xr.Dataset, costs: xr.Dataset) -> Finding:
     if not why_no_recipe(plan, best):
         note += f" Its recipe is {RECIPE_FILES[best]}."
         remark += f": {RECIPE_FILES[best]}"
+    controls: tuple[Control, ...] = ()
+    if shares[second] == shares[best]:
+        controls = (Control(LABELS[second], _rise(costs.sel(scheme=second), "planned")),)
+        if SCHEMES[best].scale != SCHEMES[second].scale:
+            note += f" {second} meets the tolerance too, but fixed scales are cheaper to serve."
+            remark = f"fixed scales are cheaper to serve; {remark}"
     if left_out:
         remark += "; some matrices were not rounded"
     if SCHEMES[best].weights == "fp8" and shares[second] < 1:
@@ -117,6 +125,7 @@ def _which_to_take(plan: xr.Dataset, costs: xr.Dataset) -> Finding:
         estimate=_rise(cost, "planned"),
         note=f"{note} {caveats}",
         remark=remark,
+        controls=controls,
     )
 
 

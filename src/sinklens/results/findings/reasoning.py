@@ -175,7 +175,7 @@ def _dots(finding: Finding, result: xr.Dataset) -> Finding:
         verdict, why = "yes", "That rules out a lead of 2 points."
     else:
         verdict, why = "undecided", "That shows no lead, and does not rule out one of 2 points."
-    remark = f"accuracy {mean_share(dots)} with the dots"
+    remark = f"accuracy {mean_share(dots)} with dots, {mean_share(whole)} with reasoning"
     measure = "the reasoning's lead over the dots"
     finding = replace(finding, verdict=verdict, measure=measure, remark=remark)
     return _noting(finding, f"Accuracy with the dots is {mean_share(dots)}.", why)
