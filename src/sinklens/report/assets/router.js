@@ -51,8 +51,4 @@
   history.scrollRestoration = "manual";
   addEventListener("hashchange", route);
   route();
-  // The browser scrolls to a view's id as it loads, which would hide the contents above it.
-  addEventListener("load", () => {
-    if (location.hash === `#${shown.id}`) scrollTo(0, 0);
-  });
 })();
