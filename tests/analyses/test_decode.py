@@ -92,7 +92,7 @@ def test_random_weights_share_nothing_with_the_model_or_each_other(llama):
 
 
 @pytest.mark.parametrize(
-    ("n_cases", "wrap_every"), [(30, 7), pytest.param(100, 1, marks=pytest.mark.slow)]
+    ("n_cases", "wrap_every"), [(12, 5), pytest.param(100, 1, marks=pytest.mark.slow)]
 )
 def test_untrained_models_are_not_credited_with_sums(n_cases, wrap_every, tmp_path):
     """Of these seeded null cases, of several sizes and scales, 5 in 100 may get a yes."""

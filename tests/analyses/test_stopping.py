@@ -143,6 +143,7 @@ sl.measure_behaviour(model, sl.make_pairs(model, ["Why?"]), controls=(), arm=Fal
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="a process cannot send itself Ctrl-C there")
+@pytest.mark.slow
 def test_ctrl_c_exits_while_a_reply_hangs(llama):
     words = [sys.executable, "-c", _HANGING, llama.folder]
     done = subprocess.run(words, capture_output=True, text=True, timeout=120)

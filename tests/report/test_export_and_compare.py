@@ -134,6 +134,7 @@ def test_a_users_text_stays_text_in_latex():
     assert latex.count("\n") == 7 and "~" not in latex and "^" not in latex
 
 
+@pytest.mark.slow
 def test_a_rebuilt_report_keeps_its_labels_and_ranges(cli, tmp_path):
     run = shutil.copytree(DATA / "format-1", tmp_path / "run")
     (sheet := tmp_path / "my-sheet.csv").write_text("layer,head,type\n0,1,semantic\n")

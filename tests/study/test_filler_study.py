@@ -14,6 +14,16 @@ TRUTH = {
 }
 
 
+def test_a_model_built_to_need_its_filler_is_found_to(cli, tmp_path):
+    flags = ["--task", "table", "--template", "{question}{filler} =", "--limit", 120]
+    flags += ["--filler", " .", "--filler-tokens", 8, "--analyses", "answers,decode,swap"]
+    result = cli("run", "--model", "built:needs-filler", *flags, "--out", tmp_path)
+    assert list(sl.judge_filler(sl.load_run(tmp_path))["verdict"]) == ["yes", "yes", "yes"]
+    assert "This is no real language model" in result.output
+
+
+# Each of the others takes half a minute to train.
+@pytest.mark.slow
 def test_the_built_models_get_the_verdicts_that_they_were_built_for(cli, tmp_path):
     result = cli("run", "built-models", "--limit", 240, "--out", tmp_path)
     assert result.exit_code == 0, result.output
@@ -57,6 +67,7 @@ def run(cli, llama, no_report):
     return run
 
 
+@pytest.mark.slow
 def test_a_grown_or_sharded_study_equals_a_whole_one(cli, run, tmp_path):
     run(tmp_path / "whole", 44)
     run(tmp_path / "grown", 40)
