@@ -90,7 +90,7 @@ def assert_readings_equal_transformers(tiny, pair, controls):
             ).attentions
         patterns = [pattern[0] for pattern in patterns if pattern is not None]
         for layer, pattern in zip(layers, patterns, strict=True):
-            window = window_of(tiny.model, layer)
+            window = window_of(tiny.model, int(layer))
             by_run[run, layer] = readings_by_hand(pair, pattern, len(pair.fillers[run]), window)
     for (run, layer), (edges, before, spread) in by_run.items():
         plain_edges, plain_before, plain_spread = by_run["plain", layer]

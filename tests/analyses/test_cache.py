@@ -136,7 +136,7 @@ def test_the_smallest_cache_that_passes_is_chosen(
     importance = np.full((n_layers, 4), 99.0)
     importance[:2] = np.arange(8).reshape(2, 4)[::-1]
     ranking = choice.Ranking(importance, np.array([100.0, 100] + [0] * (n_layers - 2)), 0)
-    quiz = Quiz(None, (0,) * 100, [], [])
+    quiz = Quiz(llama.pairs[0], (0,) * 100, [], [])
     plan = choice.choose_plan(llama.model, ranking, [quiz], [8, 32], 0.05, 0.9)
     assert (plan.n_keys, plan.windowed.sum()) == expected
     assert sorted(importance[plan.windowed]) == list(range(expected[1]))

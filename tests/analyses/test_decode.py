@@ -10,6 +10,7 @@ import xarray as xr
 
 import sinklens as sl
 from sinklens.analyses.decode.probes import N_FOLDS, ProbeScorer, Splits, held_out_weights
+from sinklens.models.backend import NO_TAP
 from sinklens.models.built import _tokenizer
 from sinklens.models.untrained import UntrainedBackend
 
@@ -86,7 +87,7 @@ def test_a_streamed_model_gives_the_same_maps(llama):
 def test_random_weights_share_nothing_with_the_model_or_each_other(llama):
     tokens, positions = torch.tensor([[5, 9, 5]]), torch.arange(3)[None]
     first, second = (UntrainedBackend(llama.model, [5, 9], seed) for seed in (1, 2))
-    embedded = first.embed(tokens, positions, lambda _, x: x)
+    embedded = first.embed(tokens, positions, NO_TAP)
     torch.testing.assert_close(embedded[0], first.embeddings([5, 9, 5]))
     assert not first.embeddings([5]).allclose(second.embeddings([5]))
 

@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from jaxtyping import Float, Int
+from jaxtyping import Float, Int, Shaped
 from torch import Tensor
 
 from sinklens.engine.attention import attend, attend_gated, mask_scores
@@ -227,7 +227,7 @@ class _Tap:
     def carried(self, name: str) -> Float[Tensor, "batch pos ..."]:
         return self.join([span.carried[name] for span in self.spans])
 
-    def join(self, parts: Sequence[Tensor]) -> Float[Tensor, "..."]:
+    def join(self, parts: Sequence[Tensor]) -> Shaped[Tensor, "..."]:
         """Copy the spans' tokens side by side into one row. A single span keeps its batch shape."""
         if len(parts) == 1:
             # Even this is a copy, because a hook may change it in place.

@@ -135,7 +135,8 @@ def _changed_entries(at_layer: xr.Dataset) -> pd.DataFrame:
     medians = at_layer["median_activation"].to_series()
     is_chosen = [
         # Where nothing is massive, the largest entry stands in.
-        row.rank == 0 or bool(is_massive(np.array([row.largest_value]), medians[row.prompt])[0])
+        row.rank == 0
+        or bool(is_massive(np.array([row.largest_value]), float(medians[row.prompt]))[0])
         for row in table.itertuples()
     ]
     table = table[is_chosen].copy()

@@ -112,7 +112,9 @@ class SinkCallback(TrainerCallback):
         state.log_history[-1].update(named)
 
 
-def _without_padding(input_ids: Any, attention_mask: Any, config: Any) -> list[Int[Tensor, " pos"]]:
+def _without_padding(
+    input_ids: Any, attention_mask: Any, config: Any
+) -> list[Int[Tensor, " _pos"]]:
     """Return the real tokens of each sequence."""
     if isinstance(input_ids, Mapping):
         if attention_mask is None:
@@ -161,7 +163,7 @@ def _strip_padding(row: Int[Tensor, " pos"], config: Any) -> Int[Tensor, " real"
     return row
 
 
-def _check_fit(sequences: list[Int[Tensor, " pos"]], network: Any) -> None:
+def _check_fit(sequences: list[Int[Tensor, " _pos"]], network: Any) -> None:
     """Refuse what the model cannot read. On a GPU, an index out of range would end the training."""
     shortest, longest = min(map(len, sequences)), max(map(len, sequences))
     if not shortest:
@@ -197,7 +199,7 @@ class _Probe(TorchFunctionMode):
     """
 
     def __init__(
-        self, network: Any, sequences: list[Int[Tensor, " pos"]], device: torch.device
+        self, network: Any, sequences: list[Int[Tensor, " _pos"]], device: torch.device
     ) -> None:
         super().__init__()
         self.network = network

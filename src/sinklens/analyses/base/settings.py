@@ -1,6 +1,6 @@
 """The base of every section of a study file. It imports no torch, so a study is read quickly."""
 
-from typing import TYPE_CHECKING, Annotated, Any, Self, TypeVar
+from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 
@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from sinklens.engine.server import Server
 
 _T = TypeVar("_T")
+_Settings = TypeVar("_Settings", bound="AnalysisSettings")
 _UNKEYED = object()
 
 Unkeyed = Annotated[_T, _UNKEYED]
@@ -35,7 +36,7 @@ class AnalysisSettings(Section):
     """An analysis's section of a study file. Most need none of these methods."""
 
     @classmethod
-    def checked(cls, **arguments: Any) -> Self:
+    def checked(cls: type[_Settings], **arguments: Any) -> _Settings:
         """Make the settings from a Python call's arguments, or say which of them is wrong."""
         try:
             return cls(**arguments)

@@ -60,7 +60,7 @@ def plan_precision(
     model: Model,
     windows: Iterable[Pair],
     *,
-    tolerance: float = 0.05,
+    tolerance: int | float = 0.05,
     first: int = 4,
     seed: int = 0,
     progress: bool = False,

@@ -253,7 +253,7 @@ class Adapter:
         scale = alpha / (math.sqrt(rank) if self.config.get("use_rslora") else rank)
         return LowRankUpdate(down, up, scale)
 
-    def _setting_for(self, module: str, patterns: str, default: float) -> float:
+    def _setting_for(self, module: str, patterns: str, default: int | float) -> int | float:
         """Look up a module's rank or alpha, which `rank_pattern` or `alpha_pattern` may set."""
         for pattern, value in (self.config.get(patterns) or {}).items():
             if re.fullmatch(rf"(.*\.)?({pattern})", module):

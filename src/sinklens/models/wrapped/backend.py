@@ -91,7 +91,7 @@ class TransformersBackend:
         return self.frame(input_ids=tokens, attention_mask=no_padding, use_cache=False, **arguments)
 
     def _layer_calls(
-        self, tokens: Int[Tensor, "batch pos"], positions: Int[Tensor, "batch pos"]
+        self, tokens: Int[Tensor, "batch padded_pos"], positions: Int[Tensor, "batch pos"]
     ) -> list[Call]:
         """Return what the model's forward pass would give each layer for these tokens."""
         self._residual = None

@@ -44,8 +44,8 @@ class Arm(Intervention):
 
     kind, runs_whole = "arm", True
     layer: int = 0
-    c: float = 0.13
-    q: float = 99.5
+    c: int | float = 0.13
+    q: int | float = 99.5
     seed: int = 0
 
     def __post_init__(self) -> None:
@@ -133,7 +133,7 @@ class Arm(Intervention):
             yield
 
 
-def _percentile(rising: Float[Tensor, "batch entry"], q: float) -> Float[Tensor, "batch 1"]:
+def _percentile(rising: Float[Tensor, "batch entry"], q: int | float) -> Float[Tensor, "batch 1"]:
     """The percentile of each sorted row, interpolated as NumPy does it."""
     last = rising.shape[1] - 1
     below, fraction = divmod(last * q / 100, 1)
@@ -142,7 +142,7 @@ def _percentile(rising: Float[Tensor, "batch entry"], q: float) -> Float[Tensor,
 
 
 def arm(
-    model: Model, layer: int = 0, *, c: float = 0.13, q: float = 99.5, seed: int = 0
+    model: Model, layer: int = 0, *, c: int | float = 0.13, q: int | float = 99.5, seed: int = 0
 ) -> AbstractContextManager[None]:
     """Apply ARM to one layer's MLP within a `with` block, also during generation.
 
