@@ -93,7 +93,9 @@ def choose_plan(
         most_loss = plain_loss + np.log1p(tolerance)
         for n_keys in sorted(sizes, reverse=True):
             counts = np.linspace(0, ranking.n_heads(n_keys), _N_STEPS + 1).round().astype(int)
-            caches = [ranking.cache("plan", "plan", n_keys, count) for count in np.unique(counts)]
+            caches = [
+                ranking.cache("plan", "plan", n_keys, count) for count in np.unique(counts).tolist()
+            ]
             smaller = [cache for cache in caches if cache.n_entries(held) < best.n_entries(held)]
             # A smaller window seldom beats the best so far, which one trial shows.
             if smaller and best.windowed.any() and fails(smaller[0]):
