@@ -9,7 +9,7 @@ from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
-from sinklens.errors import SinklensError, check_choice, warn
+from sinklens.errors import DoesNotFit, SinklensError, check_choice, warn
 from sinklens.prompts.answers import BARE, BOXED, Answer, encode_answer, wording_of
 from sinklens.prompts.chat import ChatFormat, ends_in_thinking
 from sinklens.prompts.continuation import added_text, closing_marks
@@ -156,7 +156,7 @@ def make_pairs(
             own = reasoning_ids(tokenizer, prefix, _reasoning_of(prompt, index))
             middles = _with_controls(tokenizer, own, control_filler, prompt.question)
         if not question:
-            raise SinklensError(_NOTHING_FOLLOWS)
+            raise DoesNotFit(_NOTHING_FOLLOWS)
         prefix = _with_bos(model, prefix, bos, written=not text.startswith(FILLER), first=not pairs)
         prefix_parts = _prefix_parts(model, writer, prompt, bos) if join == "ids" else ()
         gap = middles["filled"][: max(len(middles["filled"]) - len(middles["plain"]), 0)]
