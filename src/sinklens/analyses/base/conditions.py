@@ -315,9 +315,7 @@ def whole_number(what: str, value: Any, least: int) -> int:
     return int(value)
 
 
-def combine(
-    *conditions: Condition | Intervention | Sequence[Any], name: str | None = None
-) -> Condition:
+def combine(*conditions: Condition | Intervention | str, name: str | None = None) -> Condition:
     """Return one condition that has the interventions of all of these, in order.
 
     Args:
