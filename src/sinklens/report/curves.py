@@ -10,16 +10,10 @@ from sinklens.report.blocks import Block, Chart, Table
 from sinklens.report.charts import Line, layer_head_map, line_chart
 from sinklens.results.compared_runs import ComparedRun
 from sinklens.results.comparison import Measure
+from sinklens.results.findings.audit import gu_sink_rate, median_at_peak, peak, sink_share
 from sinklens.results.findings.finding import Estimate, Unit
-from sinklens.results.findings.formation import (
-    Surveys,
-    median_at_peak,
-    peak,
-    sink_layers,
-    sink_share,
-)
+from sinklens.results.findings.formation import Surveys, sink_layers
 from sinklens.results.lookup import results_of
-from sinklens.results.means import overall
 from sinklens.results.sink_audit import LEAST_SHARE, has_massive, has_sink
 from sinklens.results.wording import number, percent, ranges
 
@@ -51,7 +45,7 @@ def formation_blocks(surveys: Surveys, unit: str) -> list[Block]:
             step,
             "yes" if has_sink(survey) else "no",
             shares[step].as_cell(Unit.SHARE),
-            _gu_sink_rate(survey),
+            gu_sink_rate(survey).as_cell(Unit.SHARE) if "gu_sink_rate" in survey else None,
             ranges(sink_layers(survey)),
             "yes" if has_massive(survey) else "no",
             peaks[step].as_cell(Unit.NUMBER),
@@ -83,12 +77,6 @@ def formation_blocks(surveys: Surveys, unit: str) -> list[Block]:
         ),
         Table(f"The audits, by {unit}", "Brackets hold 95% intervals over windows.", columns, rows),
     ]
-
-
-def _gu_sink_rate(survey: xr.Dataset) -> object:
-    if "gu_sink_rate" not in survey:
-        return None
-    return Estimate.of(overall(survey, "gu_sink_rate").clip(0, 1)).as_cell(Unit.SHARE)
 
 
 def measure_curve(measure: Measure, runs: Sequence[ComparedRun], unit: str) -> Chart:

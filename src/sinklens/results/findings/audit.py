@@ -80,6 +80,28 @@ def findings(results: Results) -> list[Finding]:
     return found
 
 
+def sink_share(survey: xr.Dataset) -> Estimate:
+    """Return the share of heads that rest on the main sink."""
+    return Estimate.of(mean_interval(main_sink_shares(survey)).clip(0, 1))
+
+
+def gu_sink_rate(survey: xr.Dataset) -> Estimate:
+    return Estimate.of(overall(survey, "gu_sink_rate").clip(0, 1))
+
+
+def peak(survey: xr.Dataset) -> Estimate:
+    """Return the mean of the windows' largest activations, in the block where that is largest."""
+    return Estimate.of(estimate(_at_peak(survey), "peak_activation"))
+
+
+def median_at_peak(survey: xr.Dataset) -> float:
+    return float(_at_peak(survey)["median_activation"].mean())
+
+
+def _at_peak(survey: xr.Dataset) -> xr.Dataset:
+    return survey.sel(layer=peaks_by_layer(survey).idxmax())
+
+
 def _about(result: xr.Dataset) -> partial[Finding]:
     """Return `Finding`, with what all findings of this result share filled in."""
     n_windows = result.sizes["prompt"]
@@ -99,7 +121,7 @@ def _of_survey(survey: xr.Dataset) -> Iterator[Finding]:
             key="gu_sink_rate",
             question="How many heads rest on the first token?",
             measure="Gu et al.'s sink rate",
-            estimate=Estimate.of(overall(survey, "gu_sink_rate").clip(0, 1)),
+            estimate=gu_sink_rate(survey),
             unit=Unit.SHARE,
         )
 
@@ -130,7 +152,7 @@ def _where(survey: xr.Dataset) -> Finding:
         verdict=place,
         measure="the share of heads that rest there",
         remark=f"{token}, with {'the' if has_bos else 'no'} BOS",
-        estimate=Estimate.of(mean_interval(main_sink_shares(survey)).clip(0, 1)),
+        estimate=sink_share(survey),
         unit=Unit.SHARE,
         note=" ".join([f"That is {token}.", *notes, bos]),
     )
@@ -192,7 +214,7 @@ def _sliding(survey: xr.Dataset) -> Finding:
 
 
 def _peak(survey: xr.Dataset) -> Finding:
-    at_peak = survey.sel(layer=peaks_by_layer(survey).idxmax())
+    at_peak = _at_peak(survey)
     (dimension,), _ = commonest(at_peak["largest_dimension"].sel(rank=0))
     (position,), n_there = commonest(at_peak["largest_position"].sel(rank=0))
     where = f"position {position}" if 2 * n_there > survey.sizes["prompt"] else "varying positions"
@@ -201,8 +223,8 @@ def _peak(survey: xr.Dataset) -> Finding:
         question="Is there a massive activation?",
         verdict="yes" if has_massive(survey) else "no",
         measure="the mean of the windows' largest activations",
-        estimate=Estimate.of(estimate(at_peak, "peak_activation")),
-        controls=(Control("a median one", Estimate(float(at_peak["median_activation"].mean()))),),
+        estimate=peak(survey),
+        controls=(Control("a median one", Estimate(median_at_peak(survey))),),
         note=f"It lies in dimension {dimension} at {where}, and has half of its size from layer "
         f"{massive_layer(survey)} on.",
         is_headline=True,

@@ -10,16 +10,13 @@ from functools import partial
 import xarray as xr
 
 from sinklens.results.experiment import experiment_of
+from sinklens.results.findings.audit import median_at_peak, peak, sink_share
 from sinklens.results.findings.finding import Control, Estimate, Finding, Unit
-from sinklens.results.means import estimate
 from sinklens.results.sink_audit import (
     LEAST_SHARE,
     has_massive,
     has_sink,
-    main_sink_shares,
-    peaks_by_layer,
 )
-from sinklens.results.statistics import mean_interval
 from sinklens.results.wording import listed, percent, ranges
 
 EVIDENCE = "curves"
@@ -50,7 +47,7 @@ def formation_findings(surveys: Surveys, unit: str = "step") -> list[Finding]:
             estimate=sink_share(surveys[shown]),
             unit=Unit.SHARE,
             count=surveys[shown].sizes["prompt"],
-            controls=_just_before(surveys, shown, sink_share, unit),
+            controls=_share_before(surveys, shown, unit),
             note=f"{_THRESHOLD} {_lapses(surveys, has_sink, unit)}".strip(),
             remark=_lapses(surveys, has_sink, unit),
         )
@@ -87,23 +84,10 @@ def formation_findings(surveys: Surveys, unit: str = "step") -> list[Finding]:
     return found
 
 
-def sink_share(survey: xr.Dataset) -> Estimate:
-    return Estimate.of(mean_interval(main_sink_shares(survey)).clip(0, 1))
-
-
 def sink_layers(survey: xr.Dataset) -> list[int]:
     rates = survey["sink_rate"].mean("prompt")
     # The rates are stored in single precision.
     return rates["layer"].values[rates.values >= LEAST_SHARE - 1e-6].tolist()
-
-
-def peak(survey: xr.Dataset) -> Estimate:
-    at_peak = survey.sel(layer=peaks_by_layer(survey).idxmax())
-    return Estimate.of(estimate(at_peak, "peak_activation"))
-
-
-def median_at_peak(survey: xr.Dataset) -> float:
-    return float(survey["median_activation"].sel(layer=peaks_by_layer(survey).idxmax()).mean())
 
 
 def _onset(surveys: Surveys, has_it: Callable[[xr.Dataset], bool]) -> float | None:
@@ -122,13 +106,11 @@ def _before(surveys: Surveys, step: float) -> float:
     return max(earlier for earlier in surveys if earlier < step)
 
 
-def _just_before(
-    surveys: Surveys, step: float, measure: Callable[[xr.Dataset], Estimate], unit: str
-) -> tuple[Control, ...]:
+def _share_before(surveys: Surveys, step: float, unit: str) -> tuple[Control, ...]:
     if step == min(surveys):
         return ()
     earlier = _before(surveys, step)
-    return (Control(f"{unit} {earlier:,}", measure(surveys[earlier])),)
+    return (Control(f"{unit} {earlier:,}", sink_share(surveys[earlier])),)
 
 
 def _lapses(surveys: Surveys, has_it: Callable[[xr.Dataset], bool], unit: str) -> str:
