@@ -16,7 +16,7 @@ from sinklens.results.findings.claims import claims_of, is_reading
 from sinklens.results.findings.filler import unanswered
 from sinklens.results.findings.finding import Finding, Unit
 from sinklens.results.lookup import Results
-from sinklens.results.wording import count, listed
+from sinklens.results.wording import capitalised, count, listed
 
 _MOST_WITHOUT_HEADLINES = 3
 _VERDICTS = {
@@ -161,10 +161,6 @@ class Answers:
     @property
     def has_filler(self) -> bool:
         return any(row.first.experiment.has_meaningless_filler for row in self.rows)
-
-
-def capitalised(words: str) -> str:
-    return words[:1].upper() + words[1:]
 
 
 def column_of(

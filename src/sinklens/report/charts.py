@@ -18,7 +18,7 @@ from sinklens.report import style
 from sinklens.report.blocks import Chart
 from sinklens.results.lookup import is_users
 from sinklens.results.means import changes, estimate, is_defined, n_prompts, without_own_baseline
-from sinklens.results.wording import condition_label, count
+from sinklens.results.wording import capitalised, condition_label, count
 
 INTERVALS = "Bands or bars are 95% intervals over prompts."
 _PAIRED = "Changes from the plain run are paired by prompt. "
@@ -69,7 +69,7 @@ class Plot:
 
     def name(self, result: xr.Dataset, change: bool = False) -> str:
         name = str(result[self.variable].attrs.get("long_name", self.variable.replace("_", " ")))
-        return f"Change in {name}" if change else name[:1].upper() + name[1:]
+        return f"Change in {name}" if change else capitalised(name)
 
     def axis(self, result: xr.Dataset, change: bool = False) -> str:
         units = result[self.variable].attrs.get("units")

@@ -9,6 +9,8 @@ import plotly.graph_objects as go
 from plotly.colors import hex_to_rgb
 from plotly.subplots import make_subplots
 
+from sinklens.results.wording import capitalised
+
 # Okabe and Ito's palette, which stays distinct under the common kinds of colour blindness.
 BLUE, RED, GREEN, ORANGE, PINK, SKY = PALETTE = (
     "#0072B2",
@@ -137,4 +139,4 @@ def token_text(token: object) -> str:
 
 def wrapped(name: str, width: int = 42) -> str:
     """Return an axis's title, broken into lines that fit beside a figure."""
-    return "<br>".join(map(as_text, textwrap.wrap(name[:1].upper() + name[1:], width)))
+    return "<br>".join(map(as_text, textwrap.wrap(capitalised(name), width)))

@@ -22,6 +22,7 @@ from sinklens.results.paired import paired_summary
 from sinklens.results.statistics import pooled
 from sinklens.results.steps import is_checkpoint
 from sinklens.results.variables import Interval, interval_of
+from sinklens.results.wording import capitalised
 
 _ROUNDING = 1e-6
 
@@ -37,7 +38,7 @@ class Measure:
 
     @property
     def heading(self) -> str:
-        return self.title[:1].upper() + self.title[1:]
+        return capitalised(self.title)
 
     def estimate(self, name: str, keep: Sequence[str] = ()) -> xr.Dataset:
         """One run's mean and interval, over all dimensions but those to `keep`."""

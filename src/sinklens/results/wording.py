@@ -95,6 +95,11 @@ def _rounded(value: float, unit: str = "", is_signed: bool = False, digits: int 
     return written(f"{text}%" if unit == "%" else text, value, unit=unit, is_signed=is_signed)
 
 
+def capitalised(words: str) -> str:
+    """Unlike `str.capitalize`, this keeps the case of the rest, as in "KV cache"."""
+    return words[:1].upper() + words[1:]
+
+
 def count(n: int, noun: str) -> str:
     return f"{n:,} {noun}{'' if n == 1 else 's'}"
 

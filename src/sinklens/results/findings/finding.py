@@ -12,7 +12,17 @@ import xarray as xr
 from sinklens.prompts.pairs import ALL_CONTROLS
 from sinklens.results.experiment import Experiment
 from sinklens.results.noise import NOISE
-from sinklens.results.wording import Form, count, listed, number, percent, points, quote, signed
+from sinklens.results.wording import (
+    Form,
+    capitalised,
+    count,
+    listed,
+    number,
+    percent,
+    points,
+    quote,
+    signed,
+)
 
 
 class Unit(StrEnum):
@@ -141,7 +151,7 @@ class Finding:
         """The estimate beside its controls, and then the note."""
         if not (self.measure and self.estimate.is_measured):
             return self.note
-        figure = f"{self.measure[:1].upper()}{self.measure[1:]} is "
+        figure = f"{capitalised(self.measure)} is "
         figure += self.estimate.in_words(self.unit)
         if self.count:
             figure += " of" if self.unit is Unit.PROMPTS else " on"
@@ -154,7 +164,7 @@ class Finding:
         return f"{figure}. {self.note}".strip()
 
     def __str__(self) -> str:
-        verdict = f"{self.verdict[:1].upper()}{self.verdict[1:]}." if self.verdict else ""
+        verdict = f"{capitalised(self.verdict)}." if self.verdict else ""
         return " ".join(filter(None, [self.question, verdict, self.reason]))
 
 
